@@ -1,0 +1,56 @@
+//! How ranks find each other before there is a network: the launcher's key-value store.
+
+use crate::Result;
+
+/// What a rank can tell `farside run` about itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    /// This rank's counters at the end, as one JSON object.
+    Stats,
+    /// This rank's trace events, as one JSON array.
+    Trace,
+    /// What this rank is waiting for, as text. It replaces the last one; empty means nothing.
+    Waiting,
+}
+
+/// One rank's connection to its launcher.
+pub trait Bootstrap: Send {
+    /// This process's rank in the job.
+    fn rank(&self) -> u32;
+
+    /// The number of ranks in the job.
+    fn size(&self) -> u32;
+
+    /// The ranks that the launcher placed on this host, in ascending order, this one included.
+    fn neighbours(&self) -> &[u32];
+
+    /// Which program of a `prog1 : prog2` launch this rank runs.
+    fn application(&self) -> u32 {
+        0
+    }
+
+    /// Publishes `value`, of any length, under this rank's `key`. Peers see it after a fence.
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// Waits for every rank to get here, and makes what they have put visible.
+    fn fence(&mut self) -> Result<()>;
+
+    /// Fetches what `rank` put under `key` before the last fence, without that rank's help.
+    fn get(&mut self, rank: u32, key: &str) -> Result<Vec<u8>>;
+
+    /// Whether the launcher asked for reports of this kind.
+    fn wants(&self, _kind: Report) -> bool {
+        false
+    }
+
+    /// Hands the launcher a report that it [wants](Self::wants).
+    fn report(&mut self, _kind: Report, _body: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells the launcher that this rank ended in good order.
+    fn finalize(&mut self) -> Result<()>;
+
+    /// Asks the launcher to end the whole job with `status`. The caller then exits.
+    fn abort(&mut self, status: i32, reason: &str);
+}

@@ -1,0 +1,11 @@
+//! Moves bytes between processes. Datatypes, epochs, locks and striping stay above this crate.
+//!
+//! This is an internal layer of the `farside` crate, and its items may change in any release.
+
+pub mod bootstrap;
+
+mod error;
+
+pub mod transport;
+
+pub use error::{Error, Result};

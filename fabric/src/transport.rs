@@ -1,0 +1,251 @@
+//! The interface of a rail: one endpoint on one NIC.
+//!
+//! A transport promises little. Nothing is ordered, no call waits or spins, and nothing moves
+//! unless both ends poll. What it does promise: a message arrives whole or not at all, and a
+//! completed write is in the target's memory. Dropping a transport closes its endpoint, after
+//! which it touches no memory of the caller's and no late write lands.
+#![allow(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+
+use crate::{Error, Result};
+
+/// The most bytes in a packed memory key.
+pub const MAX_KEY_SIZE: usize = 1024;
+
+/// What a rail is and what it can do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RailInfo {
+    /// The NIC, as users name it: `eth0`, `mlx5_0`.
+    pub nic: String,
+    /// The fabric and its provider: `ofi:tcp`, `ucx`, `sim`.
+    pub provider: String,
+    /// Equal for rails that probably reach each other, such as a hash of the subnet.
+    pub network: u64,
+    /// A NIC far from this process, to be used only for peers that no close NIC reaches.
+    pub spare: bool,
+    /// The limits that every operation must respect.
+    pub limits: Limits,
+}
+
+/// The limits and the costs of a rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The most bytes in one write or read.
+    pub max_rdma: usize,
+    /// The most bytes in one message, head and tail together. At least 256.
+    pub max_send: usize,
+    /// Whether the local side of a write or read must lie in a registered [`Region`].
+    pub local_registration: bool,
+    /// Whether software emulates RDMA, so that every operation costs a system call at both ends.
+    pub emulated: bool,
+    /// Whether [`Transport::atomic`] works.
+    pub atomics: bool,
+}
+
+/// A remote rail, as [`Transport::connect`] names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint(pub u32);
+
+/// Local memory, as [`Transport::register`] names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Region(pub u32);
+
+/// A peer's registered memory, as [`Transport::import`] names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteRegion(pub u32);
+
+/// The caller's name for an operation, handed back when it completes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+/// Who may reach a registered region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The source of local writes. The memory may be read-only.
+    Source,
+    /// The source of local writes and the destination of local reads.
+    Local,
+    /// Peers too, for writes, reads and atomics.
+    Remote,
+}
+
+/// One write or read.
+#[derive(Clone, Copy, Debug)]
+pub struct Rdma {
+    /// The peer's rail.
+    pub endpoint: Endpoint,
+    /// The first local byte.
+    pub local: *mut u8,
+    /// The region around the local bytes; needed under [`Limits::local_registration`].
+    pub region: Option<Region>,
+    /// The peer's region.
+    pub remote: RemoteRegion,
+    /// The first remote byte, counted from the start of its region.
+    pub offset: usize,
+    /// The number of bytes, from 1 to [`Limits::max_rdma`].
+    pub len: usize,
+}
+
+/// What a NIC atomic does to an unsigned word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicOp {
+    /// Adds, wrapping around.
+    Add(u64),
+    /// Replaces.
+    Swap(u64),
+    /// Replaces the word with `new` if it equals `expected`.
+    CompareSwap {
+        /// The value that the word must have.
+        expected: u64,
+        /// The value that it then gets.
+        new: u64,
+    },
+}
+
+/// One fetching atomic on an aligned word.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic {
+    /// The peer's rail.
+    pub endpoint: Endpoint,
+    /// The peer's region.
+    pub remote: RemoteRegion,
+    /// The word, counted in bytes from the start of its region.
+    pub offset: usize,
+    /// The bytes in the word: 4 or 8.
+    pub width: usize,
+    /// The update.
+    pub op: AtomicOp,
+}
+
+/// What became of an operation that was handed to a rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    /// It is complete, and no event follows.
+    Done,
+    /// Exactly one event with its token follows.
+    Pending,
+    /// The rail took nothing: it is full or still connecting. Poll, then try again.
+    WouldBlock,
+}
+
+/// A received message. Its bytes stay valid until it is [recycled](Transport::recycle) or its
+/// transport is dropped.
+#[derive(Debug)]
+#[must_use]
+pub struct Message {
+    /// The first byte, at any alignment.
+    pub data: *const u8,
+    /// The number of bytes.
+    pub len: usize,
+    /// The transport's name for the buffer.
+    pub buffer: usize,
+}
+
+/// Something that happened on a rail.
+#[derive(Debug)]
+pub enum Event {
+    /// A message arrived, from anyone who can reach this rail.
+    Received(Message),
+    /// A send's buffers are free, a write is in the target's memory, or a read's data is here.
+    Completed(Token),
+    /// An atomic was applied, and the word had this value before.
+    Fetched(Token, u64),
+    /// An operation failed, and may have been carried out in part.
+    Failed(Token, Error),
+}
+
+/// Whether a rail may be slept on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Armed {
+    /// [`Transport::descriptor`] becomes readable when there is something to poll for.
+    Sleep,
+    /// There is something to poll for now.
+    Busy,
+    /// The descriptor may stay silent although work is pending: sleep only briefly.
+    Nap,
+}
+
+/// One rail. The engine calls it from one thread at a time, though not always the same one.
+pub trait Transport: Send {
+    /// What this rail is and what it can do.
+    fn info(&self) -> &RailInfo;
+
+    /// The bytes that a peer passes to [`connect`](Self::connect).
+    fn address(&self) -> Vec<u8>;
+
+    /// Names a remote rail. This does not wait, and does not prove that the rail can be reached.
+    fn connect(&mut self, address: &[u8]) -> Result<Endpoint>;
+
+    /// Registers `len` bytes, at least one, from `base`. Nothing is cached between calls.
+    ///
+    /// # Safety
+    /// The memory stays mapped until it is deregistered or the transport is dropped.
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region>;
+
+    /// Ends a registration that no local operation uses any more.
+    fn deregister(&mut self, region: Region);
+
+    /// The bytes, at most [`MAX_KEY_SIZE`], that let a peer reach an [`Access::Remote`] region.
+    fn export(&mut self, region: Region) -> Result<Vec<u8>>;
+
+    /// Takes in a key that the rail at `endpoint` exported.
+    fn import(&mut self, endpoint: Endpoint, key: &[u8]) -> Result<RemoteRegion>;
+
+    /// Lets go of an imported key that no operation uses any more.
+    fn forget(&mut self, remote: RemoteRegion);
+
+    /// Sends `head` followed by `tail`, which may be empty, as one message. Neither needs to be
+    /// registered.
+    ///
+    /// # Safety
+    /// After [`Posted::Pending`], both stay valid and unchanged until the token's event.
+    unsafe fn send(
+        &mut self,
+        to: Endpoint,
+        head: &[u8],
+        tail: &[u8],
+        token: Token,
+    ) -> Result<Posted>;
+
+    /// Writes local bytes into a peer's region. It completes once they are in the peer's memory.
+    ///
+    /// # Safety
+    /// The local bytes stay readable until the operation completes or fails.
+    unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted>;
+
+    /// Reads bytes of a peer's region.
+    ///
+    /// # Safety
+    /// The local bytes stay writable until the operation completes or fails.
+    unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted>;
+
+    /// Starts a NIC atomic, where [`Limits::atomics`] allows. It never returns [`Posted::Done`].
+    fn atomic(&mut self, _atomic: Atomic, _token: Token) -> Result<Posted> {
+        Err(Error::Violation(format!(
+            "{} has no atomics",
+            self.info().provider
+        )))
+    }
+
+    /// Makes progress and returns the next event. An error means that the whole rail has failed.
+    fn poll(&mut self) -> Result<Option<Event>>;
+
+    /// Gives the buffer of a received message back.
+    fn recycle(&mut self, message: Message);
+
+    /// Prepares for a sleep on [`descriptor`](Self::descriptor).
+    fn arm(&mut self) -> Armed;
+
+    /// The descriptor to sleep on. A rail without one never returns [`Armed::Sleep`].
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Whether the peer's *host* answers on this rail, even if its process is stopped, or `None`
+    /// while that is not known. The first call starts a probe, a later one returns its verdict,
+    /// and the one after that starts the next. `Some(false)` if the local NIC is down.
+    fn host_answers(&mut self, _endpoint: Endpoint) -> Option<bool> {
+        None
+    }
+}
