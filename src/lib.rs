@@ -1,1 +1,5 @@
 //! One-sided communication.
+
+mod error;
+
+pub use error::{Error, ErrorClass, Result};
