@@ -6,6 +6,8 @@ pub mod bootstrap;
 
 mod error;
 
+pub mod sim;
+
 pub mod transport;
 
 pub use error::{Error, Result};

@@ -1,0 +1,436 @@
+//! One simulated rail. An operation leaves, arrives and completes in three steps, each after its
+//! own delay, and only while the rail whose step it is gets polled.
+#![allow(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use slab::Slab;
+
+use super::agenda::Agenda;
+use super::port::{Action, Outcome, Packet, Port, Request, snapshot};
+use super::rules::{Books, Span};
+use super::{Config, Network};
+use crate::Result;
+use crate::transport::{
+    Access, Armed, Atomic, Endpoint, Event, Limits, Message, Posted, RailInfo, Rdma, Region,
+    RemoteRegion, Token, Transport,
+};
+
+/// The most bytes in a message, however large writes may be.
+const MAX_SEND: usize = 64 * 1024 + 128;
+/// The most operations in flight, and the most steps waiting, before a rail takes no more work.
+const DEPTH: usize = 128;
+/// The most packets that wait for a rail to poll before its peers are refused.
+const BACKLOG: usize = 1024;
+/// The most polls by which a cut delays a packet that it does not swallow.
+const LATEST: u64 = 4096;
+
+/// A rail of a [`Network`].
+pub struct Rail {
+    network: Network,
+    port: Arc<Port>,
+    info: RailInfo,
+    random: fastrand::Rng,
+    books: Books,
+    peers: Vec<Peer>,
+    operations: Slab<Operation>,
+    steps: Agenda<Step>,
+    /// Packets that a cut has delayed. They do not keep the rail awake.
+    stragglers: Agenda<Packet>,
+    received: Slab<Vec<u8>>,
+    /// Whether work was refused since the last `arm`, and so how long the caller may sleep.
+    refusal: Armed,
+}
+
+// SAFETY: the pointers in `operations` are the caller's buffers, which stay valid on any thread.
+unsafe impl Send for Rail {}
+
+struct Peer {
+    port: Arc<Port>,
+    probing: bool,
+}
+
+struct Operation {
+    token: Token,
+    to: Endpoint,
+    work: Work,
+}
+
+#[derive(Clone, Copy)]
+enum Work {
+    Send([*const [u8]; 2]),
+    Write(Rdma, u64),
+    Read(Rdma, u64),
+    Atomic(Atomic, u64),
+}
+
+impl Work {
+    fn region(&self) -> Option<Region> {
+        match self {
+            Self::Write(rdma, _) | Self::Read(rdma, _) => rdma.region,
+            Self::Send(_) | Self::Atomic(..) => None,
+        }
+    }
+
+    fn remote(&self) -> Option<RemoteRegion> {
+        match self {
+            Self::Write(rdma, _) | Self::Read(rdma, _) => Some(rdma.remote),
+            Self::Atomic(atomic, _) => Some(atomic.remote),
+            Self::Send(_) => None,
+        }
+    }
+}
+
+enum Step {
+    /// The operation in this slot leaves.
+    Leave(usize),
+    /// A message leaves whose send was done at once.
+    LeaveCopy(Endpoint, Packet),
+    Arrive(Packet),
+    Complete(usize, Result<Outcome>),
+}
+
+impl Rail {
+    pub(super) fn new(network: Network, port: Arc<Port>) -> Self {
+        let config = network.0.config;
+        let info = RailInfo {
+            nic: format!("sim{}", port.index),
+            provider: "sim".into(),
+            network: port.index.into(),
+            spare: false,
+            limits: Limits {
+                max_rdma: config.max_msg_size,
+                max_send: config.max_msg_size.min(MAX_SEND),
+                local_registration: config.local_registration,
+                emulated: config.emulated,
+                atomics: config.atomics,
+            },
+        };
+        Self {
+            random: fastrand::Rng::with_seed(config.seed ^ (port.id << 32)),
+            network,
+            port,
+            info,
+            books: Books::default(),
+            peers: Vec::new(),
+            operations: Slab::new(),
+            steps: Agenda::new(),
+            stragglers: Agenda::new(),
+            received: Slab::new(),
+            refusal: Armed::Sleep,
+        }
+    }
+
+    fn config(&self) -> Config {
+        self.network.0.config
+    }
+
+    /// Records a broken rule as a violation.
+    fn enforce<T>(&self, checked: Result<T, String>) -> Result<T> {
+        checked.map_err(|rule| self.network.violation(format!("{}: {rule}", self.info.nic)))
+    }
+
+    /// Records a broken rule where the interface has no room for an error.
+    fn note(&self, checked: Result<(), String>) {
+        let _recorded = self.enforce(checked);
+    }
+
+    fn peer(&self, endpoint: Endpoint) -> Result<&Arc<Port>> {
+        let peer = self.peers.get(endpoint.0 as usize).map(|peer| &peer.port);
+        self.enforce(peer.ok_or_else(|| format!("{endpoint:?} is not connected")))
+    }
+
+    fn schedule(&mut self, step: Step) {
+        let delay = match self.config().reorder {
+            false => 0,
+            true if self.random.u8(..16) == 0 => self.random.u64(..64),
+            true => self.random.u64(..4),
+        };
+        self.steps.add(delay, step);
+    }
+
+    fn post(&mut self, to: Endpoint, work: Work, token: Token) -> Result<Posted> {
+        let peer = Arc::clone(self.peer(to)?);
+        let full = self.operations.len().max(self.steps.len()) >= DEPTH;
+        if peer.index != self.port.index || full || peer.backlog() >= BACKLOG {
+            if self.refusal == Armed::Sleep {
+                self.refusal = Armed::Nap;
+            }
+            return Ok(Posted::WouldBlock);
+        }
+        if self.random.f64() < self.config().refuse {
+            self.refusal = Armed::Busy;
+            return Ok(Posted::WouldBlock);
+        }
+        let at_once = self.random.u8(..4) == 0;
+        let cut = self.port.is_cut();
+        if let Work::Send(_) = work {
+            self.port.sent.fetch_add(1, Relaxed);
+            if at_once {
+                if !cut {
+                    self.schedule(Step::LeaveCopy(to, self.packet(0, work)));
+                }
+                return Ok(Posted::Done);
+            }
+        }
+        if at_once
+            && !cut
+            && !self.config().emulated
+            && let (Work::Write(..), Packet::Request(request)) = (work, self.packet(0, work))
+        {
+            return peer.serve(&request, &self.network).map(|_| Posted::Done);
+        }
+        let slot = self.operations.insert(Operation { token, to, work });
+        if !cut {
+            self.schedule(Step::Leave(slot));
+        }
+        Ok(Posted::Pending)
+    }
+
+    /// Reads the buffers of an operation that has not completed.
+    fn packet(&self, slot: usize, work: Work) -> Packet {
+        let (key, offset, action) = match work {
+            // SAFETY: the caller of `send` keeps both parts valid until the send completes.
+            Work::Send(parts) => return Packet::Message(parts.map(|p| unsafe { &*p }).concat()),
+            Work::Write(rdma, key) => {
+                // SAFETY: the caller of `write` keeps the bytes readable until it completes.
+                let data = unsafe { snapshot(rdma.local, rdma.len) };
+                (key, rdma.offset, Action::Write(data))
+            }
+            Work::Read(rdma, key) => (key, rdma.offset, Action::Read(rdma.len)),
+            Work::Atomic(atomic, key) => {
+                let Atomic { width, op, .. } = atomic;
+                (key, atomic.offset, Action::Atomic { width, op })
+            }
+        };
+        Packet::Request(Request {
+            origin: Arc::clone(&self.port),
+            slot,
+            key,
+            offset,
+            action,
+        })
+    }
+
+    fn leave(&mut self, slot: usize) {
+        let Operation { to, work, .. } = self.operations[slot];
+        let peer = &self.peers[to.0 as usize].port;
+        match self.packet(slot, work) {
+            Packet::Request(request) if !self.config().emulated && !self.port.is_cut() => {
+                let outcome = peer.serve(&request, &self.network);
+                self.schedule(Step::Complete(slot, outcome));
+            }
+            message @ Packet::Message(_) => {
+                peer.deliver(message);
+                self.schedule(Step::Complete(slot, Ok(Outcome::Done)));
+            }
+            request => peer.deliver(request),
+        }
+    }
+
+    fn arrive(&mut self, packet: Packet) -> Option<Event> {
+        match packet {
+            Packet::Message(mut bytes) => {
+                let (len, skew) = (bytes.len(), self.random.usize(..8));
+                bytes.splice(..0, std::iter::repeat_n(0, skew));
+                let data = bytes[skew..].as_ptr();
+                let buffer = self.received.insert(bytes);
+                Some(Event::Received(Message { data, len, buffer }))
+            }
+            Packet::Request(request) => {
+                let outcome = self.port.serve(&request, &self.network);
+                request.origin.deliver(Packet::Reply(request.slot, outcome));
+                None
+            }
+            Packet::Reply(slot, outcome) => Some(self.complete(slot, outcome)),
+        }
+    }
+
+    fn complete(&mut self, slot: usize, outcome: Result<Outcome>) -> Event {
+        let Operation { token, work, .. } = self.operations.remove(slot);
+        match (outcome, work) {
+            (Err(error), _) => Event::Failed(token, error),
+            (Ok(Outcome::Fetched(value)), _) => Event::Fetched(token, value),
+            (Ok(Outcome::Read(data)), Work::Read(Rdma { local, len, .. }, _)) => {
+                // SAFETY: the reply has the length asked for, and the caller of `read` keeps that
+                // many bytes writable until this event.
+                unsafe { local.copy_from_nonoverlapping(data.as_ptr(), len) };
+                Event::Completed(token)
+            }
+            (Ok(_), _) => Event::Completed(token),
+        }
+    }
+
+    fn take(&mut self, step: Step) -> Option<Event> {
+        match step {
+            Step::Leave(slot) => self.leave(slot),
+            Step::LeaveCopy(to, packet) => self.peers[to.0 as usize].port.deliver(packet),
+            Step::Arrive(packet) if self.port.is_cut() => {
+                if self.random.bool() {
+                    self.stragglers.add(self.random.u64(..LATEST), packet);
+                }
+            }
+            Step::Arrive(packet) => return self.arrive(packet),
+            Step::Complete(slot, outcome) => return Some(self.complete(slot, outcome)),
+        }
+        None
+    }
+
+    fn in_flight(&self, uses: impl Fn(&Work) -> bool) -> bool {
+        self.operations.iter().any(|(_, it)| uses(&it.work))
+    }
+}
+
+impl Transport for Rail {
+    fn info(&self) -> &RailInfo {
+        &self.info
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.port.address()
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
+        self.peers.push(Peer {
+            port: self.network.port(address)?,
+            probing: false,
+        });
+        Ok(Endpoint(self.peers.len() as u32 - 1))
+    }
+
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+        let span = Span {
+            port: self.port.id,
+            key: self.network.0.next_key.fetch_add(1, Relaxed),
+            base: base.expose_provenance(),
+            len,
+        };
+        let region = self.books.register(span, access);
+        if region.is_ok() && access == Access::Remote {
+            self.port.expose(span.key, span.base);
+        }
+        self.enforce(region)
+    }
+
+    fn deregister(&mut self, region: Region) {
+        if self.in_flight(|work| work.region() == Some(region)) {
+            self.note(Err(format!("{region:?} was deregistered while in use")));
+        }
+        let span = self.books.deregister(region);
+        self.note(span.map(|span| self.port.hide(span.key)));
+    }
+
+    fn export(&mut self, region: Region) -> Result<Vec<u8>> {
+        self.enforce(self.books.export(region))
+    }
+
+    fn import(&mut self, endpoint: Endpoint, key: &[u8]) -> Result<RemoteRegion> {
+        let port = self.peer(endpoint)?.id;
+        let remote = self.books.import(endpoint, port, key);
+        self.enforce(remote)
+    }
+
+    fn forget(&mut self, remote: RemoteRegion) {
+        if self.in_flight(|work| work.remote() == Some(remote)) {
+            self.note(Err(format!("{remote:?} was forgotten while in use")));
+        }
+        let forgotten = self.books.forget(remote);
+        self.note(forgotten);
+    }
+
+    unsafe fn send(
+        &mut self,
+        to: Endpoint,
+        head: &[u8],
+        tail: &[u8],
+        token: Token,
+    ) -> Result<Posted> {
+        let (len, most) = (head.len() + tail.len(), self.info.limits.max_send);
+        if len > most {
+            return self.enforce(Err(format!("a message of {len} bytes exceeds {most}")));
+        }
+        self.post(to, Work::Send([head, tail].map(std::ptr::from_ref)), token)
+    }
+
+    unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        let key = self.enforce(self.books.rdma(&rdma, false, &self.info.limits))?;
+        self.post(rdma.endpoint, Work::Write(rdma, key), token)
+    }
+
+    unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        let key = self.enforce(self.books.rdma(&rdma, true, &self.info.limits))?;
+        self.post(rdma.endpoint, Work::Read(rdma, key), token)
+    }
+
+    fn atomic(&mut self, atomic: Atomic, token: Token) -> Result<Posted> {
+        let key = self.enforce(self.books.atomic(&atomic, &self.info.limits))?;
+        self.post(atomic.endpoint, Work::Atomic(atomic, key), token)
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        self.steps.tick();
+        self.stragglers.tick();
+        if self.steps.len() < BACKLOG {
+            for packet in self.port.collect() {
+                self.schedule(Step::Arrive(packet));
+            }
+        }
+        loop {
+            let event = if let Some(step) = self.steps.next_due() {
+                self.take(step)
+            } else if let Some(packet) = self.stragglers.next_due() {
+                self.arrive(packet)
+            } else {
+                return Ok(None);
+            };
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn recycle(&mut self, message: Message) {
+        match self.received.try_remove(message.buffer) {
+            // Whoever kept a pointer into the message finds rubbish.
+            Some(mut bytes) => bytes.fill(0xdd),
+            None => self.note(Err(format!("{message:?} is not this rail's to recycle"))),
+        }
+    }
+
+    fn arm(&mut self) -> Armed {
+        let refusal = std::mem::replace(&mut self.refusal, Armed::Sleep);
+        if self.steps.len() > 0 || !self.port.arm() {
+            Armed::Busy
+        } else if refusal == Armed::Sleep && self.descriptor().is_none() {
+            Armed::Nap
+        } else {
+            refusal
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.port.descriptor()
+    }
+
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
+        let reaches = self.peer(endpoint).ok()?.index == self.port.index;
+        let probing = &mut self.peers[endpoint.0 as usize].probing;
+        *probing = !*probing;
+        (!*probing).then(|| reaches && !self.port.is_cut())
+    }
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        self.port.close();
+        let waiting = self.steps.drain().filter_map(|step| match step {
+            Step::Arrive(packet) => Some(packet),
+            _ => None,
+        });
+        for packet in waiting.chain(self.port.collect()) {
+            self.port.bounce(packet);
+        }
+    }
+}
