@@ -1,6 +1,40 @@
 //! How ranks find each other before there is a network: the launcher's key-value store.
 
-use crate::Result;
+pub mod pmi;
+mod pmix;
+mod threads;
+
+use std::env;
+
+use crate::{Error, Result};
+
+pub use threads::threads;
+
+/// Connects to whatever launcher started this process. With none, the job has one rank.
+pub fn detect() -> Result<Box<dyn Bootstrap>> {
+    let is_set = |name| env::var_os(name).is_some();
+    if is_set("PMI_FD") {
+        return Ok(Box::new(pmi::Client::inherit()?));
+    }
+    if is_set("PMIX_RANK") {
+        return Ok(Box::new(pmix::Client::connect()?));
+    }
+    // Many jobs of one rank each would give wrong answers without a word.
+    for name in ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        if let Ok(size @ 2..) = env::var(name).unwrap_or_default().parse::<u32>() {
+            return Err(Error::Bootstrap(format!(
+                "this process is one of {size} ({name}), but its launcher offers neither PMI_FD \
+                 nor PMIx; use `srun --mpi=pmi2`, `srun --mpi=pmix` or `farside run`"
+            )));
+        }
+    }
+    Ok(threads(&[0]).remove(0))
+}
+
+/// Says why the job ends, where the launcher will not.
+fn announce_abort(rank: u32, status: i32, reason: &str) {
+    eprintln!("farside: rank {rank} aborted the job with status {status}: {reason}");
+}
 
 /// What a rank can tell `farside run` about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
