@@ -8,6 +8,10 @@ mod error;
 
 pub mod sim;
 
+pub mod rails;
+
+pub mod topology;
+
 pub mod transport;
 
 pub use error::{Error, Result};

@@ -1,0 +1,89 @@
+//! Which fabric a job uses. Every rank takes the same steps, so none waits for one that gave up.
+//!
+//! `auto` tries libfabric first, and loads UCX only if that might do better: libfabric fails on
+//! some rank, or it uses sockets although every host has an RDMA device.
+
+use super::Fabric;
+use super::vote::{Grade, Vote};
+use crate::bootstrap::Bootstrap;
+use crate::{Error, Result};
+
+/// Returns what `attempt` opened on the fabric that all ranks settle on. An attempt also says
+/// whether it uses RDMA devices. Without a launcher, this process decides alone.
+pub(super) fn agree<Rails>(
+    mut bootstrap: Option<&mut dyn Bootstrap>,
+    setting: &Fabric,
+    rdma_devices: bool,
+    mut attempt: impl FnMut(&Fabric) -> Result<(Rails, bool)>,
+) -> Result<Rails> {
+    let rank = bootstrap.as_ref().map_or(0, |bootstrap| bootstrap.rank());
+    let mut poll = |fabric: &Fabric, ballot| {
+        let (rails, grade) = match attempt(fabric) {
+            Ok((rails, true)) => (Some(rails), Grade::Rdma),
+            Ok((rails, false)) => (Some(rails), Grade::Sockets),
+            Err(Error::Setting(reason)) => (None, Grade::Refused(rank, reason)),
+            Err(error) => (None, Grade::Missing(rank, error.to_string())),
+        };
+        let settings = [setting.to_string(), setting.to_string()];
+        let mut vote = Vote {
+            settings,
+            rdma_devices,
+            grade,
+        };
+        if let Some(bootstrap) = &mut bootstrap {
+            vote = vote.tally(*bootstrap, ballot)?;
+        }
+        let rails = rails.filter(|_| vote.grade >= Grade::Sockets);
+        Ok::<_, Error>((rails, vote))
+    };
+
+    let first_choice = match setting {
+        Fabric::Auto => &Fabric::Ofi(None),
+        named => named,
+    };
+    let (rails, first) = poll(first_choice, "first")?;
+    if let [one, other] = &first.settings
+        && one != other
+    {
+        return Err(Error::Setting(format!(
+            "FARSIDE_FABRIC is {one} on some ranks and {other} on others; give all ranks the same"
+        )));
+    }
+    if *setting != Fabric::Auto || !first.may_be_beaten() {
+        return rails.ok_or_else(|| failure(&[first.grade]));
+    }
+    let (ucx, second) = poll(&Fabric::Ucx, "second")?;
+    let best = if second.grade > first.grade {
+        ucx
+    } else {
+        rails
+    };
+    best.ok_or_else(|| failure(&[first.grade, second.grade]))
+}
+
+impl Vote {
+    fn may_be_beaten(&self) -> bool {
+        self.grade < Grade::Sockets || (self.grade == Grade::Sockets && self.rdma_devices)
+    }
+}
+
+/// The error for a job whose fabrics got these grades. A wrong setting hides a missing library,
+/// since the user need not install a second fabric to mend it.
+fn failure(grades: &[Grade]) -> Error {
+    let mut reasons = Vec::new();
+    for grade in grades {
+        match grade {
+            Grade::Refused(rank, why) => return Error::Setting(format!("on rank {rank}, {why}")),
+            Grade::Missing(rank, why) => reasons.push(format!("on rank {rank}, {why}")),
+            Grade::Sockets | Grade::Rdma => {}
+        }
+    }
+    reasons.dedup();
+    Error::Unavailable(format!(
+        "this job spans hosts, but no fabric works on all of them: {}",
+        reasons.join("; and ")
+    ))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,121 @@
+//! Where this host's cores and NICs are, from hwloc and sysfs.
+//!
+//! A "cpu" is a hardware thread, under the number that the kernel gives it.
+
+mod nic;
+
+use std::fmt::Display;
+
+use hwlocality::Topology;
+use hwlocality::cpu::binding::CpuBindingFlags;
+use hwlocality::cpu::cpuset::CpuSet;
+use hwlocality::object::TopologyObject;
+use hwlocality::object::types::ObjectType;
+use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
+
+pub use nic::{Kind, Nic, has_rdma_device};
+
+use crate::{Error, Result};
+
+/// hwloc components that are slow and say nothing about cores or NICs: they visit every cpu in
+/// turn, or start a GPU's driver.
+const NEEDLESS: [&str; 7] = ["x86", "gl", "opencl", "cuda", "nvml", "rsmi", "levelzero"];
+
+/// The cpus of each core that this process may use, in hwloc's order.
+pub fn cores() -> Result<Vec<Vec<usize>>> {
+    let machine = Machine::load(Topology::builder(), TypeFilter::KeepNone)?;
+    Ok(machine.cores(&machine.binding()))
+}
+
+/// One host's tree of packages, NUMA domains, cores and PCI devices.
+pub struct Machine(Topology);
+
+impl Machine {
+    /// Discovers this host. That walks the PCI bus, which is slow on a large machine.
+    pub fn discover() -> Result<Self> {
+        Self::load(Topology::builder(), TypeFilter::KeepAll)
+    }
+
+    /// Reads a host from hwloc's XML form.
+    pub fn from_xml(xml: &str) -> Result<Self> {
+        let builder = Topology::builder().from_xml(xml).map_err(unreadable)?;
+        Self::load(builder, TypeFilter::KeepAll)
+    }
+
+    fn load(mut builder: TopologyBuilder, pci: TypeFilter) -> Result<Self> {
+        for component in NEEDLESS {
+            // hwloc refuses the name of a component that is not installed, and keeps no builder.
+            if Topology::builder().without_component(component).is_ok() {
+                builder = builder.without_component(component).map_err(unreadable)?;
+            }
+        }
+        // Distances must not depend on which cpus a batch system has handed out.
+        let builder = builder.with_flags(BuildFlags::INCLUDE_DISALLOWED);
+        let builder = builder.map_err(unreadable)?;
+        let builder = builder.with_type_filter(ObjectType::PCIDevice, pci);
+        Ok(Self(
+            builder.map_err(unreadable)?.build().map_err(unreadable)?,
+        ))
+    }
+
+    /// The cpus that this process may run on.
+    pub fn binding(&self) -> Vec<usize> {
+        match self.0.cpu_binding(CpuBindingFlags::PROCESS) {
+            Ok(bound) => numbers(&(bound & self.0.allowed_cpuset())),
+            Err(_) => numbers(&self.0.allowed_cpuset()),
+        }
+    }
+
+    /// Groups `cpus` by core, in hwloc's order.
+    pub fn cores(&self, cpus: &[usize]) -> Vec<Vec<usize>> {
+        let mut cores = self.0.objects_with_type(ObjectType::Core);
+        let mut threads = self.0.objects_with_type(ObjectType::PU);
+        let objects: &mut dyn Iterator<Item = _> = match cores.len() {
+            0 => &mut threads,
+            _ => &mut cores,
+        };
+        objects
+            .map(|core| {
+                cpus_of(core)
+                    .into_iter()
+                    .filter(|cpu| cpus.contains(cpu))
+                    .collect()
+            })
+            .filter(|usable: &Vec<usize>| !usable.is_empty())
+            .collect()
+    }
+
+    /// The cpus nearest to `nic`, if its place is known.
+    pub fn cpus_near(&self, nic: &Nic) -> Option<Vec<usize>> {
+        self.home(nic).map(cpus_of)
+    }
+
+    /// How far `cpu` is from `nic`: the number of cpus in the smallest part of the machine that
+    /// holds both. `None` if the place of either is unknown.
+    pub fn distance(&self, cpu: usize, nic: &Nic) -> Option<usize> {
+        let home = self.home(nic)?;
+        std::iter::once(home)
+            .chain(home.ancestors())
+            .filter_map(TopologyObject::cpuset)
+            .find(|cpus| cpus.is_set(cpu))?
+            .weight()
+    }
+
+    /// The part of the machine that `nic` is attached to.
+    fn home(&self, nic: &Nic) -> Option<&TopologyObject> {
+        let device = self.0.pci_device_by_bus_id_string(nic.pci.as_deref()?);
+        device.ok()??.first_non_io_ancestor()
+    }
+}
+
+fn cpus_of(object: &TopologyObject) -> Vec<usize> {
+    object.cpuset().map_or_else(Vec::new, |cpus| numbers(&cpus))
+}
+
+fn numbers(cpus: &CpuSet) -> Vec<usize> {
+    cpus.iter_set().map(usize::from).collect()
+}
+
+fn unreadable(error: impl Display) -> Error {
+    Error::Unavailable(format!("hwloc cannot read this host's topology: {error}"))
+}
