@@ -1,0 +1,53 @@
+//! Chooses, at run time, the widest vectors that this CPU has.
+//!
+//! A loop is written once, as a [`Loop`], and compiled for each instruction set. On Arm, NEON is part
+//! of the baseline, so there is nothing to choose.
+#![allow(unsafe_code)]
+
+/// Code that gains from wider vectors.
+pub(super) trait Loop {
+    /// Whether a copy for AVX-512 is worth its size.
+    const AVX512: bool = false;
+
+    /// Must be `#[inline(always)]`, with all that it calls, to take on its caller's features.
+    unsafe fn run(self);
+}
+
+/// Runs `work` with the best instruction set.
+///
+/// # Safety
+/// As for `work.run()`.
+#[inline(always)]
+pub(super) unsafe fn dispatch<L: Loop>(work: L) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2")]
+        unsafe fn avx2(work: impl Loop) {
+            // SAFETY: the caller's promise is passed on unchanged.
+            unsafe { work.run() }
+        }
+
+        #[target_feature(enable = "avx512f")]
+        unsafe fn avx512(work: impl Loop) {
+            // SAFETY: the caller's promise is passed on unchanged.
+            unsafe { work.run() }
+        }
+
+        if L::AVX512 && is_x86_feature_detected!("avx512f") {
+            // SAFETY: the CPU has the feature.
+            return unsafe { avx512(work) };
+        }
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the CPU has the feature.
+            return unsafe { avx2(work) };
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn baseline(work: impl Loop) {
+        // SAFETY: the caller's promise is passed on unchanged.
+        unsafe { work.run() }
+    }
+    // SAFETY: the caller's promise is passed on unchanged.
+    unsafe { baseline(work) }
+}
