@@ -30,6 +30,9 @@ mod layout;
 mod op;
 mod primitive;
 mod shape;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;
 mod wire;
 
 pub use cursor::Cursor;
