@@ -12,6 +12,7 @@ pub mod rails;
 
 pub mod topology;
 
+pub mod shm;
 pub mod transport;
 
 pub use error::{Error, Result};

@@ -1,0 +1,98 @@
+//! Decides whom a neighbour must wake after it has left work for this process.
+//!
+//! An application thread that polls needs no waking. One that sleeps is woken directly. Only if
+//! there is neither does the progress thread get up. Whoever stops polling or sleeping looks for
+//! work once more afterwards, so work that a neighbour left to it is never stranded.
+
+use crossbeam_utils::CachePadded;
+
+use super::atomic::Ordering::{Relaxed, SeqCst};
+use super::atomic::{AtomicU32, fence};
+
+/// The low bit of the futex word: somebody sleeps on it, or is about to.
+const ASLEEP: u32 = 1;
+
+/// Whom the caller has to wake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    /// The work is sure to be seen.
+    Nobody,
+    /// The application threads that sleep on the futex word.
+    Sleepers,
+    /// The progress thread.
+    ProgressThread,
+}
+
+/// The words, in shared memory, that tell who is awake.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Bell {
+    /// Application threads that are polling. It changes often, so it has its own cache line.
+    pollers: CachePadded<AtomicU32>,
+    /// Counts wake-ups above the [`ASLEEP`] bit, so that no sleeper misses one.
+    pub futex: AtomicU32,
+    /// Set while the progress thread wants to be woken.
+    armed: AtomicU32,
+}
+
+impl Bell {
+    /// An application thread begins to poll.
+    pub fn start_polling(&self) {
+        self.pollers.fetch_add(1, Relaxed);
+    }
+
+    /// An application thread stops polling. It must then look for work once more.
+    pub fn stop_polling(&self) {
+        self.pollers.fetch_sub(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Whether an application thread is polling.
+    pub fn is_polled(&self) -> bool {
+        self.pollers.load(Relaxed) != 0
+    }
+
+    /// Whether an application thread is inside a wait, awake or not.
+    pub fn is_attended(&self) -> bool {
+        self.is_polled() || self.futex.load(Relaxed) & ASLEEP != 0
+    }
+
+    /// Announces a sleeper and returns the value to sleep on. The caller then looks for work,
+    /// sleeps, calls [`take_sleepers`](Self::take_sleepers), and looks for work again.
+    pub fn announce_sleep(&self) -> u32 {
+        let value = self.futex.fetch_or(ASLEEP, Relaxed) | ASLEEP;
+        fence(SeqCst);
+        value
+    }
+
+    /// Asks for the progress thread to be woken. It must then look for work before it sleeps.
+    pub fn arm(&self) {
+        self.armed.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Returns whether there are sleepers, which the caller must then wake.
+    #[inline]
+    pub fn take_sleepers(&self) -> bool {
+        fence(SeqCst);
+        let value = self.futex.load(Relaxed);
+        // If the exchange fails, another waker has taken them.
+        value & ASLEEP != 0
+            && self.futex.compare_exchange(value, value.wrapping_add(1), SeqCst, SeqCst).is_ok()
+    }
+
+    /// Returns whom to wake for work that must be done even if the application is computing.
+    #[inline]
+    pub fn ring(&self) -> Wake {
+        if self.take_sleepers() {
+            Wake::Sleepers
+        } else if !self.is_polled()
+            && self.armed.load(Relaxed) != 0
+            && self.armed.swap(0, Relaxed) != 0
+        {
+            Wake::ProgressThread
+        } else {
+            Wake::Nobody
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A process's inbox on its host: a ring of letters, receipts for its own letters, and a bell.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use crossbeam_utils::CachePadded;
+use rustix::thread::futex;
+
+use super::bell::{Bell, Wake};
+use super::mapping::open_descriptor;
+use super::ring::{Cell, Ends, Ring};
+use super::{Heap, Mappings, Share};
+use crate::{Error, Result};
+
+const CELLS: usize = 512;
+/// Small enough to stay in cache between a packing and an unpacking core.
+const DATA: usize = 512 << 10;
+
+/// The fixed part of the shared memory. The data area and the receipts follow it.
+#[repr(C)]
+struct Header {
+    bell: Bell,
+    ends: Ends,
+    cells: [Cell; CELLS],
+}
+
+/// What a neighbour needs to [open](Mailbox::open) a mailbox.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Address {
+    memory: Share,
+    pipe: i64,
+    pipe_inode: u64,
+}
+
+/// This process's mailbox, or a neighbour's.
+pub struct Mailbox {
+    base: *mut u8,
+    neighbours: usize,
+    address: Address,
+    /// The progress thread sleeps on this. Unlike an eventfd, a pipe opens through `/proc`.
+    pipe: OwnedFd,
+    _memory: Box<dyn Send + Sync>,
+}
+
+// SAFETY: all that is shared is atomic, or handed over by the ring's protocol.
+unsafe impl Send for Mailbox {}
+// SAFETY: as above.
+unsafe impl Sync for Mailbox {}
+
+impl Mailbox {
+    /// Makes the mailbox of one of the `neighbours` processes on a host.
+    pub fn create(heap: &Arc<Heap>, neighbours: usize) -> Result<Self> {
+        let receipts = neighbours * size_of::<CachePadded<AtomicU64>>();
+        let block = heap.allocate(size_of::<Header>() + DATA + receipts)?;
+        let failed = |cause| Error::Memory(format!("cannot make a doorbell: {cause}"));
+        let (reader, _writer) =
+            rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(failed)?;
+        let pipe_inode = rustix::fs::fstat(&reader).map_err(failed)?.st_ino;
+        // Opened both ways, a pipe needs one descriptor and never raises SIGPIPE.
+        let pipe = open_descriptor(std::process::id(), reader.as_raw_fd(), pipe_inode)?;
+        let address = Address { memory: block.share(), pipe: pipe.as_raw_fd().into(), pipe_inode };
+        Ok(Self { base: block.base(), neighbours, address, pipe, _memory: Box::new(block) })
+    }
+
+    /// Opens the mailbox that a neighbour made with the same number of `neighbours`.
+    pub fn open(mappings: &Mappings, address: Address, neighbours: usize) -> Result<Self> {
+        let view = mappings.view(address.memory)?;
+        let pipe = open_descriptor(address.memory.pid(), address.pipe as i32, address.pipe_inode)?;
+        Ok(Self { base: view.base(), neighbours, address, pipe, _memory: Box::new(view) })
+    }
+
+    /// What a neighbour needs to open this mailbox.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The process that reads this mailbox.
+    pub fn pid(&self) -> u32 {
+        self.address.memory.pid()
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the memory is page-aligned, large enough, and valid when zeroed.
+        unsafe { &*self.base.cast() }
+    }
+
+    /// The letters for the owner.
+    #[inline]
+    pub fn ring(&self) -> Ring<'_> {
+        let (header, data) = (self.header(), self.base.wrapping_add(size_of::<Header>()));
+        // SAFETY: the data area follows the header, and both sizes are powers of two.
+        unsafe { Ring::new(&header.ends, &header.cells, data, DATA as u32) }
+    }
+
+    /// How many of the owner's letters the neighbour with index `reader` has dealt with.
+    #[inline]
+    pub fn receipt(&self, reader: usize) -> &AtomicU64 {
+        let first = self.base.wrapping_add(size_of::<Header>() + DATA);
+        // SAFETY: one receipt for each neighbour follows the data area.
+        let receipts: &[CachePadded<AtomicU64>] =
+            unsafe { std::slice::from_raw_parts(first.cast(), self.neighbours) };
+        &receipts[reader]
+    }
+
+    /// Who in the owner's process is awake.
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        &self.header().bell
+    }
+
+    /// Makes sure that some thread of the owner looks at its mailbox soon.
+    #[inline]
+    pub fn summon(&self) {
+        match self.bell().ring() {
+            Wake::Nobody => {}
+            Wake::Sleepers => self.futex_wake(),
+            Wake::ProgressThread => self.wake_progress_thread(),
+        }
+    }
+
+    /// Wakes the owner's application threads, after a change that they may be waiting for.
+    #[inline]
+    pub fn wake_sleepers(&self) {
+        if self.bell().take_sleepers() {
+            self.futex_wake();
+        }
+    }
+
+    #[cold]
+    fn futex_wake(&self) {
+        let _ = futex::wake(&self.bell().futex, futex::Flags::empty(), i32::MAX as u32);
+    }
+
+    /// Sleeps until woken or for `limit`, given the value from [`Bell::announce_sleep`].
+    pub fn sleep(&self, announced: u32, limit: Duration) {
+        let limit = futex::Timespec::try_from(limit).ok();
+        let _ = futex::wait(&self.bell().futex, futex::Flags::empty(), announced, limit.as_ref());
+    }
+
+    /// Makes [`descriptor`](Self::descriptor) readable.
+    #[cold]
+    pub fn wake_progress_thread(&self) {
+        // A full pipe is readable already.
+        let _ = rustix::io::write(&self.pipe, &[0]);
+    }
+
+    /// What the owner's progress thread sleeps on.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.pipe.as_fd()
+    }
+
+    /// Takes back the wake-ups that made the descriptor readable.
+    pub fn clear_descriptor(&self) {
+        let _ = rustix::io::read(&self.pipe, &mut [0; 256]);
+    }
+}
