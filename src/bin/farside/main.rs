@@ -1,3 +1,49 @@
-//! The `farside` command.
+//! The `farside` command. Under the names `mpiexec` and `mpirun` it is `farside run`.
 
-fn main() {}
+mod run;
+mod table;
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// One-sided communication with any datatype, over shared memory and every nearby NIC
+#[derive(Parser)]
+#[command(
+    name = "farside",
+    bin_name = "farside",
+    version,
+    propagate_version = true
+)]
+enum Command {
+    Run(run::Options),
+}
+
+fn main() -> ExitCode {
+    dispatch(std::env::args_os().collect()).unwrap_or_else(|error| {
+        eprintln!("farside: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
+    if let Some(role) = words.get(1).and_then(|flag| run::internal_role(flag)) {
+        return role();
+    }
+    let name = words.first().and_then(|path| Path::new(path).file_name());
+    if name.is_some_and(|name| name == "mpiexec" || name == "mpirun") {
+        words.insert(1, "run".into());
+    }
+    if words.get(1).is_some_and(|word| word == "run") {
+        run::spell_out(&mut words[2..]);
+    }
+    match Command::parse_from(words) {
+        Command::Run(options) => {
+            run::launch(options, std::io::stdout().as_fd().try_clone_to_owned()?)
+        }
+    }
+}

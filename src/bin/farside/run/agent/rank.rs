@@ -1,0 +1,137 @@
+//! The process of one rank. It leads a process group, so signals reach what a wrapper script starts.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::thread::CpuSet;
+
+use super::Failure;
+use super::output::Output;
+use super::pmi::Socket;
+use crate::run::os;
+use crate::run::pipe::{Inbox, Outbox};
+use crate::run::protocol::{Setup, Stream};
+
+pub struct Rank {
+    pub number: u32,
+    /// `None` once it has been reaped, and the id may be another process's.
+    pub pid: Option<Pid>,
+    pub outputs: [Output; 2],
+}
+
+/// A rank, its PMI socket, and for rank 0 its standard input.
+type Started = (Rank, Socket, Option<Outbox>);
+
+impl Rank {
+    pub fn start(
+        setup: &Setup,
+        number: u32,
+        cpus: Option<&[usize]>,
+        job_cpus: &str,
+    ) -> Result<Started, Failure> {
+        let name = Path::new(&setup.program(number).1.command[0]);
+        let spawn = |path: &Path| Self::spawn(setup, number, path, cpus, job_cpus);
+        let started = match spawn(name) {
+            // Other launchers find a bare name in the working folder too.
+            Err(error) if error.kind() == ErrorKind::NotFound && name.is_file() => {
+                spawn(&Path::new(".").join(name))
+            }
+            started => started,
+        };
+        started.map_err(|error| {
+            let status = if error.kind() == ErrorKind::NotFound {
+                127
+            } else {
+                126
+            };
+            let (name, why) = (name.display(), os::describe(&error));
+            (
+                status,
+                format!(
+                    "cannot start {name} as rank {number} on {}: {why}",
+                    setup.host
+                ),
+            )
+        })
+    }
+
+    fn spawn(
+        setup: &Setup,
+        number: u32,
+        path: &Path,
+        cpus: Option<&[usize]>,
+        job_cpus: &str,
+    ) -> io::Result<Started> {
+        let (_, program) = setup.program(number);
+        let (ours, theirs) = UnixStream::pair()?;
+        let variables = setup.environment.iter().chain(&program.exports);
+        let mut command = Command::new(path);
+        command
+            .args(&program.command[1..])
+            .envs(variables.map(|(name, value)| (name, value)))
+            .env("PMI_FD", theirs.as_raw_fd().to_string())
+            .env("PMI_RANK", number.to_string())
+            .env("PMI_SIZE", setup.size.to_string())
+            .env("FARSIDE_JOB_HOST", &setup.host)
+            .env("FARSIDE_JOB_CPUS", job_cpus)
+            .env(
+                "FARSIDE_JOB_LOCAL_RANK",
+                (number - setup.ranks.start).to_string(),
+            )
+            .stdin(if number == 0 {
+                Stdio::piped()
+            } else {
+                Stdio::null()
+            })
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
+        let mask = cpus.map(|cpus| {
+            let mut mask = CpuSet::new();
+            cpus.iter()
+                .filter(|&&cpu| cpu < CpuSet::MAX_CPU)
+                .for_each(|&cpu| mask.set(cpu));
+            mask
+        });
+        os::prepare_rank(&mut command, theirs.as_raw_fd(), mask);
+        let mut child = command.spawn()?;
+
+        let output = |stream, pipe| Output::new(number, stream, pipe, setup.prompts && number == 0);
+        let outputs = [
+            output(
+                Stream::Out,
+                Inbox::new(child.stdout.take().expect("it is piped"))?,
+            ),
+            output(
+                Stream::Err,
+                Inbox::new(child.stderr.take().expect("it is piped"))?,
+            ),
+        ];
+        let input = child.stdin.take().map(Outbox::new).transpose()?;
+        let pid = Some(Pid::from_child(&child));
+        Ok((
+            Self {
+                number,
+                pid,
+                outputs,
+            },
+            Socket::new(ours)?,
+            input,
+        ))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.pid.is_some()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.pid {
+            let _ = kill_process_group(pid, signal);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! `farside run`: starts the ranks of a job, and sees it through to its end.
+//!
+//! The launcher starts one [`agent`] on each host, its own included, and talks to it through the
+//! agent's standard input and output. An agent that reads end-of-file kills its ranks, so the job
+//! cannot outlive the launcher. Neither event loop ever blocks on a descriptor.
+
+mod agent;
+mod connection;
+mod hostfile;
+mod job;
+mod options;
+mod os;
+mod pipe;
+mod placement;
+mod preview;
+mod printer;
+mod protocol;
+mod reports;
+mod stats;
+mod supervisor;
+mod verdict;
+
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+pub use options::{Options, spell_out};
+pub use placement::Placement;
+
+/// Runs a job, with the standard output of its ranks going to `stdout`.
+///
+/// An error means that no rank was started. A job that fails is explained on standard error.
+pub fn launch(options: Options, stdout: OwnedFd) -> Result<ExitCode> {
+    let job = job::Job::plan(&options)?;
+    let reports = reports::Reports::create(&options)?;
+    supervisor::supervise(&job, &options, reports, stdout).map(ExitCode::from)
+}
+
+/// The program that `flag` stands for, if it is one with which the launcher starts this binary.
+pub fn internal_role(flag: &OsStr) -> Option<fn() -> Result<ExitCode>> {
+    match flag.to_str()? {
+        protocol::AGENT_FLAG => Some(agent::main),
+        preview::FLAG => Some(preview::main),
+        _ => None,
+    }
+}

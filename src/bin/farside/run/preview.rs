@@ -1,0 +1,71 @@
+//! The program that `--dry-run` starts in place of the user's.
+//!
+//! It is placed, bound and given its environment like any rank, so it sees what a rank would see.
+
+use std::env;
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use farside_fabric::bootstrap::{self, Bootstrap};
+use farside_fabric::rails::{self, Netmap};
+
+use super::os;
+use crate::table;
+
+/// The argument that makes the `farside` binary this program.
+pub const FLAG: &str = "--preview";
+
+pub fn main() -> Result<ExitCode> {
+    let mut job = bootstrap::detect()?;
+    if let Err(error) = preview(&mut *job) {
+        job.abort(1, &format!("{error:#}"));
+        return Ok(ExitCode::FAILURE);
+    }
+    job.finalize()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn preview(job: &mut dyn Bootstrap) -> Result<()> {
+    let size = job.size();
+    let one_host = job.neighbours().len() == size as usize;
+    let setting = |name| env::var(name).ok().filter(|value| !value.is_empty());
+    let fabric = setting("FARSIDE_FABRIC").unwrap_or("auto".into());
+    let fabric = fabric.parse().context("FARSIDE_FABRIC")?;
+    let netmap = setting("FARSIDE_NETMAP").map(|text| text.parse::<Netmap>());
+    let netmap = netmap.transpose().context("FARSIDE_NETMAP")?;
+    let index = job.neighbours().partition_point(|&rank| rank < job.rank());
+    let nics = match rails::preview(&fabric, netmap.as_ref(), None, index) {
+        Err(_) if one_host && netmap.is_none() => "none".into(),
+        nics => nics?.join(","),
+    };
+    let host = setting("FARSIDE_JOB_HOST").unwrap_or_default();
+    let row = [
+        job.rank().to_string(),
+        host,
+        ranges(&os::allowed_cpus()),
+        nics,
+    ];
+    job.put("row", &serde_json::to_vec(&row)?)?;
+    job.fence()?;
+    if job.rank() == 0 {
+        let row = |rank| Ok(serde_json::from_slice(&job.get(rank, "row")?)?);
+        let rows: Vec<_> = (0..size).map(row).collect::<Result<_>>()?;
+        let mut text = table::render(["rank", "host", "cpus", "NICs"], &rows);
+        if one_host {
+            text += "A job on one host uses shared memory, and leaves its NICs idle.\n";
+        }
+        std::io::stdout().write_all(text.as_bytes())?;
+    }
+    Ok(())
+}
+
+/// Spells ascending numbers as `0-3,8`.
+fn ranges(numbers: &[usize]) -> String {
+    let spell = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let runs: Vec<_> = numbers.chunk_by(|a, b| a + 1 == *b).map(spell).collect();
+    runs.join(",")
+}
