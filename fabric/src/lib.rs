@@ -6,6 +6,8 @@ pub mod bootstrap;
 
 mod error;
 
+pub mod ofi;
+
 pub mod sim;
 
 pub mod rails;

@@ -1,0 +1,136 @@
+//! Loads libfabric once, for the life of the process, and calls into its objects.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use farside_libfabric_sys::{Library, fid};
+
+use crate::{Error, Result};
+
+/// The newest interface that the bindings describe.
+pub(super) const INTERFACE: (u32, u32) = (1, 17);
+
+/// Variables that libfabric and its dependencies read when they start. The user's values win.
+const DEFAULTS: &[(&str, &str)] = &[
+    // Otherwise the PSM libraries take over SIGSEGV, SIGINT, SIGTERM and more.
+    ("IPATH_NO_BACKTRACE", "1"),
+    ("HFI_NO_BACKTRACE", "1"),
+    // A cached registration outlives its memory unless libfabric intercepts every unmapping.
+    ("FI_MR_CACHE_MAX_COUNT", "0"),
+    ("FI_MR_CACHE_MONITOR", "disabled"),
+    // Otherwise a completion queue with a descriptor starts a thread.
+    ("FI_NET_DISABLE_AUTO_PROGRESS", "1"),
+    ("FI_TCP_DISABLE_AUTO_PROGRESS", "1"),
+    // In microseconds. By default each step of a new connection waits for 10 ms.
+    ("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500"),
+    // `sockets` connects inside the call that sends, and by default tries for over a minute.
+    ("FI_SOCKETS_MAX_CONN_RETRY", "1"),
+    ("FI_SOCKETS_CONN_TIMEOUT", "1000"),
+];
+
+pub(super) fn load() -> Result<&'static Library> {
+    static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+    let library = LIBRARY.get_or_init(|| {
+        for (name, value) in DEFAULTS {
+            if std::env::var_os(name).is_none() {
+                // SAFETY: the environment is libfabric's only way to take settings. Rust's own
+                // readers are locked out, this runs once, and Farside has no thread yet in C code.
+                unsafe { std::env::set_var(name, value) };
+            }
+        }
+        // SAFETY: the bindings are made from this library's headers, and its ABI only grows.
+        unsafe { Library::new("libfabric.so.1") }.map_err(|error| {
+            Error::Unavailable(format!(
+                "libfabric cannot be loaded ({error}); install it (libfabric1 on Debian and \
+                 Ubuntu, libfabric elsewhere) or add its folder to LD_LIBRARY_PATH"
+            ))
+        })
+    });
+    library.as_ref().map_err(Clone::clone)
+}
+
+pub(super) fn version(library: &Library) -> (u32, u32) {
+    // SAFETY: the call takes nothing and has no precondition.
+    let version = unsafe { library.fi_version() };
+    (version >> 16, version & 0xffff)
+}
+
+/// The words for an error number of either sign.
+pub(super) fn describe(code: c_int) -> String {
+    match load() {
+        // SAFETY: `fi_strerror` takes any number and returns a static string.
+        Ok(library) => unsafe { text(library.fi_strerror(code.saturating_abs())) },
+        Err(_) => format!("error {code}"),
+    }
+}
+
+/// Turns the status of the libfabric call `name` into a result.
+pub(super) fn check(name: &str, status: c_int) -> Result<()> {
+    match status {
+        0.. => Ok(()),
+        _ => Err(Error::Link(format!("{name}: {}", describe(status)))),
+    }
+}
+
+/// Copies a C string. A null pointer gives an empty one.
+///
+/// # Safety
+/// `string` is null or ends in a zero byte.
+pub(super) unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller vouches for the terminator.
+    unsafe { CStr::from_ptr(string) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// `call!(ep, msg.inject(a, b))` is C's `ep->msg->inject(ep, a, b)`: what the inline functions of
+/// libfabric's headers do. An operation that the provider leaves out gives `-ENOSYS`.
+macro_rules! call {
+    ($object:expr, $table:ident . $operation:ident ($($argument:expr),* $(,)?)) => {{
+        let object = $object;
+        match (*(*object).$table).$operation {
+            Some(operation) => operation(object.cast(), $($argument),*),
+            None => -libc::ENOSYS as _,
+        }
+    }};
+}
+pub(super) use call;
+
+/// An open object of libfabric's, which starts with a `fid`. Dropping it closes it.
+pub(super) struct Object<T>(NonNull<T>);
+
+impl<T> Object<T> {
+    /// Takes the object that the call `name` stores through its argument.
+    ///
+    /// # Safety
+    /// If `open` succeeds, it has stored a new object that starts with a `fid`.
+    pub unsafe fn open(name: &str, open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self> {
+        let mut object = std::ptr::null_mut();
+        check(name, open(&raw mut object))?;
+        let object = NonNull::new(object).map(Self);
+        object.ok_or_else(|| Error::Link(format!("{name} returned nothing")))
+    }
+
+    pub fn raw(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+
+    pub fn fid(&self) -> *mut fid {
+        self.raw().cast()
+    }
+}
+
+impl<T> Drop for Object<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is open, and only this value owns it.
+        let status = unsafe { call!(self.fid(), ops.close()) };
+        if let Err(error) = check("fi_close", status) {
+            tracing::debug!(%error, object = std::any::type_name::<T>());
+        }
+    }
+}

@@ -1,0 +1,558 @@
+//! The books of a libfabric rail: its peers, regions, buffers and the work that is posted.
+//!
+//! Whatever the provider may still touch is owned by an entry of `work`, which goes away only
+//! with its completion or after the endpoint has closed.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use farside_libfabric_sys::{
+    FI_EAGAIN, FI_EAVAIL, FI_MR_ENDPOINT, fi_addr_t, fi_context2, fi_cq_msg_entry,
+};
+use slab::Slab;
+
+use super::Device;
+use super::address::{Address, Key, socket_address};
+use super::endpoint::{self, Domain, Failure, Local, Remote, operands};
+use super::library::describe;
+use super::memory::{Buffer, Registration};
+use super::probe::{Beacon, Knock, Probe};
+use super::provider::Provider;
+use crate::transport::{
+    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
+    RemoteRegion, Token, Transport,
+};
+use crate::{Error, Result};
+
+/// The most operations in flight on a rail.
+const DEPTH: usize = 1024;
+/// The most of them to one peer, so that a silent one leaves room for the others.
+const PEER_DEPTH: usize = 64;
+/// The receive buffers kept posted over TCP, where other messages wait in their sockets. Buffers
+/// are used in turn, and a few stay in the cache.
+const STREAM_RECEIVES: usize = 8;
+/// The receive buffers kept posted otherwise, and the most buffers kept spare.
+const RECEIVES: usize = 64;
+/// The most completions read at once.
+const BATCH: usize = 16;
+
+const AGAIN: isize = -(FI_EAGAIN as isize);
+const FAILURE_WAITS: isize = -(FI_EAVAIL as isize);
+
+/// The fields drop in order: the endpoint, then all that it used, then its domain.
+pub(super) struct Rail {
+    endpoint: endpoint::Endpoint,
+    /// Posted work. An entry's index is also that of its context.
+    work: Slab<Work>,
+    contexts: Box<[UnsafeCell<MaybeUninit<fi_context2>>]>,
+    regions: Slab<Registration>,
+    /// The buffers of the messages that the caller holds.
+    lent: Slab<Buffer>,
+    spare: Vec<Buffer>,
+    domain: Domain,
+
+    info: RailInfo,
+    address: Address,
+    beacon: Option<Beacon>,
+    peers: Vec<Peer>,
+    keys: Slab<(Endpoint, Key)>,
+    /// How many more receive buffers should be posted.
+    receives_wanted: usize,
+    operations: usize,
+    completions: [fi_cq_msg_entry; BATCH],
+    unread: Range<usize>,
+    /// Where the two parts of an injected message are joined.
+    joined: Vec<u8>,
+    inject_size: usize,
+    /// Whether a message that is not injected must be copied into a buffer.
+    bounces: bool,
+    connect_blocks: bool,
+    /// Whether work was refused since the last `arm`. No descriptor tells when there is room.
+    refused: bool,
+}
+
+// SAFETY: under `FI_THREAD_DOMAIN` any thread may use a domain's objects, one thread at a time.
+unsafe impl Send for Rail {}
+
+struct Peer {
+    address: fi_addr_t,
+    operations: usize,
+    probe: Option<Probe>,
+    /// Whether the provider can be handed work for this peer without waiting for a connection.
+    reachable: bool,
+    knock: Option<Knock>,
+}
+
+enum Work {
+    Receive(Buffer),
+    Operation(Operation),
+}
+
+struct Operation {
+    token: Token,
+    to: Endpoint,
+    /// The copy of a message, or the operands of an atomic.
+    buffer: Option<Buffer>,
+    /// The width of the word that an atomic fetches.
+    fetches: Option<usize>,
+}
+
+impl Operation {
+    fn new(token: Token, to: Endpoint) -> Self {
+        Self {
+            token,
+            to,
+            buffer: None,
+            fetches: None,
+        }
+    }
+}
+
+impl Rail {
+    pub fn open(device: &Device, mut info: RailInfo) -> Result<Self> {
+        let provider = Provider::named(&device.provider);
+        let domain = Domain::open(&device.info, DEPTH + RECEIVES, provider.wakes)?;
+        let endpoint = endpoint::Endpoint::open(&domain)?;
+        endpoint.confirm(&mut info.limits)?;
+        let beacon = device.ip.filter(|_| provider.tcp);
+        let beacon = (beacon.map(|ip| Beacon::new(&device.nic, ip)).transpose())
+            .map_err(|error| Error::Link(format!("bind: {error}")))?;
+        let receives = match provider.tcp {
+            true => STREAM_RECEIVES,
+            false => RECEIVES,
+        };
+        let transmit = domain.info.tx_attr();
+        let mut rail = Self {
+            address: Address {
+                provider: device.provider.clone(),
+                beacon: beacon.as_ref().map_or(0, |beacon| beacon.address.port()),
+                name: endpoint.name()?,
+            },
+            endpoint,
+            work: Slab::new(),
+            contexts: std::iter::repeat_with(|| MaybeUninit::uninit().into())
+                .take(DEPTH + RECEIVES)
+                .collect(),
+            regions: Slab::new(),
+            lent: Slab::new(),
+            spare: Vec::new(),
+            beacon,
+            peers: Vec::new(),
+            keys: Slab::new(),
+            receives_wanted: receives.min(domain.info.rx_attr().size),
+            operations: 0,
+            completions: Default::default(),
+            unread: 0..0,
+            joined: Vec::new(),
+            inject_size: transmit.inject_size,
+            bounces: info.limits.local_registration || transmit.iov_limit < 2,
+            connect_blocks: provider.connect_blocks,
+            refused: false,
+            info,
+            domain,
+        };
+        rail.post_receives()?;
+        Ok(rail)
+    }
+
+    fn violation(&self, rule: std::fmt::Arguments) -> Error {
+        Error::Violation(format!("{}: {rule}", self.info.nic))
+    }
+
+    fn link_error(&self, reason: impl std::fmt::Display) -> Error {
+        let RailInfo { provider, nic, .. } = &self.info;
+        Error::Link(format!("{provider} on {nic}: {reason}"))
+    }
+
+    fn buffer(&mut self) -> Result<Buffer> {
+        let new = || Buffer::new(&self.domain, &self.endpoint, self.info.limits.max_send);
+        self.spare.pop().map_or_else(new, Ok)
+    }
+
+    fn release(&mut self, buffer: Option<Buffer>) {
+        if self.spare.len() < RECEIVES {
+            self.spare.extend(buffer);
+        }
+    }
+
+    /// The context of the next entry of `work`.
+    fn next_context(&self) -> *mut c_void {
+        self.contexts[self.work.vacant_key()].get().cast()
+    }
+
+    /// Takes the work that has this context. A failed injection has none of ours.
+    fn finish(&mut self, context: *mut c_void) -> Option<Work> {
+        let offset = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
+        let work = self.work.try_remove(offset / size_of::<fi_context2>())?;
+        match &work {
+            Work::Receive(_) => self.receives_wanted += 1,
+            Work::Operation(operation) => {
+                self.operations -= 1;
+                self.peers[operation.to.0 as usize].operations -= 1;
+            }
+        }
+        Some(work)
+    }
+
+    /// Replaces the buffers that messages have taken, however many the caller still holds.
+    fn post_receives(&mut self) -> Result<()> {
+        while self.receives_wanted > 0 {
+            let buffer = self.buffer()?;
+            // SAFETY: `work` keeps the buffer, and so the context, until the completion.
+            let status = unsafe { self.endpoint.receive(buffer.local(), self.next_context()) };
+            if self.accepted(status)? {
+                self.work.insert(Work::Receive(buffer));
+                self.receives_wanted -= 1;
+            } else {
+                self.release(Some(buffer));
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the provider took the work for which it returned `status`.
+    fn accepted(&mut self, status: isize) -> Result<bool> {
+        self.refused |= status == AGAIN;
+        match status {
+            0 => Ok(true),
+            AGAIN => Ok(false),
+            _ => Err(self.link_error(describe(status as c_int))),
+        }
+    }
+
+    /// The provider's name for a peer, if work for it can be taken now.
+    fn admit(&mut self, to: Endpoint) -> Result<Option<fi_addr_t>> {
+        let Some(peer) = self.peers.get_mut(to.0 as usize) else {
+            return Err(self.violation(format_args!("{to:?} is not connected")));
+        };
+        if let (false, Some(probe), Some(beacon)) = (peer.reachable, &peer.probe, &self.beacon) {
+            let listener = probe.listener;
+            let mut knock = peer.knock.take().or_else(|| beacon.knock(listener));
+            match knock.as_mut().and_then(Knock::answer) {
+                None => peer.knock = knock,
+                Some(Ok(())) => peer.reachable = true,
+                Some(Err(error)) => return Err(self.link_error(format!("{listener}: {error}"))),
+            }
+        }
+        let ready = peer.reachable && peer.operations < PEER_DEPTH && self.operations < DEPTH;
+        self.refused |= !ready;
+        Ok(ready.then_some(peer.address))
+    }
+
+    /// Books an operation that was posted with [`next_context`](Self::next_context).
+    fn posted(&mut self, status: isize, operation: Operation) -> Result<Posted> {
+        if !self.accepted(status)? {
+            self.release(operation.buffer);
+            return Ok(Posted::WouldBlock);
+        }
+        self.operations += 1;
+        self.peers[operation.to.0 as usize].operations += 1;
+        self.work.insert(Work::Operation(operation));
+        Ok(Posted::Pending)
+    }
+
+    /// Checks remote bytes, and names them if work for their peer can be taken now.
+    fn remote(
+        &mut self,
+        to: Endpoint,
+        remote: RemoteRegion,
+        offset: usize,
+        len: usize,
+    ) -> Result<Option<Remote>> {
+        let imported = self.keys.get(remote.0 as usize);
+        let Some(&(_, key)) = imported.filter(|(owner, _)| *owner == to) else {
+            return Err(self.violation(format_args!("{remote:?} is not a region of {to:?}")));
+        };
+        if offset.saturating_add(len) as u64 > key.len {
+            return Err(self.violation(format_args!(
+                "{len} bytes at offset {offset} are not within {remote:?}, which has {}",
+                key.len
+            )));
+        }
+        Ok(self.admit(to)?.map(|peer| Remote {
+            peer,
+            address: key.start.wrapping_add(offset as u64),
+            key: key.key,
+        }))
+    }
+
+    /// Checks the local bytes of a write or read.
+    fn local(&self, rdma: &Rdma, write: bool) -> Result<Local> {
+        let (data, len, most) = (rdma.local, rdma.len, self.info.limits.max_rdma);
+        if !(1..=most).contains(&len) {
+            return Err(
+                self.violation(format_args!("an RDMA of {len} bytes is outside 1..={most}"))
+            );
+        }
+        if !self.info.limits.local_registration {
+            return Ok(Local::unregistered(data, len));
+        }
+        (rdma.region)
+            .and_then(|region| self.regions.get(region.0 as usize))
+            .filter(|region| write || region.access != Access::Source)
+            .and_then(|region| region.part(data, len))
+            .ok_or_else(|| {
+                let region = rdma.region;
+                self.violation(format_args!(
+                    "{region:?} does not cover {len} bytes at {data:p}"
+                ))
+            })
+    }
+
+    /// # Safety
+    /// The local bytes stay valid until the operation's event.
+    unsafe fn rdma(&mut self, write: bool, rdma: Rdma, token: Token) -> Result<Posted> {
+        let local = self.local(&rdma, write)?;
+        let Some(remote) = self.remote(rdma.endpoint, rdma.remote, rdma.offset, rdma.len)? else {
+            return Ok(Posted::WouldBlock);
+        };
+        // SAFETY: the caller vouches for the bytes, and `posted` reserves the context.
+        let status = unsafe { (self.endpoint).rdma(write, local, remote, self.next_context()) };
+        self.posted(status, Operation::new(token, rdma.endpoint))
+    }
+
+    fn completed(&mut self, entry: fi_cq_msg_entry) -> Option<Event> {
+        Some(match self.finish(entry.op_context)? {
+            Work::Receive(buffer) => Event::Received(Message {
+                data: buffer.local().data,
+                len: entry.len.min(buffer.local().len),
+                buffer: self.lent.insert(buffer),
+            }),
+            Work::Operation(operation) => {
+                let event = match (&operation.buffer, operation.fetches) {
+                    (Some(buffer), Some(width)) => {
+                        // SAFETY: a completed atomic has stored its result.
+                        let former = unsafe { buffer.word(operands::RESULT, width) };
+                        Event::Fetched(operation.token, former)
+                    }
+                    _ => Event::Completed(operation.token),
+                };
+                self.release(operation.buffer);
+                event
+            }
+        })
+    }
+
+    fn failed(&mut self, Failure(context, reason): Failure) -> Option<Event> {
+        tracing::debug!(nic = self.info.nic, reason, "libfabric reports a failure");
+        match self.finish(context)? {
+            // The message was too long, or its connection broke halfway. It is dropped.
+            Work::Receive(buffer) => {
+                self.release(Some(buffer));
+                None
+            }
+            Work::Operation(operation) => {
+                self.release(operation.buffer);
+                Some(Event::Failed(operation.token, self.link_error(reason)))
+            }
+        }
+    }
+}
+
+impl Transport for Rail {
+    fn info(&self) -> &RailInfo {
+        &self.info
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.encode()
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
+        let peer = Address::decode(address)
+            .ok_or_else(|| self.link_error("the peer's address is not that of a libfabric rail"))?;
+        if peer.provider != self.address.provider {
+            return Err(self.link_error(format!(
+                "the peer uses the provider {}; set FARSIDE_FABRIC to one that all hosts have",
+                peer.provider
+            )));
+        }
+        let listener = socket_address(&peer.name);
+        let family = |name| socket_address(name).map(|socket| socket.is_ipv4());
+        if self.domain.info.names_sockets() && family(&peer.name) != family(&self.address.name) {
+            return Err(self.link_error("the peer's address is of another IP version"));
+        }
+        self.peers.push(Peer {
+            address: self.domain.insert(&peer.name)?,
+            operations: 0,
+            probe: listener.map(|listener| Probe::new(listener, peer.beacon)),
+            reachable: !self.connect_blocks,
+            knock: None,
+        });
+        Ok(Endpoint(self.peers.len() as u32 - 1))
+    }
+
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+        // SAFETY: the caller keeps the memory mapped while the registration is in `regions`.
+        let region =
+            unsafe { Registration::new(&self.domain, &self.endpoint, (base, len), access) };
+        Ok(Region(self.regions.insert(region?) as u32))
+    }
+
+    fn deregister(&mut self, region: Region) {
+        self.regions.try_remove(region.0 as usize);
+    }
+
+    fn export(&mut self, region: Region) -> Result<Vec<u8>> {
+        (self.regions.get(region.0 as usize))
+            .and_then(|region| region.key(&self.domain))
+            .map(|key| bytemuck::bytes_of(&key).to_vec())
+            .ok_or_else(|| self.violation(format_args!("{region:?} is not open to peers")))
+    }
+
+    fn import(&mut self, endpoint: Endpoint, key: &[u8]) -> Result<RemoteRegion> {
+        let key = bytemuck::try_pod_read_unaligned(key)
+            .map_err(|_| self.violation(format_args!("{} bytes are not a key", key.len())))?;
+        Ok(RemoteRegion(self.keys.insert((endpoint, key)) as u32))
+    }
+
+    fn forget(&mut self, remote: RemoteRegion) {
+        self.keys.try_remove(remote.0 as usize);
+    }
+
+    unsafe fn send(
+        &mut self,
+        to: Endpoint,
+        head: &[u8],
+        tail: &[u8],
+        token: Token,
+    ) -> Result<Posted> {
+        let (len, most) = (head.len() + tail.len(), self.info.limits.max_send);
+        if len > most {
+            return Err(self.violation(format_args!("a message of {len} bytes exceeds {most}")));
+        }
+        let Some(peer) = self.admit(to)? else {
+            return Ok(Posted::WouldBlock);
+        };
+        if len <= self.inject_size {
+            self.joined.clear();
+            self.joined.extend_from_slice(head);
+            self.joined.extend_from_slice(tail);
+            let done = self.accepted(self.endpoint.inject(peer, &self.joined))?;
+            return Ok(if done {
+                Posted::Done
+            } else {
+                Posted::WouldBlock
+            });
+        }
+        let mut operation = Operation::new(token, to);
+        let mut parts =
+            [head, tail].map(|it| Local::unregistered(it.as_ptr().cast_mut(), it.len()));
+        if self.bounces {
+            let buffer = operation.buffer.insert(self.buffer()?);
+            buffer.store(0, head);
+            buffer.store(head.len(), tail);
+            parts = [len, 0].map(|len| Local {
+                len,
+                ..buffer.local()
+            });
+        } else if head.is_empty() {
+            parts.reverse();
+        }
+        // SAFETY: the caller or the operation keeps the bytes, and `posted` reserves the context.
+        let status = unsafe { self.endpoint.send(peer, parts, self.next_context()) };
+        self.posted(status, operation)
+    }
+
+    unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        // SAFETY: the caller keeps the bytes readable.
+        unsafe { self.rdma(true, rdma, token) }
+    }
+
+    unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        // SAFETY: the caller keeps the bytes writable.
+        unsafe { self.rdma(false, rdma, token) }
+    }
+
+    fn atomic(&mut self, atomic: Atomic, token: Token) -> Result<Posted> {
+        let Atomic { width, op, .. } = atomic;
+        if !self.info.limits.atomics || !matches!(width, 4 | 8) {
+            return Err(self.violation(format_args!("there is no atomic on {width} bytes")));
+        }
+        let Some(remote) = self.remote(atomic.endpoint, atomic.remote, atomic.offset, width)?
+        else {
+            return Ok(Posted::WouldBlock);
+        };
+        let (value, expected) = match op {
+            AtomicOp::Add(value) | AtomicOp::Swap(value) => (value, 0),
+            AtomicOp::CompareSwap { expected, new } => (new, expected),
+        };
+        let mut operation = Operation::new(token, atomic.endpoint);
+        operation.fetches = Some(width);
+        let buffer = operation.buffer.insert(self.buffer()?);
+        buffer.store_word(operands::VALUE, width, value);
+        buffer.store_word(operands::EXPECTED, width, expected);
+        let (local, context) = (buffer.local(), self.next_context());
+        // SAFETY: the operation keeps the operands, and `posted` reserves the context.
+        let status = unsafe { self.endpoint.atomic(op, width, local, remote, context) };
+        self.posted(status, operation)
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        loop {
+            let event = if let Some(next) = self.unread.next() {
+                self.completed(self.completions[next])
+            } else {
+                self.post_receives()?;
+                match self.domain.completions(&mut self.completions) {
+                    0 | AGAIN => return Ok(None),
+                    read @ 1.. => {
+                        self.unread = 0..read as usize;
+                        None
+                    }
+                    FAILURE_WAITS => match self.domain.failure() {
+                        Some(failure) => self.failed(failure),
+                        None => return Ok(None),
+                    },
+                    status => return Err(self.link_error(describe(status as c_int))),
+                }
+            };
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn recycle(&mut self, message: Message) {
+        let buffer = self.lent.try_remove(message.buffer);
+        self.release(buffer);
+    }
+
+    fn arm(&mut self) -> Armed {
+        // An error in posting comes back from the poll that this asks for.
+        if !self.unread.is_empty() || self.post_receives().is_err() {
+            return Armed::Busy;
+        }
+        let status = self.descriptor().map(|_| self.domain.try_wait() as isize);
+        if status == Some(AGAIN) {
+            return Armed::Busy;
+        }
+        match (status, std::mem::take(&mut self.refused)) {
+            (Some(0), false) => Armed::Sleep,
+            _ => Armed::Nap,
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.domain.descriptor()
+    }
+
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
+        let probe = self.peers.get_mut(endpoint.0 as usize)?.probe.as_mut()?;
+        probe.verdict(self.beacon.as_ref()?)
+    }
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        // An endpoint does not close while regions are bound to it.
+        if self.domain.info.requires(FI_MR_ENDPOINT) {
+            self.regions.clear();
+        }
+    }
+}
