@@ -49,19 +49,10 @@ impl<'a> Cursor<'a> {
     /// If `count * size` overflows.
     #[inline]
     pub fn at(layout: &'a Layout, count: usize, position: usize) -> Self {
-        let len = count
-            .checked_mul(layout.size())
-            .expect("the size of the copies overflows");
+        let len = count.checked_mul(layout.size()).expect("the size of the copies overflows");
         let (root, first) = (layout.view(count), layout.first());
-        let mut cursor = Self {
-            root,
-            first,
-            len,
-            position: 0,
-            offset: 0,
-            left: 0,
-            path: SmallVec::new(),
-        };
+        let mut cursor =
+            Self { root, first, len, position: 0, offset: 0, left: 0, path: SmallVec::new() };
         cursor.seek(position);
         cursor
     }

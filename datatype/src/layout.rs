@@ -83,11 +83,7 @@ impl Layout {
             high: high as isize,
             blocks: 1 + split as usize,
             id: primitive as u64 + 1,
-            tree: if split {
-                Tree::ShortInt
-            } else {
-                Tree::Own(Shape::block(size))
-            },
+            tree: if split { Tree::ShortInt } else { Tree::Own(Shape::block(size)) },
             primitive: Some(primitive),
             copies_touch: high == extent,
             gapless: size == extent,
@@ -180,18 +176,13 @@ impl Layout {
     #[inline]
     pub fn blocks(&self, count: usize) -> usize {
         let merged = usize::from(self.copies_touch && count > 0);
-        count
-            .saturating_mul(self.blocks - merged)
-            .saturating_add(merged)
+        count.saturating_mul(self.blocks - merged).saturating_add(merged)
     }
 
     /// The mean length of the blocks of `count` copies, or 0 if there are none.
     #[inline]
     pub fn density(&self, count: usize) -> usize {
-        count
-            .saturating_mul(self.size)
-            .checked_div(self.blocks(count))
-            .unwrap_or(0)
+        count.saturating_mul(self.size).checked_div(self.blocks(count)).unwrap_or(0)
     }
 
     /// About how many bytes of `count` copies lie in blocks shorter than `threshold`. This shows
@@ -234,12 +225,7 @@ impl Layout {
     pub fn strides(&self, count: usize) -> Option<Strides> {
         let mut dimensions = SmallVec::new();
         let mut view = self.view(count);
-        while let View::Repeat {
-            count,
-            stride,
-            inner,
-        } = view
-        {
+        while let View::Repeat { count, stride, inner } = view {
             dimensions.push(Dimension { count, stride });
             view = inner.view();
         }
@@ -247,11 +233,7 @@ impl Layout {
             return None;
         };
         dimensions.reverse();
-        Some(Strides {
-            offset: self.first,
-            block_len,
-            dimensions,
-        })
+        Some(Strides { offset: self.first, block_len, dimensions })
     }
 
     /// A layout of which one copy is `range` of the packed stream of `count` copies of this one, at
@@ -269,9 +251,8 @@ impl Layout {
             self.size
         );
         let primitive = self.primitive.map(|primitive| {
-            let whole = [range.start, range.end]
-                .iter()
-                .all(|at| at.is_multiple_of(primitive.size()));
+            let whole =
+                [range.start, range.end].iter().all(|at| at.is_multiple_of(primitive.size()));
             if whole { primitive } else { Primitive::Byte }
         });
         let layout = |data: Placed| {
@@ -293,10 +274,7 @@ impl Layout {
             return Some(Placed::EMPTY);
         }
         let part = Shape::repeat(count, self.extent, self.shape())?.slice(range)?;
-        Some(Placed {
-            offset: self.first + part.offset,
-            ..part
-        })
+        Some(Placed { offset: self.first + part.offset, ..part })
     }
 
     fn slice_blocks(&self, count: usize, range: Range<usize>) -> Option<Placed> {
@@ -330,11 +308,7 @@ impl fmt::Display for Layout {
 
 impl fmt::Debug for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Layout({self}, of {})",
-            self.primitive.map_or("mixed types", Primitive::name)
-        )
+        write!(f, "Layout({self}, of {})", self.primitive.map_or("mixed types", Primitive::name))
     }
 }
 

@@ -3,11 +3,8 @@
 use std::fmt;
 
 /// Size and alignment of C's `long double`.
-const LONG_DOUBLE: usize = if cfg!(all(target_vendor = "apple", target_arch = "aarch64")) {
-    8
-} else {
-    16
-};
+const LONG_DOUBLE: usize =
+    if cfg!(all(target_vendor = "apple", target_arch = "aarch64")) { 8 } else { 16 };
 
 /// The groups by which the MPI standard says what can be reduced with what.
 #[derive(Clone, Copy)]
@@ -146,10 +143,7 @@ impl Primitive {
     /// Whether MPI allows compare-and-swap on it: integers, `Bool`, `Byte` and `Char`.
     #[inline]
     pub const fn can_compare_and_swap(self) -> bool {
-        matches!(
-            self.family(),
-            Family::Byte | Family::Logical | Family::Integer
-        )
+        matches!(self.family(), Family::Byte | Family::Logical | Family::Integer)
     }
 }
 

@@ -42,10 +42,8 @@ impl Layout {
             Encoder::new(&mut len).shape(self.shape(), false);
             len
         };
-        let mut len = self
-            .shape()
-            .root()
-            .map_or_else(count, |node| *node.encoded_len.get_or_init(count));
+        let mut len =
+            self.shape().root().map_or_else(count, |node| *node.encoded_len.get_or_init(count));
         self.encode_header(&mut len);
         len
     }
@@ -58,14 +56,10 @@ impl Layout {
 
     /// Reads the layout that fills `bytes`.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut decoder = Decoder {
-            rest: bytes,
-            nodes: SmallVec::new(),
-        };
-        decoder.layout().map_err(|problem| Error::Malformed {
-            at: bytes.len() - decoder.rest.len(),
-            problem,
-        })
+        let mut decoder = Decoder { rest: bytes, nodes: SmallVec::new() };
+        decoder
+            .layout()
+            .map_err(|problem| Error::Malformed { at: bytes.len() - decoder.rest.len(), problem })
     }
 }
 
@@ -112,11 +106,7 @@ struct Encoder<'a, S> {
 
 impl<'a, S: Sink> Encoder<'a, S> {
     fn new(out: &'a mut S) -> Self {
-        Self {
-            out,
-            ended: 0,
-            numbers: BTreeMap::new(),
-        }
+        Self { out, ended: 0, numbers: BTreeMap::new() }
     }
 
     /// Only a node below a list can come twice, so plain strides never allocate.
@@ -133,11 +123,7 @@ impl<'a, S: Sink> Encoder<'a, S> {
         }
         match shape.view() {
             View::Block(_) => unreachable!("a node is not a block"),
-            View::Repeat {
-                count,
-                stride,
-                inner,
-            } => {
+            View::Repeat { count, stride, inner } => {
                 self.out.tag(REPEAT);
                 self.out.uint(count);
                 self.out.int(stride);
@@ -147,9 +133,7 @@ impl<'a, S: Sink> Encoder<'a, S> {
                 self.out.tag(INDEXED);
                 self.out.uint(offsets.len());
                 self.shape(inner, below_list);
-                offsets
-                    .windows(2)
-                    .for_each(|pair| self.out.int(pair[1] - pair[0]));
+                offsets.windows(2).for_each(|pair| self.out.int(pair[1] - pair[0]));
             }
             View::List(parts) => {
                 self.out.tag(LIST);
@@ -207,11 +191,7 @@ impl Decoder<'_> {
             EMPTY => return Ok(Shape::block(0)),
             AGAIN => {
                 let number = self.uint()?;
-                return self
-                    .nodes
-                    .get(number)
-                    .cloned()
-                    .ok_or("it refers to a part not yet seen");
+                return self.nodes.get(number).cloned().ok_or("it refers to a part not yet seen");
             }
             REPEAT => Shape::repeat(self.uint()?, self.int()?, &self.shape(depth)?),
             INDEXED => {
@@ -268,7 +248,6 @@ impl Decoder<'_> {
     }
 
     fn int(&mut self) -> Decoded<isize> {
-        self.uint()
-            .map(|zigzag| (zigzag >> 1) as isize ^ -((zigzag & 1) as isize))
+        self.uint().map(|zigzag| (zigzag >> 1) as isize ^ -((zigzag & 1) as isize))
     }
 }

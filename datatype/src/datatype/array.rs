@@ -47,12 +47,7 @@ impl Axis {
                 start + len
             )));
         }
-        Ok(Self {
-            size,
-            start,
-            len,
-            period: usize::MAX,
-        })
+        Ok(Self { size, start, len, period: usize::MAX })
     }
 
     /// The share of the process at `place` among the `processes` along this axis.
@@ -78,21 +73,14 @@ impl Axis {
                  {axis}; use longer blocks"
             )));
         }
-        Ok(Self {
-            size,
-            start: len.saturating_mul(place).min(size),
-            len,
-            period,
-        })
+        Ok(Self { size, start: len.saturating_mul(place).min(size), len, period })
     }
 
     /// The chosen copies of `row`, where one index is `stride` bytes from the next.
     fn choose(&self, row: Draft, stride: isize) -> Option<Draft> {
         let bytes = |indices: usize| stride.checked_mul(isize::try_from(indices).ok()?);
         let left = self.size - self.start;
-        let runs = left
-            .checked_sub(self.len)
-            .map_or(0, |rest| rest / self.period + 1);
+        let runs = left.checked_sub(self.len).map_or(0, |rest| rest / self.period + 1);
         let tail_start = self.start.saturating_add(runs.saturating_mul(self.period));
 
         let period = if runs > 1 { bytes(self.period)? } else { 0 };
@@ -103,10 +91,7 @@ impl Axis {
         }
         let mut sequence = Sequence::with_capacity(2);
         sequence.push(whole)?;
-        sequence.push(
-            row.repeat(self.size - tail_start, stride)?
-                .shift(bytes(tail_start)?)?,
-        )?;
+        sequence.push(row.repeat(self.size - tail_start, stride)?.shift(bytes(tail_start)?)?)?;
         sequence.finish()
     }
 }
@@ -126,10 +111,7 @@ impl Datatype {
             ("starts", starts.len()),
         ])?;
         let axes = (0..sizes.len()).map(|i| {
-            let (size, len) = (
-                unsigned("size", sizes[i])?,
-                unsigned("subsize", subsizes[i])?,
-            );
+            let (size, len) = (unsigned("size", sizes[i])?, unsigned("subsize", subsizes[i])?);
             Axis::part(i, size, len, unsigned("start", starts[i])?)
         });
         inner.array(axes.collect::<Result<_, _>>()?, order)
@@ -151,10 +133,8 @@ impl Datatype {
             ("distributions", distributions.len()),
             ("grid sizes", grid.len()),
         ])?;
-        let (processes, rank) = (
-            unsigned("number of processes", processes)?,
-            unsigned("rank", rank)?,
-        );
+        let (processes, rank) =
+            (unsigned("number of processes", processes)?, unsigned("rank", rank)?);
         let grid = grid
             .iter()
             .map(|&along| unsigned("grid size", along))
@@ -176,38 +156,24 @@ impl Datatype {
 
     fn array(&self, mut axes: Axes, order: Order) -> Result<Self, Error> {
         if axes.is_empty() {
-            return Err(Error::Argument(
-                "an array needs at least one axis, but has none".into(),
-            ));
+            return Err(Error::Argument("an array needs at least one axis, but has none".into()));
         }
         if order == Order::C {
             axes.reverse();
         }
-        let whole = axes
-            .iter()
-            .try_fold((self.draft(), self.extent()), |(row, stride), axis| {
-                Some((
-                    axis.choose(row, stride)?,
-                    stride.checked_mul(axis.size as isize)?,
-                ))
-            });
+        let whole = axes.iter().try_fold((self.draft(), self.extent()), |(row, stride), axis| {
+            Some((axis.choose(row, stride)?, stride.checked_mul(axis.size as isize)?))
+        });
         let elements: f64 = axes.iter().map(|axis| axis.size as f64).product();
         self.derive(
             whole.and_then(|(draft, extent)| draft.resize(0, extent)),
-            format_args!(
-                "an array of {elements:e} elements with extent {}",
-                self.extent()
-            ),
+            format_args!("an array of {elements:e} elements with extent {}", self.extent()),
         )
     }
 }
 
 fn check_grid(grid: &[usize], processes: usize, rank: usize) -> Result<(), Error> {
-    if grid
-        .iter()
-        .try_fold(1_usize, |all, &along| all.checked_mul(along))
-        != Some(processes)
-    {
+    if grid.iter().try_fold(1_usize, |all, &along| all.checked_mul(along)) != Some(processes) {
         return Err(Error::Argument(format!(
             "the sizes of the grid {grid:?} must multiply to the number of processes, {processes}"
         )));

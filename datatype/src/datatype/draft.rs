@@ -17,15 +17,9 @@ impl Bounds {
     /// The bounds of copies that lie from `from` to `to` bytes away.
     #[inline]
     fn spread(self, from: isize, to: isize) -> Option<Self> {
-        let (lower, upper) = (
-            self.lower.checked_add(from.min(to))?,
-            self.upper.checked_add(from.max(to))?,
-        );
-        Some(Self {
-            lower,
-            upper,
-            ..self
-        })
+        let (lower, upper) =
+            (self.lower.checked_add(from.min(to))?, self.upper.checked_add(from.max(to))?);
+        Some(Self { lower, upper, ..self })
     }
 
     fn union(self, other: Self) -> Self {
@@ -49,10 +43,7 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    const EMPTY: Self = Self {
-        data: Placed::EMPTY,
-        bounds: None,
-    };
+    const EMPTY: Self = Self { data: Placed::EMPTY, bounds: None };
 
     /// `count` copies, `stride` bytes apart. `count` fits in an `isize`.
     #[inline]
@@ -80,11 +71,7 @@ impl Draft {
 
     pub fn resize(self, lower: isize, extent: isize) -> Option<Self> {
         Some(Self {
-            bounds: Some(Bounds {
-                lower,
-                upper: lower.checked_add(extent)?,
-                marked: true,
-            }),
+            bounds: Some(Bounds { lower, upper: lower.checked_add(extent)?, marked: true }),
             ..self
         })
     }
@@ -92,10 +79,7 @@ impl Draft {
     /// Rounds the extent up to a multiple of `align`, as C does for a struct.
     pub fn pad(mut self, align: usize) -> Option<Self> {
         if let Some(bounds) = self.bounds.as_mut().filter(|bounds| !bounds.marked) {
-            let extent = bounds
-                .upper
-                .abs_diff(bounds.lower)
-                .checked_next_multiple_of(align)?;
+            let extent = bounds.upper.abs_diff(bounds.lower).checked_next_multiple_of(align)?;
             bounds.upper = bounds.lower.checked_add_unsigned(extent)?;
         }
         Some(self)
@@ -110,26 +94,16 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn with_capacity(parts: usize) -> Self {
-        Self {
-            list: ListBuilder::with_capacity(parts),
-            bounds: None,
-        }
+        Self { list: ListBuilder::with_capacity(parts), bounds: None }
     }
 
     #[inline]
     pub fn push(&mut self, part: Draft) -> Option<()> {
-        self.bounds = self
-            .bounds
-            .into_iter()
-            .chain(part.bounds)
-            .reduce(Bounds::union);
+        self.bounds = self.bounds.into_iter().chain(part.bounds).reduce(Bounds::union);
         self.list.push(part.data.offset, part.data.shape)
     }
 
     pub fn finish(self) -> Option<Draft> {
-        Some(Draft {
-            data: self.list.finish()?,
-            bounds: self.bounds,
-        })
+        Some(Draft { data: self.list.finish()?, bounds: self.bounds })
     }
 }

@@ -36,10 +36,7 @@ pub(super) fn signed(what: &'static str, value: impl Integer) -> Result<isize, E
 #[inline]
 pub(super) fn unsigned(what: &'static str, value: impl Integer) -> Result<usize, Error> {
     let value = signed(what, value)?;
-    usize::try_from(value).map_err(|_| Error::Negative {
-        what,
-        value: value as i64,
-    })
+    usize::try_from(value).map_err(|_| Error::Negative { what, value: value as i64 })
 }
 
 /// Checks that a constructor's lists, given by name and length, are equally long.

@@ -45,16 +45,11 @@ type Entry = Result<(usize, isize), Error>;
 
 #[cold]
 fn overflow(what: fmt::Arguments<'_>) -> Error {
-    Error::Overflow {
-        what: what.to_string(),
-    }
+    Error::Overflow { what: what.to_string() }
 }
 
 fn entry(len: impl Integer, displacement: impl Integer) -> Entry {
-    Ok((
-        unsigned("block length", len)?,
-        signed("displacement", displacement)?,
-    ))
+    Ok((unsigned("block length", len)?, signed("displacement", displacement)?))
 }
 
 impl Datatype {
@@ -65,13 +60,7 @@ impl Datatype {
     #[inline]
     pub fn of(primitive: Primitive) -> Self {
         let (layout, align) = (Layout::of(primitive).clone(), primitive.align() as u8);
-        Self {
-            layout,
-            lower_bound: 0,
-            marked: false,
-            align,
-            nesting: 0,
-        }
+        Self { layout, lower_bound: 0, marked: false, align, nesting: 0 }
     }
 
     /// `count` copies of `inner`, one extent apart.
@@ -86,10 +75,7 @@ impl Datatype {
         stride: impl Integer,
         inner: &Self,
     ) -> Result<Self, Error> {
-        let (count, block_len) = (
-            unsigned("count", count)?,
-            unsigned("block length", block_len)?,
-        );
+        let (count, block_len) = (unsigned("count", count)?, unsigned("block length", block_len)?);
         inner.strided(count, block_len, signed("stride", stride)?, inner.extent())
     }
 
@@ -100,10 +86,7 @@ impl Datatype {
         stride: impl Integer,
         inner: &Self,
     ) -> Result<Self, Error> {
-        let (count, block_len) = (
-            unsigned("count", count)?,
-            unsigned("block length", block_len)?,
-        );
+        let (count, block_len) = (unsigned("count", count)?, unsigned("block length", block_len)?);
         inner.strided(count, block_len, signed("stride", stride)?, 1)
     }
 
@@ -131,11 +114,7 @@ impl Datatype {
         displacements: &[impl Integer],
         inner: &Self,
     ) -> Result<Self, Error> {
-        inner.listed_evenly(
-            unsigned("block length", block_len)?,
-            displacements,
-            inner.extent(),
-        )
+        inner.listed_evenly(unsigned("block length", block_len)?, displacements, inner.extent())
     }
 
     /// As [`indexed_block`](Self::indexed_block), with the displacements in bytes.
@@ -160,10 +139,7 @@ impl Datatype {
             ("types", types.len()),
         ])?;
         Self::from_fields(
-            &mut block_lens
-                .iter()
-                .zip(displacements)
-                .map(|(&len, &at)| entry(len, at)),
+            &mut block_lens.iter().zip(displacements).map(|(&len, &at)| entry(len, at)),
             types,
         )
     }
@@ -174,10 +150,7 @@ impl Datatype {
         extent: impl Integer,
         inner: &Self,
     ) -> Result<Self, Error> {
-        let (lower, extent) = (
-            signed("lower bound", lower_bound)?,
-            signed("extent", extent)?,
-        );
+        let (lower, extent) = (signed("lower bound", lower_bound)?, signed("extent", extent)?);
         inner.derive(
             inner.draft().resize(lower, extent),
             format_args!("the upper bound {lower} + {extent}"),
@@ -228,16 +201,9 @@ impl Datatype {
     #[inline]
     fn draft(&self) -> Draft {
         let (lower, marked) = (self.lower_bound, self.marked);
-        let bounds = Bounds {
-            lower,
-            upper: lower + self.extent(),
-            marked,
-        };
+        let bounds = Bounds { lower, upper: lower + self.extent(), marked };
         Draft {
-            data: Placed {
-                offset: self.layout.first(),
-                shape: self.layout.shape().clone(),
-            },
+            data: Placed { offset: self.layout.first(), shape: self.layout.shape().clone() },
             bounds: (marked || self.size() > 0).then_some(bounds),
         }
     }
@@ -251,13 +217,7 @@ impl Datatype {
     /// Finishes a type that was built from this one alone. `what` names it if it overflowed.
     #[inline]
     fn derive(&self, draft: Option<Draft>, what: fmt::Arguments<'_>) -> Result<Self, Error> {
-        Self::finish(
-            draft,
-            self.layout.primitive(),
-            self.align,
-            self.nesting,
-            what,
-        )
+        Self::finish(draft, self.layout.primitive(), self.align, self.nesting, what)
     }
 
     #[inline]
@@ -272,23 +232,10 @@ impl Datatype {
             return Err(Error::TooDeep);
         }
         let finished = draft.and_then(|Draft { data, bounds }| {
-            let Bounds {
-                lower,
-                upper,
-                marked,
-            } = bounds.unwrap_or(Bounds {
-                lower: 0,
-                upper: 0,
-                marked: false,
-            });
+            let Bounds { lower, upper, marked } =
+                bounds.unwrap_or(Bounds { lower: 0, upper: 0, marked: false });
             let layout = Layout::new(data, upper.checked_sub(lower)?, primitive)?;
-            Some(Self {
-                layout,
-                lower_bound: lower,
-                marked,
-                align,
-                nesting: inner_nesting + 1,
-            })
+            Some(Self { layout, lower_bound: lower, marked, align, nesting: inner_nesting + 1 })
         });
         finished.ok_or_else(|| overflow(what))
     }
@@ -300,11 +247,7 @@ impl Datatype {
         stride: isize,
         unit: isize,
     ) -> Result<Self, Error> {
-        let bytes = if count > 1 {
-            stride.checked_mul(unit)
-        } else {
-            Some(0)
-        };
+        let bytes = if count > 1 { stride.checked_mul(unit) } else { Some(0) };
         let draft = bytes.and_then(|bytes| self.block(block_len)?.repeat(count, bytes));
         let (size, extent) = (self.size(), self.extent());
         self.derive(
@@ -322,17 +265,8 @@ impl Datatype {
         displacements: &[impl Integer],
         unit: isize,
     ) -> Result<Self, Error> {
-        same_length(&[
-            ("block lengths", lens.len()),
-            ("displacements", displacements.len()),
-        ])?;
-        self.scattered(
-            &mut lens
-                .iter()
-                .zip(displacements)
-                .map(|(&len, &at)| entry(len, at)),
-            unit,
-        )
+        same_length(&[("block lengths", lens.len()), ("displacements", displacements.len())])?;
+        self.scattered(&mut lens.iter().zip(displacements).map(|(&len, &at)| entry(len, at)), unit)
     }
 
     fn listed_evenly(
@@ -364,15 +298,10 @@ impl Datatype {
             at.checked_mul(unit)
                 .and_then(|bytes| sequence.push(block.clone()?.shift(bytes)?))
                 .ok_or_else(|| {
-                    overflow(format_args!(
-                        "a block of {len} copies at {at} x {unit} bytes"
-                    ))
+                    overflow(format_args!("a block of {len} copies at {at} x {unit} bytes"))
                 })?;
         }
-        self.derive(
-            sequence.finish(),
-            format_args!("the size or extent of {count} indexed blocks"),
-        )
+        self.derive(sequence.finish(), format_args!("the size or extent of {count} indexed blocks"))
     }
 
     fn from_fields(

@@ -10,27 +10,12 @@ const CONSTRUCTORS: &[(&str, &str)] = &[
     ("vector", "count, block length, stride, type"),
     ("hvector", "count, block length, stride in bytes, type"),
     ("indexed", "[block lengths], [displacements], type"),
-    (
-        "hindexed",
-        "[block lengths], [displacements in bytes], type",
-    ),
+    ("hindexed", "[block lengths], [displacements in bytes], type"),
     ("indexed_block", "block length, [displacements], type"),
-    (
-        "hindexed_block",
-        "block length, [displacements in bytes], type",
-    ),
-    (
-        "struct",
-        "[block lengths], [displacements in bytes], [types]",
-    ),
-    (
-        "subarray",
-        "[sizes], [subsizes], [starts], c or fortran, type",
-    ),
-    (
-        "darray",
-        "processes, rank, [sizes], [distributions], [grid], c or fortran, type",
-    ),
+    ("hindexed_block", "block length, [displacements in bytes], type"),
+    ("struct", "[block lengths], [displacements in bytes], [types]"),
+    ("subarray", "[sizes], [subsizes], [starts], c or fortran, type"),
+    ("darray", "processes, rank, [sizes], [distributions], [grid], c or fortran, type"),
     ("resized", "lower bound, extent, type"),
     ("dup", "type"),
 ];
@@ -39,11 +24,7 @@ impl FromStr for Datatype {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let mut parser = Parser {
-            text,
-            rest: text,
-            open: Vec::new(),
-        };
+        let mut parser = Parser { text, rest: text, open: Vec::new() };
         let datatype = parser.datatype()?;
         match parser.peek() {
             "" => Ok(datatype),
@@ -75,16 +56,11 @@ impl<'a> Parser<'a> {
     }
 
     fn accept(&mut self, token: &str) -> bool {
-        self.take(|next| next.eq_ignore_ascii_case(token).then_some(()))
-            .is_some()
+        self.take(|next| next.eq_ignore_ascii_case(token).then_some(())).is_some()
     }
 
     fn expect(&mut self, token: &str) -> Result<(), Error> {
-        if self.accept(token) {
-            Ok(())
-        } else {
-            Err(self.expected(&format!("`{token}`")))
-        }
+        if self.accept(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
     }
 
     fn expected(&mut self, wanted: &str) -> Error {
@@ -95,16 +71,12 @@ impl<'a> Parser<'a> {
         if let Some((name, parameters)) = self.open.last() {
             problem += &format!("; the form is {name}({parameters})");
         }
-        let column = self.text[..self.text.len() - self.rest.len()]
-            .chars()
-            .count()
-            + 1;
+        let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
         Error::Syntax { column, problem }
     }
 
     fn number(&mut self) -> Result<i64, Error> {
-        self.take(|token| token.parse().ok())
-            .ok_or_else(|| self.expected("a 64-bit integer"))
+        self.take(|token| token.parse().ok()).ok_or_else(|| self.expected("a 64-bit integer"))
     }
 
     fn list<T>(&mut self, item: fn(&mut Self) -> Result<T, Error>) -> Result<Vec<T>, Error> {
@@ -161,18 +133,15 @@ impl<'a> Parser<'a> {
     }
 
     fn datatype(&mut self) -> Result<Datatype, Error> {
-        if let Some(&primitive) = Primitive::ALL
-            .iter()
-            .find(|primitive| self.accept(primitive.name()))
+        if let Some(&primitive) =
+            Primitive::ALL.iter().find(|primitive| self.accept(primitive.name()))
         {
             return Ok(Datatype::of(primitive));
         }
         let Some(&constructor) = CONSTRUCTORS.iter().find(|(name, _)| self.accept(name)) else {
             let names: Vec<_> = CONSTRUCTORS.iter().map(|(name, _)| *name).collect();
-            let wanted = format!(
-                "a primitive such as byte, i32 or f64, or one of {}",
-                names.join(", ")
-            );
+            let wanted =
+                format!("a primitive such as byte, i32 or f64, or one of {}", names.join(", "));
             return Err(self.expected(&wanted));
         };
         if self.open.len() == Datatype::MAX_NESTING {
@@ -189,18 +158,12 @@ impl<'a> Parser<'a> {
     fn construct(&mut self, name: &str) -> Result<Datatype, Error> {
         match name {
             "contiguous" => Datatype::contiguous(self.scalar()?, &self.datatype()?),
-            "vector" => Datatype::vector(
-                self.scalar()?,
-                self.scalar()?,
-                self.scalar()?,
-                &self.datatype()?,
-            ),
-            "hvector" => Datatype::hvector(
-                self.scalar()?,
-                self.scalar()?,
-                self.scalar()?,
-                &self.datatype()?,
-            ),
+            "vector" => {
+                Datatype::vector(self.scalar()?, self.scalar()?, self.scalar()?, &self.datatype()?)
+            }
+            "hvector" => {
+                Datatype::hvector(self.scalar()?, self.scalar()?, self.scalar()?, &self.datatype()?)
+            }
             "indexed" => Datatype::indexed(&self.numbers()?, &self.numbers()?, &self.datatype()?),
             "hindexed" => Datatype::hindexed(&self.numbers()?, &self.numbers()?, &self.datatype()?),
             "indexed_block" => {
@@ -209,11 +172,9 @@ impl<'a> Parser<'a> {
             "hindexed_block" => {
                 Datatype::hindexed_block(self.scalar()?, &self.numbers()?, &self.datatype()?)
             }
-            "struct" => Datatype::structure(
-                &self.numbers()?,
-                &self.numbers()?,
-                &self.list(Self::datatype)?,
-            ),
+            "struct" => {
+                Datatype::structure(&self.numbers()?, &self.numbers()?, &self.list(Self::datatype)?)
+            }
             "subarray" => Datatype::subarray(
                 &self.numbers()?,
                 &self.numbers()?,

@@ -13,6 +13,7 @@ mod cpu;
 mod mover;
 mod number;
 mod reducer;
+mod transpose;
 mod walk;
 mod zip;
 
@@ -46,11 +47,7 @@ impl<'a> Buffer<'a> {
     /// `count` copies of `layout` from `base`.
     #[inline]
     pub fn new(base: *mut u8, count: usize, layout: &'a Layout) -> Self {
-        Self {
-            base,
-            count,
-            layout,
-        }
+        Self { base, count, layout }
     }
 
     /// `len` adjacent bytes.
@@ -98,10 +95,7 @@ impl<'a> Buffer<'a> {
 /// # Safety
 /// `src` must be [valid](Buffer) for reading those bytes, and `dst` for writing `len`.
 pub unsafe fn pack(src: Buffer<'_>, offset: usize, dst: *mut u8, len: usize) {
-    let ends = Ends {
-        dst: dst.wrapping_sub(offset),
-        src: src.first(),
-    };
+    let ends = Ends { dst: dst.wrapping_sub(offset), src: src.first() };
     // SAFETY: the caller vouches for both ends over this range.
     unsafe { Walk::new(Copier, Packed::Dst).buffer(src, ends, offset..offset + len) }
 }
@@ -111,10 +105,7 @@ pub unsafe fn pack(src: Buffer<'_>, offset: usize, dst: *mut u8, len: usize) {
 /// # Safety
 /// `dst` must be [valid](Buffer) for writing those bytes, and `src` for reading `len`.
 pub unsafe fn unpack(dst: Buffer<'_>, offset: usize, src: *const u8, len: usize) {
-    let ends = Ends {
-        dst: dst.first(),
-        src: src.wrapping_sub(offset),
-    };
+    let ends = Ends { dst: dst.first(), src: src.wrapping_sub(offset) };
     // SAFETY: the caller vouches for both ends over this range.
     unsafe { Walk::new(Copier, Packed::Src).buffer(dst, ends, offset..offset + len) }
 }
@@ -178,15 +169,7 @@ pub unsafe fn reduce_packed(
     len: usize,
 ) {
     // SAFETY: the caller vouches for both ends over this range.
-    unsafe {
-        reduce(
-            op,
-            primitive,
-            dst,
-            Buffer::packed(src, offset, len),
-            offset..offset + len,
-        )
-    }
+    unsafe { reduce(op, primitive, dst, Buffer::packed(src, offset, len), offset..offset + len) }
 }
 
 /// As [`reduce`], for `len` bytes of packed elements on both sides. Packed pairs have no padding.
@@ -206,10 +189,7 @@ pub unsafe fn reduce_block(op: Op, primitive: Primitive, dst: *mut u8, src: *con
 #[inline]
 unsafe fn transfer(mover: impl Mover, dst: Buffer<'_>, src: Buffer<'_>, range: Range<usize>) {
     debug_assert!(range.is_empty() || range.end <= dst.len().min(src.len()));
-    let ends = Ends {
-        dst: dst.first(),
-        src: src.first(),
-    };
+    let ends = Ends { dst: dst.first(), src: src.first() };
     let (packed, guide) = if src.is_block() {
         (Packed::Src, dst)
     } else if dst.is_block() {

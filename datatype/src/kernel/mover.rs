@@ -18,22 +18,21 @@ pub(super) struct Step {
 impl Ends {
     #[inline(always)]
     pub fn step(self, step: Step) -> Self {
-        Self {
-            dst: self.dst.wrapping_offset(step.dst),
-            src: self.src.wrapping_offset(step.src),
-        }
+        Self { dst: self.dst.wrapping_offset(step.dst), src: self.src.wrapping_offset(step.src) }
     }
 
     #[inline(always)]
     pub fn skip(self, bytes: usize) -> Self {
-        Self {
-            dst: self.dst.wrapping_add(bytes),
-            src: self.src.wrapping_add(bytes),
-        }
+        Self { dst: self.dst.wrapping_add(bytes), src: self.src.wrapping_add(bytes) }
     }
 }
 
 impl Step {
+    #[inline(always)]
+    pub fn plus(self, bytes: usize) -> Self {
+        Self { dst: self.dst + bytes as isize, src: self.src + bytes as isize }
+    }
+
     #[inline(always)]
     pub fn times(self, count: usize) -> Self {
         Self {
@@ -48,6 +47,13 @@ impl Step {
 pub(super) struct Axis {
     pub count: usize,
     pub step: Step,
+}
+
+impl Axis {
+    /// The first `count` places, and the others.
+    pub fn split(self, count: usize) -> (Self, Self) {
+        (Self { count, ..self }, Self { count: self.count - count, ..self })
+    }
 }
 
 /// How the blocks of one end are spaced.
@@ -97,15 +103,7 @@ pub(super) trait Mover: Copy {
     ) {
         for i in 0..count {
             // SAFETY: this is block `i`.
-            unsafe {
-                self.block(
-                    ends.step(Step {
-                        dst: dst.offset(i),
-                        src: src.offset(i),
-                    }),
-                    len,
-                )
-            }
+            unsafe { self.block(ends.step(Step { dst: dst.offset(i), src: src.offset(i) }), len) }
         }
     }
 
@@ -134,10 +132,7 @@ fn in_batches(ends: Ends, axis: Axis, mut visit: impl FnMut(Ends, Axis)) {
     for done in (0..axis.count).step_by(BATCH) {
         visit(
             ends.step(axis.step.times(done)),
-            Axis {
-                count: BATCH.min(axis.count - done),
-                ..axis
-            },
+            Axis { count: BATCH.min(axis.count - done), ..axis },
         );
     }
 }

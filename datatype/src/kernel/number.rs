@@ -114,10 +114,7 @@ soft_float!(F128(u128), ieee::Quad);
 pub(super) use x87::LongDouble;
 #[cfg(all(target_vendor = "apple", target_arch = "aarch64"))]
 pub(super) type LongDouble = f64;
-#[cfg(not(any(
-    target_arch = "x86_64",
-    all(target_vendor = "apple", target_arch = "aarch64")
-)))]
+#[cfg(not(any(target_arch = "x86_64", all(target_vendor = "apple", target_arch = "aarch64"))))]
 pub(super) type LongDouble = F128;
 
 #[cfg(target_arch = "x86_64")]

@@ -43,10 +43,7 @@ static REDUCERS: [[Reducer; COLUMNS]; Op::ALL.len()] = {
     let mut table = [[UNFIT; COLUMNS]; Op::ALL.len()];
     let mut i = 0;
     while i < Op::ALL.len() * Primitive::ALL.len() {
-        let (op, primitive) = (
-            Op::ALL[i % Op::ALL.len()],
-            Primitive::ALL[i / Op::ALL.len()],
-        );
+        let (op, primitive) = (Op::ALL[i % Op::ALL.len()], Primitive::ALL[i / Op::ALL.len()]);
         if op.fits(primitive) {
             table[op as usize][primitive as usize] = choose(op, primitive);
         }
@@ -55,10 +52,7 @@ static REDUCERS: [[Reducer; COLUMNS]; Op::ALL.len()] = {
     table
 };
 
-const UNFIT: Reducer = Reducer {
-    block: |_, _| unfit(),
-    row: |_, _, _| unfit(),
-};
+const UNFIT: Reducer = Reducer { block: |_, _| unfit(), row: |_, _, _| unfit() };
 
 fn unfit() -> ! {
     panic!("the operation does not fit the primitive; check Op::fits first")
@@ -136,10 +130,7 @@ const fn choose(op: Op, primitive: Primitive) -> Reducer {
             // SAFETY: as above.
             row: |ends, len, axis| unsafe { super::Copier.row(ends, len, axis) },
         },
-        Op::NoOp => Reducer {
-            block: |_, _| {},
-            row: |_, _, _| {},
-        },
+        Op::NoOp => Reducer { block: |_, _| {}, row: |_, _, _| {} },
     }
 }
 
@@ -210,24 +201,13 @@ impl<V: Ordered, I: Ordered, const LARGER: bool> Rule<Pair<V, I>> for Locate<LAR
     #[inline(always)]
     fn apply(old: Pair<V, I>, new: Pair<V, I>) -> Pair<V, I> {
         let (held, offered) = (old.value, new.value);
-        let better = if LARGER {
-            offered > held
-        } else {
-            offered < held
-        };
-        if better || (offered == held && { new.index } < { old.index }) {
-            new
-        } else {
-            old
-        }
+        let better = if LARGER { offered > held } else { offered < held };
+        if better || (offered == held && { new.index } < { old.index }) { new } else { old }
     }
 }
 
 const fn loops<R: Rule<T>, T>() -> Reducer {
-    Reducer {
-        block: block::<R, T>,
-        row: row::<R, T>,
-    }
+    Reducer { block: block::<R, T>, row: row::<R, T> }
 }
 
 #[inline(always)]
@@ -241,44 +221,19 @@ unsafe fn block<R: Rule<T>, T>(ends: Ends, len: usize) {
     #[inline(never)]
     unsafe fn many<R: Rule<T>, T>(ends: Ends, len: usize) {
         // SAFETY: a row of one block is that block.
-        unsafe {
-            row::<R, T>(
-                ends,
-                len,
-                Axis {
-                    count: 1,
-                    step: Step::default(),
-                },
-            )
-        }
+        unsafe { row::<R, T>(ends, len, Axis { count: 1, step: Step::default() }) }
     }
 
     // SAFETY: both arms stay within the block.
-    unsafe {
-        if len == size_of::<T>() {
-            element::<R, T>(ends)
-        } else {
-            many::<R, T>(ends, len)
-        }
-    }
+    unsafe { if len == size_of::<T>() { element::<R, T>(ends) } else { many::<R, T>(ends, len) } }
 }
 
 #[inline(never)]
 unsafe fn row<R: Rule<T>, T>(ends: Ends, len: usize, axis: Axis) {
-    let rows = Rows::<R, T> {
-        ends,
-        elements: len / size_of::<T>(),
-        axis,
-        rule: std::marker::PhantomData,
-    };
+    let rows =
+        Rows::<R, T> { ends, elements: len / size_of::<T>(), axis, rule: std::marker::PhantomData };
     // SAFETY: the caller vouches for the blocks.
-    unsafe {
-        if R::WIDE {
-            cpu::dispatch(rows)
-        } else {
-            rows.run()
-        }
-    }
+    unsafe { if R::WIDE { cpu::dispatch(rows) } else { rows.run() } }
 }
 
 struct Rows<R, T> {

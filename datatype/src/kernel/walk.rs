@@ -46,16 +46,9 @@ impl<M: Mover> Walk<M> {
     #[inline(always)]
     fn step(self, offset: isize, position: usize) -> Step {
         let of = |end| {
-            if self.packed == end {
-                position as isize
-            } else {
-                offset
-            }
+            if self.packed == end { position as isize } else { offset }
         };
-        Step {
-            dst: of(Packed::Dst),
-            src: of(Packed::Src),
-        }
+        Step { dst: of(Packed::Dst), src: of(Packed::Src) }
     }
 
     #[inline(always)]
@@ -81,14 +74,7 @@ impl<M: Mover> Walk<M> {
         let within = |index, from, to: Option<usize>| {
             let (child, ends) = self.child(view, ends, index);
             // SAFETY: it is called only for the parts of children that lie in `range`.
-            unsafe {
-                self.part(
-                    child.view(),
-                    child.size(),
-                    ends,
-                    from..to.unwrap_or(child.size()),
-                )
-            }
+            unsafe { self.part(child.view(), child.size(), ends, from..to.unwrap_or(child.size())) }
         };
         let ((mut first, head), (last, tail)) = (view.locate(range.start), view.locate(range.end));
         if first == last {
@@ -115,11 +101,7 @@ impl<M: Mover> Walk<M> {
             match view {
                 View::Repeat { stride, inner, .. } => {
                     let step = self.step(stride, inner.size());
-                    self.copies(
-                        inner,
-                        ends.step(step.times(indices.start)),
-                        Axis { count, step },
-                    );
+                    self.copies(inner, ends.step(step.times(indices.start)), Axis { count, step });
                 }
                 View::Indexed { offsets, inner } if inner.is_block() => {
                     let (len, offsets) = (inner.size(), &offsets[indices.clone()]);
@@ -128,8 +110,7 @@ impl<M: Mover> Walk<M> {
                         false => Spacing::Offsets(offsets),
                     };
                     let ends = ends.step(self.step(0, indices.start * len));
-                    self.mover
-                        .listed(ends, len, count, spacing(Packed::Dst), spacing(Packed::Src));
+                    self.mover.listed(ends, len, count, spacing(Packed::Dst), spacing(Packed::Src));
                 }
                 View::List(parts) => {
                     for part in &parts[indices] {
@@ -163,15 +144,8 @@ impl<M: Mover> Walk<M> {
         unsafe {
             match shape.view() {
                 View::Block(len) => self.mover.row(ends, len, axis),
-                View::Repeat {
-                    count,
-                    stride,
-                    inner,
-                } if inner.is_block() => {
-                    let row = Axis {
-                        count,
-                        step: self.step(stride, inner.size()),
-                    };
+                View::Repeat { count, stride, inner } if inner.is_block() => {
+                    let row = Axis { count, step: self.step(stride, inner.size()) };
                     self.mover.grid(ends, inner.size(), row, axis);
                 }
                 _ => self.irregular_copies(shape, ends, axis),
@@ -187,10 +161,7 @@ impl<M: Mover> Walk<M> {
             && self.gather(shape, 0, 0, &mut record).is_some()
         {
             // SAFETY: the fields are the blocks of `shape`.
-            return unsafe {
-                self.mover
-                    .records(ends, &record.fields[..record.count], axis)
-            };
+            return unsafe { self.mover.records(ends, &record.fields[..record.count], axis) };
         }
         for i in 0..axis.count {
             // SAFETY: this is copy `i`.
@@ -207,10 +178,7 @@ impl<M: Mover> Walk<M> {
         record: &mut Record,
     ) -> Option<()> {
         if shape.is_block() {
-            return record.push(Field {
-                at: self.step(offset, position),
-                len: shape.size(),
-            });
+            return record.push(Field { at: self.step(offset, position), len: shape.size() });
         }
         let view = shape.view();
         (0..view.children()).try_for_each(|index| {

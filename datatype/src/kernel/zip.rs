@@ -28,25 +28,14 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn ahead(cursor: &Cursor<'a>) -> Self {
         let (offset, len) = cursor.leaf();
-        let single = Self {
-            offset,
-            len,
-            count: 1,
-            spacing: Spacing::Stride(0),
-        };
+        let single = Self { offset, len, count: 1, spacing: Spacing::Stride(0) };
         let Some(parent) = cursor.path().last() else {
             return single;
         };
         match parent.view {
-            View::Repeat {
-                count,
-                stride,
-                inner,
-            } if inner.size() == len => Self {
-                count: count - parent.index,
-                spacing: Spacing::Stride(stride),
-                ..single
-            },
+            View::Repeat { count, stride, inner } if inner.size() == len => {
+                Self { count: count - parent.index, spacing: Spacing::Stride(stride), ..single }
+            }
             View::Indexed { offsets, inner } if inner.size() == len => {
                 let offsets = &offsets[parent.index..];
                 Self {
@@ -64,12 +53,7 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn split(self, len: usize) -> Self {
         let offset = self.offset.wrapping_add(self.spacing.offset(0));
-        Self {
-            offset,
-            len,
-            count: self.len / len,
-            spacing: Spacing::Stride(len as isize),
-        }
+        Self { offset, len, count: self.len / len, spacing: Spacing::Stride(len as isize) }
     }
 }
 
@@ -95,19 +79,11 @@ impl Sheet {
             });
         }
         if let [.., above, _] = cursor.path()
-            && let View::Repeat {
-                count,
-                stride: outer,
-                inner,
-            } = above.view
+            && let View::Repeat { count, stride: outer, inner } = above.view
             && run.count == columns
             && inner.size() == len * columns
         {
-            return Some(Self {
-                inner: stride,
-                outer,
-                rows: count - above.index,
-            });
+            return Some(Self { inner: stride, outer, rows: count - above.index });
         }
         Some(Self {
             inner: stride,
@@ -131,37 +107,19 @@ struct Zip<'a, M> {
 /// # Safety
 /// Both buffers must be valid over `range` for what `mover` does.
 pub(super) unsafe fn zip(mover: impl Mover, dst: Buffer<'_>, src: Buffer<'_>, range: Range<usize>) {
-    let firsts = Ends {
-        dst: dst.first(),
-        src: src.first(),
-    };
+    let firsts = Ends { dst: dst.first(), src: src.first() };
     if range.start == 0
-        && let View::Repeat {
-            count,
-            stride: dst_stride,
-            inner: block,
-        } = dst.layout.view(dst.count)
-        && let View::Repeat {
-            stride: src_stride,
-            inner: other,
-            ..
-        } = src.layout.view(src.count)
+        && let View::Repeat { count, stride: dst_stride, inner: block } = dst.layout.view(dst.count)
+        && let View::Repeat { stride: src_stride, inner: other, .. } = src.layout.view(src.count)
         && block.is_block()
         && block.is_like(other)
         && range.end == count * block.size()
     {
-        let step = Step {
-            dst: dst_stride,
-            src: src_stride,
-        };
+        let step = Step { dst: dst_stride, src: src_stride };
         // SAFETY: `range` is `count` blocks at each end.
         return unsafe { mover.row(firsts, block.size(), Axis { count, step }) };
     }
-    let back = Step {
-        dst: dst.layout.first(),
-        src: src.layout.first(),
-    }
-    .times(usize::MAX);
+    let back = Step { dst: dst.layout.first(), src: src.layout.first() }.times(usize::MAX);
     let mut zip = Zip {
         mover,
         bases: firsts.step(back),
@@ -200,35 +158,17 @@ impl<M: Mover> Zip<'_, M> {
     #[inline]
     unsafe fn grid(&mut self, to: Run<'_>, from: Run<'_>) -> Option<()> {
         let len = to.len.min(from.len);
-        let columns = if to.len == from.len {
-            to.count.min(from.count)
-        } else {
-            to.len.max(from.len) / len
-        };
+        let columns =
+            if to.len == from.len { to.count.min(from.count) } else { to.len.max(from.len) / len };
         let (dst, src) = (
             Sheet::ahead(&self.dst, to, len, columns)?,
             Sheet::ahead(&self.src, from, len, columns)?,
         );
         let rows = dst.rows.min(src.rows).min(self.left() / (len * columns));
         (rows > 1).then(|| {
-            let ends = self.bases.step(Step {
-                dst: to.offset,
-                src: from.offset,
-            });
-            let inner = Axis {
-                count: columns,
-                step: Step {
-                    dst: dst.inner,
-                    src: src.inner,
-                },
-            };
-            let outer = Axis {
-                count: rows,
-                step: Step {
-                    dst: dst.outer,
-                    src: src.outer,
-                },
-            };
+            let ends = self.bases.step(Step { dst: to.offset, src: from.offset });
+            let inner = Axis { count: columns, step: Step { dst: dst.inner, src: src.inner } };
+            let outer = Axis { count: rows, step: Step { dst: dst.outer, src: src.outer } };
             // SAFETY: both sheets have at least `rows` rows, which end before `self.end`.
             unsafe { self.mover.grid(ends, len, inner, outer) };
             self.skip(len * columns * rows);
@@ -241,23 +181,9 @@ impl<M: Mover> Zip<'_, M> {
         let (start, len) = (self.dst.position(), to_len.max(from_len).min(self.left()));
         let here = self.bases.step(Step { dst: to, src: from });
         let (packed, guide, ends) = if to_len > from_len {
-            (
-                Packed::Dst,
-                src,
-                Ends {
-                    dst: here.dst.wrapping_sub(start),
-                    ..firsts
-                },
-            )
+            (Packed::Dst, src, Ends { dst: here.dst.wrapping_sub(start), ..firsts })
         } else {
-            (
-                Packed::Src,
-                dst,
-                Ends {
-                    src: here.src.wrapping_sub(start),
-                    ..firsts
-                },
-            )
+            (Packed::Src, dst, Ends { src: here.src.wrapping_sub(start), ..firsts })
         };
         // SAFETY: the packed end has these `len` bytes in one block.
         unsafe { Walk::new(self.mover, packed).buffer(guide, ends, start..start + len) };
@@ -269,17 +195,10 @@ impl<M: Mover> Zip<'_, M> {
     unsafe fn row(&mut self, to: Run<'_>, from: Run<'_>) {
         let len = to.len.min(from.len).min(self.left());
         let several = |run: Run<'_>| {
-            if run.len == len {
-                run.count > 1
-            } else {
-                run.len >= 2 * len
-            }
+            if run.len == len { run.count > 1 } else { run.len >= 2 * len }
         };
         if !(several(to) && several(from) && self.left() >= 2 * len) {
-            let ends = self.bases.step(Step {
-                dst: self.dst.leaf().0,
-                src: self.src.leaf().0,
-            });
+            let ends = self.bases.step(Step { dst: self.dst.leaf().0, src: self.src.leaf().0 });
             // SAFETY: both leaves have `len` bytes left.
             unsafe { self.mover.block(ends, len) };
             self.dst.skip_bytes(len);
@@ -287,22 +206,12 @@ impl<M: Mover> Zip<'_, M> {
         }
         let [dst, src] = [to, from].map(|run| if run.len == len { run } else { run.split(len) });
         let count = dst.count.min(src.count).min(self.left() / len);
-        let ends = self.bases.step(Step {
-            dst: dst.offset,
-            src: src.offset,
-        });
+        let ends = self.bases.step(Step { dst: dst.offset, src: src.offset });
         // SAFETY: both runs have at least `count` blocks of `len` bytes.
         unsafe {
             match (dst.spacing, src.spacing) {
                 (Spacing::Stride(dst), Spacing::Stride(src)) => {
-                    self.mover.row(
-                        ends,
-                        len,
-                        Axis {
-                            count,
-                            step: Step { dst, src },
-                        },
-                    );
+                    self.mover.row(ends, len, Axis { count, step: Step { dst, src } });
                 }
                 (dst, src) => self.mover.listed(ends, len, count, dst, src),
             }

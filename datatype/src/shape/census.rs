@@ -31,23 +31,14 @@ impl Shape {
     }
 
     fn each_class(&self, copies: usize, visit: &mut dyn FnMut(Class)) {
-        let scaled = |class: &Class| Class {
-            blocks: class.blocks * copies,
-            bytes: class.bytes * copies,
-        };
+        let scaled =
+            |class: &Class| Class { blocks: class.blocks * copies, bytes: class.bytes * copies };
         match (&self.node, self.view()) {
             (None, _) if self.size == 0 => {}
-            (None, _) => visit(scaled(&Class {
-                blocks: 1,
-                bytes: self.size,
-            })),
+            (None, _) => visit(scaled(&Class { blocks: 1, bytes: self.size })),
             (_, View::Repeat { count, inner, .. }) => inner.each_class(copies * count, visit),
             (Some(node), view) => {
-                node.census
-                    .get_or_init(|| take_census(view))
-                    .iter()
-                    .map(scaled)
-                    .for_each(visit);
+                node.census.get_or_init(|| take_census(view)).iter().map(scaled).for_each(visit);
             }
         }
     }
@@ -74,8 +65,5 @@ fn take_census(view: View<'_>) -> Box<[Class]> {
         }
     }
     Shape::block(len).each_class(1, &mut add);
-    classes
-        .into_iter()
-        .filter(|class| class.blocks > 0)
-        .collect()
+    classes.into_iter().filter(|class| class.blocks > 0).collect()
 }

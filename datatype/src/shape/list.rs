@@ -20,9 +20,7 @@ pub(crate) struct ListBuilder {
 
 impl ListBuilder {
     pub fn with_capacity(parts: usize) -> Self {
-        Self {
-            parts: Vec::with_capacity(parts),
-        }
+        Self { parts: Vec::with_capacity(parts) }
     }
 
     /// Appends `shape` with its first byte at `offset`. `None` means overflow.
@@ -55,10 +53,7 @@ impl ListBuilder {
         for part in &mut self.parts {
             part.offset = part.offset.checked_sub(offset)?;
         }
-        Some(Placed {
-            offset,
-            shape: fold(self.parts)?,
-        })
+        Some(Placed { offset, shape: fold(self.parts)? })
     }
 
     fn dissolve(&mut self, offset: isize, shape: &Shape) -> Option<()> {
@@ -101,9 +96,7 @@ fn fold(mut parts: Vec<Placed>) -> Option<Shape> {
         return Shape::list(parts);
     };
     let pieces = parts.iter().flat_map(|part| {
-        (0..part.shape.size)
-            .step_by(grain)
-            .map(|within| part.offset.checked_add_unsigned(within))
+        (0..part.shape.size).step_by(grain).map(|within| part.offset.checked_add_unsigned(within))
     });
     Shape::indexed(pieces.collect::<Option<_>>()?, Shape::block(grain))
 }
@@ -117,13 +110,10 @@ fn period(parts: &[Placed]) -> Option<usize> {
             continue;
         }
         let stride = parts[period].offset;
-        let mismatch = parts
-            .iter()
-            .zip(&parts[period..])
-            .position(|(earlier, later)| {
-                earlier.offset.checked_add(stride) != Some(later.offset)
-                    || !earlier.shape.is_like(&later.shape)
-            });
+        let mismatch = parts.iter().zip(&parts[period..]).position(|(earlier, later)| {
+            earlier.offset.checked_add(stride) != Some(later.offset)
+                || !earlier.shape.is_like(&later.shape)
+        });
         // A period shorter than the stretch that matched would combine with this one into a
         // common divisor (Fine and Wilf), and fail at the same part. Skipping keeps this linear.
         match mismatch {

@@ -52,15 +52,8 @@ impl Eq for Node {}
 
 #[derive(PartialEq, Eq)]
 enum Kind {
-    Repeat {
-        count: usize,
-        stride: isize,
-        inner: Shape,
-    },
-    Indexed {
-        offsets: Box<[isize]>,
-        inner: Shape,
-    },
+    Repeat { count: usize, stride: isize, inner: Shape },
+    Indexed { offsets: Box<[isize]>, inner: Shape },
     List(Box<[Part]>),
 }
 
@@ -79,16 +72,9 @@ pub(crate) enum View<'a> {
     /// So many adjacent bytes.
     Block(usize),
     /// Copies of one shape at a fixed stride.
-    Repeat {
-        count: usize,
-        stride: isize,
-        inner: &'a Shape,
-    },
+    Repeat { count: usize, stride: isize, inner: &'a Shape },
     /// Copies of one shape at irregular offsets.
-    Indexed {
-        offsets: &'a [isize],
-        inner: &'a Shape,
-    },
+    Indexed { offsets: &'a [isize], inner: &'a Shape },
     /// Different shapes at irregular offsets.
     List(&'a [Part]),
 }
@@ -114,22 +100,12 @@ pub(crate) struct Summary {
 impl Summary {
     pub const fn of_block(len: usize) -> Self {
         let (blocks, end) = ((len > 0) as usize, len as isize);
-        Self {
-            blocks,
-            low: 0,
-            high: end,
-            end,
-            grain: len,
-            depth: 0,
-            weight: 0,
-        }
+        Self { blocks, low: 0, high: end, end, grain: len, depth: 0, weight: 0 }
     }
 
     /// Accounts for a child that follows at `offset`.
     fn append(&mut self, offset: isize, next: &Self) -> Option<()> {
-        self.blocks = self
-            .blocks
-            .checked_add(next.blocks - usize::from(self.end == offset))?;
+        self.blocks = self.blocks.checked_add(next.blocks - usize::from(self.end == offset))?;
         self.low = self.low.min(offset.checked_add(next.low)?);
         self.high = self.high.max(offset.checked_add(next.high)?);
         self.end = offset + next.end;
@@ -147,19 +123,13 @@ pub(crate) fn gcd(mut a: usize, mut b: usize) -> usize {
 }
 
 impl Placed {
-    pub const EMPTY: Self = Self {
-        offset: 0,
-        shape: Shape::block(0),
-    };
+    pub const EMPTY: Self = Self { offset: 0, shape: Shape::block(0) };
 }
 
 impl Shape {
     /// `len` must fit in an `isize`.
     pub const fn block(len: usize) -> Self {
-        Self {
-            size: len,
-            node: None,
-        }
+        Self { size: len, node: None }
     }
 
     /// `count` copies of `inner`, `stride` bytes apart.
@@ -172,11 +142,7 @@ impl Shape {
         match inner.repeated(count, stride) {
             View::Block(len) => Some(Self::block(len)),
             _ if count == 1 => Some(inner.clone()),
-            View::Repeat {
-                count,
-                stride,
-                inner,
-            } => Self::repeat_node(size, count, stride, inner),
+            View::Repeat { count, stride, inner } => Self::repeat_node(size, count, stride, inner),
             View::Indexed { .. } | View::List(_) => unreachable!("copies are a block or a repeat"),
         }
     }
@@ -191,16 +157,7 @@ impl Shape {
             end: one.end.checked_add(last)?,
             ..one
         };
-        Self::node(
-            size,
-            summary,
-            1,
-            Kind::Repeat {
-                count,
-                stride,
-                inner: inner.clone(),
-            },
-        )
+        Self::node(size, summary, 1, Kind::Repeat { count, stride, inner: inner.clone() })
     }
 
     /// Copies of `inner` at `offsets`, which start with 0. No pattern is looked for.
@@ -214,15 +171,7 @@ impl Shape {
             summary.append(offset, &one)?;
         }
         let (size, children) = (offsets.len().checked_mul(inner.size)?, offsets.len());
-        Self::node(
-            size,
-            summary,
-            children,
-            Kind::Indexed {
-                offsets: offsets.into(),
-                inner,
-            },
-        )
+        Self::node(size, summary, children, Kind::Indexed { offsets: offsets.into(), inner })
     }
 
     /// `parts` in order, the first at offset 0. No pattern is looked for.
@@ -241,11 +190,7 @@ impl Shape {
                 summary.append(offset, &next)?;
                 summary.weight = summary.weight.saturating_add(next.weight);
             }
-            listed.push(Part {
-                offset,
-                start,
-                shape,
-            });
+            listed.push(Part { offset, start, shape });
         }
         Self::node(size, summary, listed.len(), Kind::List(listed.into()))
     }
@@ -260,16 +205,9 @@ impl Shape {
         summary.depth += 1;
         summary.weight = summary.weight.saturating_add(children);
         (summary.depth <= MAX_DEPTH).then(|| {
-            let node = Node {
-                kind,
-                summary,
-                encoded_len: OnceLock::new(),
-                census: OnceLock::new(),
-            };
-            Self {
-                size,
-                node: Some(Arc::new(node)),
-            }
+            let node =
+                Node { kind, summary, encoded_len: OnceLock::new(), census: OnceLock::new() };
+            Self { size, node: Some(Arc::new(node)) }
         })
     }
 
@@ -289,24 +227,16 @@ impl Shape {
 
     #[inline]
     pub fn summary(&self) -> Summary {
-        self.node
-            .as_ref()
-            .map_or(Summary::of_block(self.size), |node| node.summary)
+        self.node.as_ref().map_or(Summary::of_block(self.size), |node| node.summary)
     }
 
     #[inline]
     pub fn view(&self) -> View<'_> {
         match self.node.as_ref().map(|node| &node.kind) {
             None => View::Block(self.size),
-            Some(&Kind::Repeat {
-                count,
-                stride,
-                ref inner,
-            }) => View::Repeat {
-                count,
-                stride,
-                inner,
-            },
+            Some(&Kind::Repeat { count, stride, ref inner }) => {
+                View::Repeat { count, stride, inner }
+            }
             Some(Kind::Indexed { offsets, inner }) => View::Indexed { offsets, inner },
             Some(Kind::List(parts)) => View::List(parts),
         }
@@ -319,20 +249,12 @@ impl Shape {
             view if count == 1 => view,
             _ if count == 0 => View::Block(0),
             View::Block(len) if len == 0 || stride == len as isize => View::Block(count * len),
-            View::Repeat {
-                count: each,
-                stride: step,
-                inner,
-            } if step.checked_mul(each as isize) == Some(stride) => View::Repeat {
-                count: count * each,
-                stride: step,
-                inner,
-            },
-            _ => View::Repeat {
-                count,
-                stride,
-                inner: self,
-            },
+            View::Repeat { count: each, stride: step, inner }
+                if step.checked_mul(each as isize) == Some(stride) =>
+            {
+                View::Repeat { count: count * each, stride: step, inner }
+            }
+            _ => View::Repeat { count, stride, inner: self },
         }
     }
 
@@ -364,11 +286,9 @@ impl<'a> View<'a> {
     pub fn child(self, index: usize) -> (isize, usize, &'a Shape) {
         match self {
             Self::Block(_) => unreachable!("a block has no children"),
-            Self::Repeat { stride, inner, .. } => (
-                stride.wrapping_mul(index as isize),
-                index * inner.size,
-                inner,
-            ),
+            Self::Repeat { stride, inner, .. } => {
+                (stride.wrapping_mul(index as isize), index * inner.size, inner)
+            }
             Self::Indexed { offsets, inner } => (offsets[index], index * inner.size, inner),
             Self::List(parts) => (parts[index].offset, parts[index].start, &parts[index].shape),
         }
@@ -386,10 +306,7 @@ impl<'a> View<'a> {
             }
             Self::List(parts) => {
                 let index = parts.partition_point(|part| part.start + part.shape.size <= position);
-                (
-                    index,
-                    parts.get(index).map_or(0, |part| position - part.start),
-                )
+                (index, parts.get(index).map_or(0, |part| position - part.start))
             }
         }
     }

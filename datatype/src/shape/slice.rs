@@ -8,16 +8,10 @@ impl Shape {
     /// The part that holds `range`, which is not empty. `None` means that it would be too deep.
     pub fn slice(&self, range: Range<usize>) -> Option<Placed> {
         if range.len() == self.size {
-            return Some(Placed {
-                offset: 0,
-                shape: self.clone(),
-            });
+            return Some(Placed { offset: 0, shape: self.clone() });
         }
         if self.is_block() {
-            return Some(Placed {
-                offset: range.start as isize,
-                shape: Self::block(range.len()),
-            });
+            return Some(Placed { offset: range.start as isize, shape: Self::block(range.len()) });
         }
         let view = self.view();
         let cut = |list: &mut ListBuilder, index, range| {
@@ -51,10 +45,7 @@ impl View<'_> {
         }
         if let View::Repeat { stride, inner, .. } = self {
             let shape = Shape::repeat(children.len(), stride, inner)?;
-            return Some(Placed {
-                offset: self.child(children.start).0,
-                shape,
-            });
+            return Some(Placed { offset: self.child(children.start).0, shape });
         }
         let mut list = ListBuilder::with_capacity(children.len());
         for (offset, _, child) in children.map(|index| self.child(index)) {

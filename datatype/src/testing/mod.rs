@@ -64,10 +64,7 @@ impl Generator {
 
     /// Makes every element this primitive.
     pub fn primitive(self, primitive: Primitive) -> Self {
-        Self {
-            primitive: Some(primitive),
-            ..self
-        }
+        Self { primitive: Some(primitive), ..self }
     }
 
     /// The next sample. A few have no data.
@@ -84,10 +81,7 @@ impl Generator {
 
     /// A sample of exactly `len` packed bytes, which must be a whole number of elements.
     pub fn sample_of_len(&mut self, len: usize) -> Sample {
-        assert!(
-            len.is_multiple_of(self.unit()),
-            "{len} bytes are not a whole number of elements"
-        );
+        assert!(len.is_multiple_of(self.unit()), "{len} bytes are not a whole number of elements");
         loop {
             let units = len / self.unit();
             let count = self.factor(units);
@@ -116,9 +110,9 @@ impl Generator {
     fn random_len(&mut self) -> usize {
         let most = (self.max_len / self.unit()) >> self.rng.usize(0..5).pow(2).min(6);
         let (mut units, first) = (1, self.rng.usize(0..40));
-        for factor in std::iter::once(first).chain(std::iter::repeat_with(|| {
-            [2, 2, 2, 3, 4, 5, 7, 8][self.rng.usize(..8)]
-        })) {
+        for factor in std::iter::once(first)
+            .chain(std::iter::repeat_with(|| [2, 2, 2, 3, 4, 5, 7, 8][self.rng.usize(..8)]))
+        {
             if units == 0 || units * factor > most {
                 break;
             }
@@ -131,10 +125,7 @@ impl Generator {
 impl Sample {
     /// The length of the packed stream.
     pub fn len(&self) -> usize {
-        self.elements
-            .iter()
-            .map(|(_, primitive)| primitive.size())
-            .sum()
+        self.elements.iter().map(|(_, primitive)| primitive.size()).sum()
     }
 
     /// Whether there is no data.
@@ -178,10 +169,7 @@ impl Sample {
     /// The index in that memory of each byte of the packed stream.
     pub fn indices(&self) -> Vec<usize> {
         let base = self.base();
-        self.offsets()
-            .into_iter()
-            .map(|offset| base.wrapping_add_signed(offset))
-            .collect()
+        self.offsets().into_iter().map(|offset| base.wrapping_add_signed(offset)).collect()
     }
 }
 

@@ -47,10 +47,7 @@ impl Model {
         for (len, displacement, inner) in blocks {
             for at in (0..len as isize).map(|copy| displacement + copy * inner.extent()) {
                 elements.extend(
-                    inner
-                        .elements
-                        .iter()
-                        .map(|&(offset, primitive)| (at + offset, primitive)),
+                    inner.elements.iter().map(|&(offset, primitive)| (at + offset, primitive)),
                 );
                 if inner.marked {
                     markers.push((at + inner.lower, at + inner.upper));
@@ -84,20 +81,11 @@ impl Model {
             axes.reverse();
         }
         let cells = axes.into_iter().fold(vec![0], |rows, (size, chosen)| {
-            rows.iter()
-                .flat_map(|row| chosen.iter().map(move |index| row * size + index))
-                .collect()
+            rows.iter().flat_map(|row| chosen.iter().map(move |index| row * size + index)).collect()
         });
-        let blocks = cells
-            .into_iter()
-            .map(|cell| (1, cell as isize * self.extent(), self));
+        let blocks = cells.into_iter().map(|cell| (1, cell as isize * self.extent(), self));
         let upper = sizes.iter().product::<usize>() as isize * self.extent();
-        Self {
-            lower: 0,
-            upper,
-            marked: true,
-            ..Self::blocks(spelling, blocks)
-        }
+        Self { lower: 0, upper, marked: true, ..Self::blocks(spelling, blocks) }
     }
 
     pub fn resized(self, lower: isize, extent: isize) -> Self {
@@ -113,20 +101,11 @@ impl Model {
     }
 
     pub fn dup(self) -> Self {
-        Self {
-            text: format!("dup({})", self.text),
-            datatype: self.datatype.dup(),
-            ..self
-        }
+        Self { text: format!("dup({})", self.text), datatype: self.datatype.dup(), ..self }
     }
 
     pub fn padded_as_struct(mut self) -> Self {
-        let align = self
-            .elements
-            .iter()
-            .map(|(_, primitive)| primitive.align())
-            .max()
-            .unwrap_or(1);
+        let align = self.elements.iter().map(|(_, primitive)| primitive.align()).max().unwrap_or(1);
         while !self.marked && self.extent() % align as isize != 0 {
             self.upper += 1;
         }
@@ -138,10 +117,6 @@ impl Model {
     }
 
     pub fn elements_of(&self, count: usize) -> Vec<(isize, Primitive)> {
-        Self::blocks(
-            (String::new(), Ok(self.datatype.clone())),
-            [(count, 0, self)],
-        )
-        .elements
+        Self::blocks((String::new(), Ok(self.datatype.clone())), [(count, 0, self)]).elements
     }
 }

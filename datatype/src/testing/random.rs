@@ -18,11 +18,7 @@ impl Generator {
                 }
             }
         }
-        if n > 0 && self.rng.u8(..4) < keep {
-            factor * n
-        } else {
-            factor
-        }
+        if n > 0 && self.rng.u8(..4) < keep { factor * n } else { factor }
     }
 
     /// A model whose copies, one extent apart, are disjoint if they have to be.
@@ -45,11 +41,7 @@ impl Generator {
             2 | 3 => 2 * reach,
             _ => reach + self.rng.isize(0..=8),
         };
-        if self.rng.u8(..5) == 0 {
-            -distance
-        } else {
-            distance
-        }
+        if self.rng.u8(..5) == 0 { -distance } else { distance }
     }
 
     fn model(&mut self, units: usize, depth: usize) -> Model {
@@ -72,13 +64,9 @@ impl Generator {
 
     fn leaf(&mut self, units: usize) -> Model {
         let bytes = units * self.unit();
-        let fitting = Primitive::ALL
-            .iter()
-            .filter(|primitive| bytes.is_multiple_of(primitive.size()));
-        let any = self
-            .rng
-            .choice(fitting.collect::<Vec<_>>())
-            .expect("bytes fit any length");
+        let fitting =
+            Primitive::ALL.iter().filter(|primitive| bytes.is_multiple_of(primitive.size()));
+        let any = self.rng.choice(fitting.collect::<Vec<_>>()).expect("bytes fit any length");
         let primitive = self.primitive.unwrap_or(*any);
         match bytes / primitive.size() {
             1 => Model::of(primitive),
@@ -98,11 +86,8 @@ impl Generator {
     fn vector(&mut self, units: usize, depth: usize) -> Model {
         let (copies, inner) = self.copies(units, depth);
         let factor = self.factor(copies);
-        let (count, len) = if self.rng.bool() {
-            (factor, copies / factor)
-        } else {
-            (copies / factor, factor)
-        };
+        let (count, len) =
+            if self.rng.bool() { (factor, copies / factor) } else { (copies / factor, factor) };
         let (name, stride, bytes, datatype) = if self.rng.bool() {
             let stride = self.spacing(len as isize);
             (
@@ -113,18 +98,10 @@ impl Generator {
             )
         } else {
             let stride = self.spacing(len as isize * inner.extent().abs());
-            (
-                "hvector",
-                stride,
-                stride,
-                Datatype::hvector(count, len, stride, &inner.datatype),
-            )
+            ("hvector", stride, stride, Datatype::hvector(count, len, stride, &inner.datatype))
         };
         let text = format!("{name}({count}, {len}, {stride}, {})", inner.text);
-        Model::blocks(
-            (text, datatype),
-            (0..count).map(|i| (len, i as isize * bytes, &inner)),
-        )
+        Model::blocks((text, datatype), (0..count).map(|i| (len, i as isize * bytes, &inner)))
     }
 
     /// Displacements for things of these lengths: regular at first, but not always to the end.
@@ -141,12 +118,7 @@ impl Generator {
         for (nth, index) in order.into_iter().enumerate() {
             displacements[index] = at;
             let overlap = if self.disjoint { 0 } else { lens[index] };
-            at += lens[index]
-                + if nth < regular {
-                    gap
-                } else {
-                    self.rng.isize(-overlap..=3)
-                };
+            at += lens[index] + if nth < regular { gap } else { self.rng.isize(-overlap..=3) };
         }
         displacements
     }
@@ -155,11 +127,7 @@ impl Generator {
     fn partition(&mut self, mut total: usize, longest: usize) -> Vec<usize> {
         let mut lens = Vec::new();
         while total > 0 || self.rng.u8(..4) == 0 {
-            let longest = if self.rng.u8(..50) == 0 {
-                total
-            } else {
-                longest
-            };
+            let longest = if self.rng.u8(..50) == 0 { total } else { longest };
             lens.push(self.rng.usize(..=longest.max(1)).min(total));
             total -= lens[lens.len() - 1];
         }
@@ -168,27 +136,12 @@ impl Generator {
 
     fn indexed(&mut self, units: usize, depth: usize) -> Model {
         let (copies, inner) = self.copies(units, depth);
-        let (even, in_bytes, len) = (
-            self.rng.bool(),
-            self.rng.bool(),
-            self.factor(copies).min(self.factor(copies)),
-        );
-        let lens = if even {
-            vec![len; copies / len]
-        } else {
-            self.partition(copies, len + 2)
-        };
-        let (scale, unit) = if in_bytes {
-            (inner.extent().abs(), 1)
-        } else {
-            (1, inner.extent())
-        };
-        let mut at = self.scatter(
-            &lens
-                .iter()
-                .map(|&len| len as isize * scale)
-                .collect::<Vec<_>>(),
-        );
+        let (even, in_bytes, len) =
+            (self.rng.bool(), self.rng.bool(), self.factor(copies).min(self.factor(copies)));
+        let lens = if even { vec![len; copies / len] } else { self.partition(copies, len + 2) };
+        let (scale, unit) = if in_bytes { (inner.extent().abs(), 1) } else { (1, inner.extent()) };
+        let mut at =
+            self.scatter(&lens.iter().map(|&len| len as isize * scale).collect::<Vec<_>>());
         if in_bytes && inner.extent() < 0 {
             at.iter_mut().for_each(|at| *at = -*at);
         }
@@ -197,25 +150,20 @@ impl Generator {
                 format!("hindexed_block({len}"),
                 Datatype::hindexed_block(len, &at, &inner.datatype),
             ),
-            (true, false) => (
-                format!("indexed_block({len}"),
-                Datatype::indexed_block(len, &at, &inner.datatype),
-            ),
-            (false, true) => (
-                format!("hindexed({lens:?}"),
-                Datatype::hindexed(&lens, &at, &inner.datatype),
-            ),
-            (false, false) => (
-                format!("indexed({lens:?}"),
-                Datatype::indexed(&lens, &at, &inner.datatype),
-            ),
+            (true, false) => {
+                (format!("indexed_block({len}"), Datatype::indexed_block(len, &at, &inner.datatype))
+            }
+            (false, true) => {
+                (format!("hindexed({lens:?}"), Datatype::hindexed(&lens, &at, &inner.datatype))
+            }
+            (false, false) => {
+                (format!("indexed({lens:?}"), Datatype::indexed(&lens, &at, &inner.datatype))
+            }
         };
         let text = format!("{head}, {at:?}, {})", inner.text);
         Model::blocks(
             (text, datatype),
-            lens.iter()
-                .zip(&at)
-                .map(|(&len, at)| (len, at * unit, &inner)),
+            lens.iter().zip(&at).map(|(&len, at)| (len, at * unit, &inner)),
         )
     }
 
@@ -223,26 +171,14 @@ impl Generator {
         let grain = self.factor(units);
         let longest = units / grain / self.rng.usize(1..=3);
         let shares = self.partition(units / grain, longest);
-        let (lens, fields): (Vec<_>, Vec<_>) = shares
-            .iter()
-            .map(|share| self.copies(share * grain, depth))
-            .unzip();
-        let spans: Vec<_> = lens
-            .iter()
-            .zip(&fields)
-            .map(|(&len, field)| span(&field.elements_of(len)))
-            .collect();
-        let starts = self.scatter(
-            &spans
-                .iter()
-                .map(|span| span.len() as isize)
-                .collect::<Vec<_>>(),
-        );
-        let at: Vec<_> = starts
-            .iter()
-            .zip(&spans)
-            .map(|(start, span)| start - span.start)
-            .collect();
+        let (lens, fields): (Vec<_>, Vec<_>) =
+            shares.iter().map(|share| self.copies(share * grain, depth)).unzip();
+        let spans: Vec<_> =
+            lens.iter().zip(&fields).map(|(&len, field)| span(&field.elements_of(len))).collect();
+        let starts =
+            self.scatter(&spans.iter().map(|span| span.len() as isize).collect::<Vec<_>>());
+        let at: Vec<_> =
+            starts.iter().zip(&spans).map(|(start, span)| start - span.start).collect();
 
         let texts: Vec<_> = fields.iter().map(|field| field.text.as_str()).collect();
         let types: Vec<_> = fields.iter().map(|field| field.datatype.clone()).collect();
@@ -250,11 +186,8 @@ impl Generator {
             format!("struct({lens:?}, {at:?}, [{}])", texts.join(", ")),
             Datatype::structure(&lens, &at, &types),
         );
-        Model::blocks(
-            spelling,
-            (0..fields.len()).map(|i| (lens[i], at[i], &fields[i])),
-        )
-        .padded_as_struct()
+        Model::blocks(spelling, (0..fields.len()).map(|i| (lens[i], at[i], &fields[i])))
+            .padded_as_struct()
     }
 
     /// The columns of a matrix, one after another, which interleave without overlapping.
@@ -290,11 +223,7 @@ impl Generator {
             .collect();
         counts.push(copies);
         self.rng.shuffle(&mut counts);
-        let order = if self.rng.bool() {
-            Order::C
-        } else {
-            Order::Fortran
-        };
+        let order = if self.rng.bool() { Order::C } else { Order::Fortran };
         choose(self, &counts, order, &inner)
     }
 
@@ -310,10 +239,8 @@ impl Generator {
             .zip(counts)
             .map(|(start, count)| (start + count + self.rng.usize(..2)).max(1))
             .collect();
-        let text = format!(
-            "subarray({sizes:?}, {counts:?}, {starts:?}, {order:?}, {})",
-            inner.text
-        );
+        let text =
+            format!("subarray({sizes:?}, {counts:?}, {starts:?}, {order:?}, {})", inner.text);
         let datatype = Datatype::subarray(&sizes, counts, &starts, order, &inner.datatype);
         inner.array((text, datatype), &sizes, &chosen, order)
     }
@@ -327,19 +254,11 @@ impl Generator {
             let (distribution, len) = match (self.rng.u8(..4), self.rng.usize(1..=4)) {
                 (0, _) if processes == 1 => (Distribution::None, count),
                 (1, _) if count > 0 => (Distribution::Block(None), count),
-                (2, slack) => (
-                    Distribution::Block(Some((count + slack) as i64)),
-                    count + slack,
-                ),
-                (_, len) => (
-                    Distribution::Cyclic(Some(len as i64).filter(|&len| len > 1)),
-                    len,
-                ),
+                (2, slack) => (Distribution::Block(Some((count + slack) as i64)), count + slack),
+                (_, len) => (Distribution::Cyclic(Some(len as i64).filter(|&len| len > 1)), len),
             };
-            let owned: Vec<_> = (0..)
-                .filter(|index| index / len % processes == place)
-                .take(count)
-                .collect();
+            let owned: Vec<_> =
+                (0..).filter(|index| index / len % processes == place).take(count).collect();
             sizes.push(match distribution {
                 Distribution::Block(None) => count * processes,
                 _ => owned.last().map_or(1, |last| last + 1),
@@ -350,10 +269,8 @@ impl Generator {
             rank = rank * processes + place;
         }
         let processes: usize = grid.iter().product();
-        let named = format!("{how:?}")
-            .replace("(None)", "")
-            .replace("(Some", "")
-            .replace("))", ")");
+        let named =
+            format!("{how:?}").replace("(None)", "").replace("(Some", "").replace("))", ")");
         let text = format!(
             "darray({processes}, {rank}, {sizes:?}, {named}, {grid:?}, {order:?}, {})",
             inner.text
@@ -366,8 +283,5 @@ impl Generator {
 
 fn contiguous(count: usize, inner: &Model) -> Model {
     let text = format!("contiguous({count}, {})", inner.text);
-    Model::blocks(
-        (text, Datatype::contiguous(count, &inner.datatype)),
-        [(count, 0, inner)],
-    )
+    Model::blocks((text, Datatype::contiguous(count, &inner.datatype)), [(count, 0, inner)])
 }

@@ -11,41 +11,18 @@ fn check(to: &Sample, from: &Sample, rng: &mut Rng) {
     let (to_indices, from_indices) = (to.indices(), from.indices());
     let mut source = noise(from.room(), rng);
     let stream: Vec<_> = from_indices.iter().map(|&index| source[index]).collect();
-    for range in [
-        0..stream.len(),
-        some_range(stream.len(), rng),
-        some_range(stream.len(), rng),
-    ] {
+    for range in [0..stream.len(), some_range(stream.len(), rng), some_range(stream.len(), rng)] {
         let mut packed = noise(range.len(), rng);
         let mut expected = noise(to.room(), rng);
         let (mut unpacked, mut copied) = (expected.clone(), expected.clone());
-        range
-            .clone()
-            .for_each(|i| expected[to_indices[i]] = stream[i]);
+        range.clone().for_each(|i| expected[to_indices[i]] = stream[i]);
         // SAFETY: each memory has the room that its sample needs, and `packed` holds the range.
         unsafe {
-            pack(
-                buffer(from, &mut source),
-                range.start,
-                packed.as_mut_ptr(),
-                range.len(),
-            );
-            unpack(
-                buffer(to, &mut unpacked),
-                range.start,
-                packed.as_ptr(),
-                range.len(),
-            );
-            copy(
-                buffer(to, &mut copied),
-                buffer(from, &mut source),
-                range.clone(),
-            );
+            pack(buffer(from, &mut source), range.start, packed.as_mut_ptr(), range.len());
+            unpack(buffer(to, &mut unpacked), range.start, packed.as_ptr(), range.len());
+            copy(buffer(to, &mut copied), buffer(from, &mut source), range.clone());
         }
-        assert!(
-            packed == stream[range.clone()],
-            "pack {range:?} of {from:?}"
-        );
+        assert!(packed == stream[range.clone()], "pack {range:?} of {from:?}");
         assert!(unpacked == expected, "unpack {range:?} of {to:?}");
         assert!(copied == expected, "copy {range:?} of {to:?} from {from:?}");
     }
@@ -55,9 +32,7 @@ fn check(to: &Sample, from: &Sample, rng: &mut Rng) {
 fn chosen(count: usize, text: &str) -> Sample {
     let (datatype, text) = (parse(text), text.to_string());
     let layout = datatype.commit();
-    let bytes = blocks_in(&layout, count)
-        .into_iter()
-        .flat_map(|(at, len)| (at..).take(len));
+    let bytes = blocks_in(&layout, count).into_iter().flat_map(|(at, len)| (at..).take(len));
     Sample {
         elements: bytes.map(|at| (at, Primitive::Byte)).collect(),
         text,
@@ -86,11 +61,7 @@ fn random_pairs_move_exactly_their_bytes() {
 fn a_source_may_cover_a_byte_twice() {
     for_each_seed(300, |mut generator, rng| {
         let from = generator.sample();
-        check(
-            &generator.disjoint(true).sample_of_len(from.len()),
-            &from,
-            rng,
-        );
+        check(&generator.disjoint(true).sample_of_len(from.len()), &from, rng);
     });
 }
 
@@ -101,10 +72,7 @@ fn every_block_length_has_a_correct_loop() {
     for len in lens.step_by(if cfg!(miri) { 23 } else { 1 }) {
         let strided = chosen(1, &format!("hvector(11, {len}, {}, byte)", -len - 3));
         let at = [0, 2, 9, 4, 6, 11, 13, 20, 15, 17, 23];
-        let listed = chosen(
-            1,
-            &format!("indexed_block(1, {at:?}, contiguous({len}, byte))"),
-        );
+        let listed = chosen(1, &format!("indexed_block(1, {at:?}, contiguous({len}, byte))"));
         check_both_ways(&strided, &listed, rng);
         check(&listed, &listed, rng);
     }
@@ -116,19 +84,10 @@ fn transposes_of_any_size_are_exact() {
         let most = if cfg!(miri) { 11 } else { 70 };
         let (rows, columns, pad) = (rng.usize(1..most), rng.usize(1..most), rng.usize(..3));
         let len = rng.choice([1, 2, 4, 4, 8, 8, 8, 12, 16]).unwrap();
-        let column = format!(
-            "vector({rows}, 1, {}, contiguous({len}, byte))",
-            columns + pad
-        );
+        let column = format!("vector({rows}, 1, {}, contiguous({len}, byte))", columns + pad);
         let by_columns = chosen(columns, &format!("resized(0, {len}, {column})"));
-        let by_rows = chosen(
-            1,
-            &format!(
-                "hvector({columns}, {}, {}, byte)",
-                rows * len,
-                rows * len + pad
-            ),
-        );
+        let by_rows =
+            chosen(1, &format!("hvector({columns}, {}, {}, byte)", rows * len, rows * len + pad));
         check_both_ways(&by_columns, &by_rows, rng);
         check(&by_columns, &by_columns, rng);
     });
@@ -138,20 +97,15 @@ fn transposes_of_any_size_are_exact() {
 fn records_of_any_fields_are_exact() {
     for_each_seed(200, |_, rng| {
         let (grain, fields) = (1 << rng.usize(..6), rng.usize(2..7));
-        let lens: Vec<_> = (0..fields)
-            .map(|_| grain * rng.usize(1..4) + rng.usize(..5) / 4)
-            .collect();
+        let lens: Vec<_> =
+            (0..fields).map(|_| grain * rng.usize(1..4) + rng.usize(..5) / 4).collect();
         let count = rng.usize(1..if cfg!(miri) { 6 } else { 150 });
         let [a, b] = [1, 3].map(|gap| {
-            let at: Vec<_> = (0..fields)
-                .map(|i| lens[..i].iter().sum::<usize>() + i * gap)
-                .collect();
+            let at: Vec<_> =
+                (0..fields).map(|i| lens[..i].iter().sum::<usize>() + i * gap).collect();
             chosen(
                 count,
-                &format!(
-                    "resized(0, {}, hindexed({lens:?}, {at:?}, byte))",
-                    at[fields - 1] + 100
-                ),
+                &format!("resized(0, {}, hindexed({lens:?}, {at:?}, byte))", at[fields - 1] + 100),
             )
         });
         check(&a, &a, rng);
@@ -163,18 +117,10 @@ fn records_of_any_fields_are_exact() {
 fn offsets_may_be_addresses() {
     let (mut low, mut high, mut packed) = ([1_u8, 2], [3_u8, 4], [0_u8; 4]);
     let addresses = [high.as_mut_ptr(), low.as_mut_ptr()].map(|at| at.expose_provenance());
-    let layout = Datatype::hindexed_block(2, &addresses, &Datatype::of(Primitive::Byte))
-        .unwrap()
-        .commit();
+    let layout =
+        Datatype::hindexed_block(2, &addresses, &Datatype::of(Primitive::Byte)).unwrap().commit();
     // SAFETY: the layout covers exactly the two arrays.
-    unsafe {
-        pack(
-            Buffer::new(std::ptr::null_mut(), 1, &layout),
-            0,
-            packed.as_mut_ptr(),
-            4,
-        )
-    };
+    unsafe { pack(Buffer::new(std::ptr::null_mut(), 1, &layout), 0, packed.as_mut_ptr(), 4) };
     assert_eq!(packed, [3, 4, 1, 2]);
 }
 
@@ -182,15 +128,12 @@ fn offsets_may_be_addresses() {
 fn copy_bytes_is_memmove() {
     let rng = &mut Rng::with_seed(2);
     let lens = (0..300).chain((9..=21).flat_map(|bits| [(1 << bits) - 1, (1 << bits) + 33]));
-    for len in lens
-        .step_by(if cfg!(miri) { 7 } else { 1 })
-        .filter(|&len| !cfg!(miri) || len < 5000)
+    for len in lens.step_by(if cfg!(miri) { 7 } else { 1 }).filter(|&len| !cfg!(miri) || len < 5000)
     {
         let apart = [0, rng.usize(..=len), len, len + rng.usize(..70)];
         let before = noise(2 * len + 140, rng);
-        for (from, to) in apart
-            .into_iter()
-            .flat_map(|apart| [(len % 64, len % 64 + apart), (5 + apart, 5)])
+        for (from, to) in
+            apart.into_iter().flat_map(|apart| [(len % 64, len % 64 + apart), (5 + apart, 5)])
         {
             let (mut expected, mut memory) = (before.clone(), before.clone());
             expected.copy_within(from..from + len, to);

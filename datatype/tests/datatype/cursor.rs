@@ -25,11 +25,7 @@ fn a_cursor_resumes_from_anywhere() {
             let max_len = rng.usize(..100);
             let ahead = &offsets[position..offsets.len().min(position + max_len)];
             let expected = blocks_of(ahead).first().copied();
-            assert_eq!(
-                cursor.next_block(max_len),
-                expected,
-                "{position} of {sample:?}"
-            );
+            assert_eq!(cursor.next_block(max_len), expected, "{position} of {sample:?}");
             position += expected.map_or(0, |(_, len)| len);
             assert_eq!(cursor.position(), position);
             if rng.u8(..4) == 0 {

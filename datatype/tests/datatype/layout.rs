@@ -8,11 +8,7 @@ fn figures_agree_with_the_type_map() {
         let sample = generator.sample();
         let (layout, count, blocks) = (&sample.layout, sample.count, blocks_of(&sample.offsets()));
         assert_eq!(layout.blocks(count), blocks.len(), "{sample:?}");
-        assert_eq!(
-            layout.density(count),
-            sample.len() / blocks.len().max(1),
-            "{sample:?}"
-        );
+        assert_eq!(layout.density(count), sample.len() / blocks.len().max(1), "{sample:?}");
         assert_eq!(layout.span(count), Some(sample.span()), "{sample:?}");
         let only = (blocks.len() < 2).then(|| sample.span().start);
         assert_eq!(layout.as_block(count), only, "{sample:?}");
@@ -21,16 +17,9 @@ fn figures_agree_with_the_type_map() {
             blocks_in(layout, 2) == [(0, 2 * layout.size())],
             "{sample:?}"
         );
-        assert_eq!(
-            layout.bytes_in_blocks_below(count, usize::MAX),
-            sample.len(),
-            "{sample:?}"
-        );
+        assert_eq!(layout.bytes_in_blocks_below(count, usize::MAX), sample.len(), "{sample:?}");
         if let Some(&(_, first)) = sample.elements.first() {
-            let uniform = sample
-                .elements
-                .iter()
-                .all(|&(_, primitive)| primitive == first);
+            let uniform = sample.elements.iter().all(|&(_, primitive)| primitive == first);
             assert_eq!(layout.primitive(), uniform.then_some(first), "{sample:?}");
         }
     });
@@ -84,24 +73,14 @@ fn equal_shapes_are_equal_however_they_are_spelled() {
             "contiguous(3, resized(0, 80, struct([3, 1], [0, 56], [f64, f64])))",
             "indexed([3, 1, 3, 1, 3, 1], [0, 7, 10, 17, 20, 27], f64)",
         ],
-        &[
-            "indexed_block(3, [3, 9, 12, 30], f64)",
-            "hindexed([3, 6, 3], [24, 72, 240], f64)",
-        ],
+        &["indexed_block(3, [3, 9, 12, 30], f64)", "hindexed([3, 6, 3], [24, 72, 240], f64)"],
     ];
     let layouts = spellings.map(|group| {
-        group
-            .iter()
-            .map(|text| commit(&format!("resized(0, 999, {text})")))
-            .collect::<Vec<_>>()
+        group.iter().map(|text| commit(&format!("resized(0, 999, {text})"))).collect::<Vec<_>>()
     });
     for (i, group) in layouts.iter().enumerate() {
-        group
-            .iter()
-            .for_each(|layout| assert_eq!(*layout, group[0]));
-        layouts[..i]
-            .iter()
-            .for_each(|other| assert_ne!(other[0], group[0]));
+        group.iter().for_each(|layout| assert_eq!(*layout, group[0]));
+        layouts[..i].iter().for_each(|other| assert_ne!(other[0], group[0]));
     }
 }
 
@@ -117,10 +96,7 @@ fn a_slice_is_that_part_of_the_stream_and_is_short_on_the_wire() {
                 blocks_of(&offsets[range.clone()]),
             );
             assert_eq!(blocks_in(&slice, 1), blocks, "{range:?} of {sample:?}");
-            assert!(
-                slice.encoded_len() <= 64 + 24 * blocks.len(),
-                "{range:?} of {sample:?}"
-            );
+            assert!(slice.encoded_len() <= 64 + 24 * blocks.len(), "{range:?} of {sample:?}");
         }
     });
 }
@@ -157,13 +133,7 @@ fn only_clones_share_an_id() {
 #[test]
 fn a_layout_reads_as_one_short_line() {
     let face = commit("subarray([6, 6, 6], [4, 4, 1], [1, 1, 1], c, f64)");
-    assert_eq!(
-        face.to_string(),
-        "4 x (4 x (8 bytes) every 48) every 288, from 344, extent 1728"
-    );
+    assert_eq!(face.to_string(), "4 x (4 x (8 bytes) every 48) every 288, from 344, extent 1728");
     let list = commit("indexed_block(1, [0, 2, 5, 9, 14, 20, 27, 35], byte)");
-    assert_eq!(
-        list.to_string(),
-        "8 x (1 byte) at [0, 2, 5, 9, 14, 20, ... 2 more], extent 36"
-    );
+    assert_eq!(list.to_string(), "8 x (1 byte) at [0, 2, 5, 9, 14, 20, ... 2 more], extent 36");
 }

@@ -25,16 +25,12 @@ fn for_each_seed(cases: u64, mut check: impl FnMut(Generator, &mut Rng)) {
             49 => 1 << 17,
             _ => 4096,
         };
-        check(
-            Generator::new(seed).max_len(max_len),
-            &mut Rng::with_seed(!seed),
-        );
+        check(Generator::new(seed).max_len(max_len), &mut Rng::with_seed(!seed));
     }
 }
 
 fn parse(text: &str) -> Datatype {
-    text.parse()
-        .unwrap_or_else(|error| panic!("{text}: {error}"))
+    text.parse().unwrap_or_else(|error| panic!("{text}: {error}"))
 }
 
 fn commit(text: &str) -> Layout {
@@ -49,32 +45,17 @@ fn noise(len: usize, rng: &mut Rng) -> Vec<u8> {
 
 /// The whole of `0..len`, or a random part of it.
 fn some_range(len: usize, rng: &mut Rng) -> Range<usize> {
-    let start = if rng.u8(..3) == 0 {
-        0
-    } else {
-        rng.usize(..=len)
-    };
-    start..if rng.u8(..3) == 0 {
-        len
-    } else {
-        rng.usize(start..=len)
-    }
+    let start = if rng.u8(..3) == 0 { 0 } else { rng.usize(..=len) };
+    start..if rng.u8(..3) == 0 { len } else { rng.usize(start..=len) }
 }
 
 fn buffer<'a>(sample: &'a Sample, memory: &mut [u8]) -> Buffer<'a> {
-    Buffer::new(
-        memory.as_mut_ptr().wrapping_add(sample.base()),
-        sample.count,
-        &sample.layout,
-    )
+    Buffer::new(memory.as_mut_ptr().wrapping_add(sample.base()), sample.count, &sample.layout)
 }
 
 /// The blocks that these byte offsets form.
 fn blocks_of(offsets: &[isize]) -> Vec<(isize, usize)> {
-    offsets
-        .chunk_by(|a, b| a + 1 == *b)
-        .map(|block| (block[0], block.len()))
-        .collect()
+    offsets.chunk_by(|a, b| a + 1 == *b).map(|block| (block[0], block.len())).collect()
 }
 
 /// The blocks that a cursor names.

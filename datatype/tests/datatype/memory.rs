@@ -39,17 +39,13 @@ fn ten_million_blocks_are_described_and_moved_in_a_few_kilobytes() {
     let (mut source, mut memory) = ([7_u8, 8].repeat(blocks), vec![0_u8; 3 * blocks]);
     let allocated = allocated_by(|| {
         let vector = |stride| {
-            Datatype::vector(blocks, 1, stride, &Datatype::of(Primitive::Byte))
-                .unwrap()
-                .commit()
+            Datatype::vector(blocks, 1, stride, &Datatype::of(Primitive::Byte)).unwrap().commit()
         };
         let mut wire = Vec::new();
         vector(3).encode(&mut wire);
         let (to, from) = (Layout::decode(&wire).unwrap(), vector(2));
-        let (dst, src) = (
-            Buffer::new(memory.as_mut_ptr(), 1, &to),
-            Buffer::new(source.as_mut_ptr(), 1, &from),
-        );
+        let (dst, src) =
+            (Buffer::new(memory.as_mut_ptr(), 1, &to), Buffer::new(source.as_mut_ptr(), 1, &from));
         // SAFETY: each vector spans less than its memory.
         unsafe { copy(dst, src, 0..blocks) };
     });

@@ -8,11 +8,7 @@ fn the_text_form_builds_the_same_type_as_the_calls() {
         let sample = generator.sample();
         let parsed = parse(&sample.text);
         assert_eq!(parsed.commit(), sample.layout, "{sample:?}");
-        assert_eq!(
-            parsed.lower_bound(),
-            sample.datatype.lower_bound(),
-            "{sample:?}"
-        );
+        assert_eq!(parsed.lower_bound(), sample.datatype.lower_bound(), "{sample:?}");
     });
 }
 
@@ -24,49 +20,26 @@ fn a_mistake_is_placed_and_explained() {
             "vector(4,1,f64)",
             "column 12: expected a 64-bit integer, but found `f64`; the form is vector(count, block length, stride, type)",
         ),
-        (
-            "contiguous(4, f64",
-            "column 18: expected `)`, but the text ends",
-        ),
-        (
-            "indexed([1 2], [0], f64)",
-            "column 12: expected `,` or `]`, but found `2`",
-        ),
-        (
-            "subarray([1], [1], [0], rows, f64)",
-            "expected `c` or `fortran`, but found `rows`",
-        ),
+        ("contiguous(4, f64", "column 18: expected `)`, but the text ends"),
+        ("indexed([1 2], [0], f64)", "column 12: expected `,` or `]`, but found `2`"),
+        ("subarray([1], [1], [0], rows, f64)", "expected `c` or `fortran`, but found `rows`"),
         ("f64 →", "column 5: expected nothing more, but found `→`"),
     ] {
         let error = text.parse::<Datatype>().unwrap_err().to_string();
         assert!(error.contains(message), "{text}: {error}");
     }
-    assert_eq!(
-        "dup(".repeat(10_000).parse::<Datatype>().unwrap_err(),
-        Error::TooDeep
-    );
+    assert_eq!("dup(".repeat(10_000).parse::<Datatype>().unwrap_err(), Error::TooDeep);
 }
 
 #[test]
 fn extreme_numbers_give_an_error_or_a_type_that_fits() {
-    let extremes = [
-        0,
-        1,
-        -1,
-        1 << 31,
-        1 << 61,
-        1 << 62,
-        -(1 << 62),
-        i64::MAX,
-        i64::MAX - 7,
-        i64::MIN,
-    ];
+    let extremes =
+        [0, 1, -1, 1 << 31, 1 << 61, 1 << 62, -(1 << 62), i64::MAX, i64::MAX - 7, i64::MIN];
     for_each_seed(300, |generator, rng| {
         let text = generator.max_len(64).sample().text;
         for _ in 0..20 {
-            let words = text
-                .as_bytes()
-                .chunk_by(|a, b| !b"()[], ".contains(a) && !b"()[], ".contains(b));
+            let words =
+                text.as_bytes().chunk_by(|a, b| !b"()[], ".contains(a) && !b"()[], ".contains(b));
             let mangled: String = words
                 .map(|word| match str::from_utf8(word).unwrap() {
                     word if word.parse::<i64>().is_err() || rng.u8(..6) > 0 => word.to_string(),
@@ -74,10 +47,7 @@ fn extreme_numbers_give_an_error_or_a_type_that_fits() {
                 })
                 .collect();
             if let Ok(datatype) = mangled.parse::<Datatype>() {
-                let span = datatype
-                    .commit()
-                    .span(1)
-                    .unwrap_or_else(|| panic!("{mangled}"));
+                let span = datatype.commit().span(1).unwrap_or_else(|| panic!("{mangled}"));
                 assert_eq!(span.len() as isize, datatype.true_extent(), "{mangled}");
             }
         }

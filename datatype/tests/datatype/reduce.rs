@@ -48,10 +48,7 @@ fn scalar_bytes(primitive: P, value: i32) -> Vec<u8> {
 fn packed(primitive: P, values: &[Value]) -> Vec<u8> {
     let (first, second) = parts(primitive);
     let bytes = |&(a, b): &Value| {
-        [
-            scalar_bytes(first, a),
-            second.map_or(vec![], |second| scalar_bytes(second, b)),
-        ]
+        [scalar_bytes(first, a), second.map_or(vec![], |second| scalar_bytes(second, b))]
     };
     values.iter().flat_map(bytes).flatten().collect()
 }
@@ -83,25 +80,17 @@ fn combine(op: Op, primitive: P, old: Value, new: Value) -> Value {
 fn case(op: Op, primitive: P, count: usize, rng: &mut Rng) -> [Vec<u8>; 3] {
     // Zero is left out where a product could give it a sign.
     let logical = Op::LogicalAnd.fits(primitive);
-    let mut number = || {
-        std::iter::repeat_with(|| rng.i32(-4..=13))
-            .find(|&n| n != 0 || logical)
-            .unwrap()
-    };
+    let mut number =
+        || std::iter::repeat_with(|| rng.i32(-4..=13)).find(|&n| n != 0 || logical).unwrap();
     let mut value = || (number(), parts(primitive).1.map_or(0, |_| number()));
     let (old, new): (Vec<_>, Vec<_>) = (0..count).map(|_| (value(), value())).unzip();
-    let result: Vec<_> = old
-        .iter()
-        .zip(&new)
-        .map(|(&old, &new)| combine(op, primitive, old, new))
-        .collect();
+    let result: Vec<_> =
+        old.iter().zip(&new).map(|(&old, &new)| combine(op, primitive, old, new)).collect();
     [old, new, result].map(|values| packed(primitive, &values))
 }
 
 fn fitting_pairs() -> Vec<(Op, P)> {
-    let all = Op::ALL
-        .iter()
-        .flat_map(|&op| P::ALL.iter().map(move |&primitive| (op, primitive)));
+    let all = Op::ALL.iter().flat_map(|&op| P::ALL.iter().map(move |&primitive| (op, primitive)));
     // Miri cannot run the x87 instructions.
     all.filter(|&(op, primitive)| {
         op.fits(primitive) && !(cfg!(miri) && parts(primitive).0 == P::LongDouble)
@@ -113,23 +102,13 @@ fn fitting_pairs() -> Vec<(Op, P)> {
 fn every_operation_is_right_for_every_primitive_that_it_fits() {
     let rng = &mut Rng::with_seed(3);
     for (op, primitive) in fitting_pairs() {
-        for &count in if cfg!(miri) {
-            &[2][..]
-        } else {
-            &[0, 1, 2, 7, 37, 300]
-        } {
+        for &count in if cfg!(miri) { &[2][..] } else { &[0, 1, 2, 7, 37, 300] } {
             let [old, new, result] = case(op, primitive, count, rng);
             let fenced = |bytes: &[u8]| [&[0xa5], bytes, &[0x5a; 64]].concat();
             let mut memory = fenced(&old);
             // SAFETY: both hold `new.len()` bytes.
             unsafe {
-                reduce_block(
-                    op,
-                    primitive,
-                    memory[1..].as_mut_ptr(),
-                    new.as_ptr(),
-                    new.len(),
-                )
+                reduce_block(op, primitive, memory[1..].as_mut_ptr(), new.as_ptr(), new.len())
             };
             assert_eq!(memory, fenced(&result), "{op} of {count} {primitive}");
         }
@@ -150,14 +129,8 @@ fn random_pairs_reduce_exactly_their_elements() {
 
         let (mut expected, mut source, indices) =
             (noise(to.room(), rng), noise(from.room(), rng), to.indices());
-        indices
-            .iter()
-            .zip(&old)
-            .for_each(|(&index, &byte)| expected[index] = byte);
-        from.indices()
-            .iter()
-            .zip(&new)
-            .for_each(|(&index, &byte)| source[index] = byte);
+        indices.iter().zip(&old).for_each(|(&index, &byte)| expected[index] = byte);
+        from.indices().iter().zip(&new).for_each(|(&index, &byte)| source[index] = byte);
         let (mut direct, mut staged) = (expected.clone(), expected.clone());
         range.clone().for_each(|i| expected[indices[i]] = result[i]);
         // SAFETY: each memory has the room that its sample needs, and `new` is the whole stream.
@@ -180,10 +153,7 @@ fn random_pairs_reduce_exactly_their_elements() {
             );
         }
         assert!(direct == expected, "{op} {range:?} of {to:?} from {from:?}");
-        assert!(
-            staged == expected,
-            "{op} {range:?} of {to:?} from packed data"
-        );
+        assert!(staged == expected, "{op} {range:?} of {to:?} from packed data");
     });
 }
 
@@ -201,27 +171,12 @@ fn an_element_may_straddle_blocks_of_bytes() {
 
 #[test]
 fn operations_fit_the_types_that_the_standard_lists() {
-    let count = |op: Op| {
-        P::ALL
-            .iter()
-            .filter(|&&primitive| op.fits(primitive))
-            .count()
-    };
+    let count = |op: Op| P::ALL.iter().filter(|&&primitive| op.fits(primitive)).count();
     assert_eq!(
         Op::ALL.iter().map(|&op| count(op)).collect::<Vec<_>>(),
         [21, 21, 16, 16, 12, 12, 12, 12, 12, 12, 8, 8, 31, 31]
     );
     assert!(Op::BitOr.fits(P::Byte) && !Op::Sum.fits(P::Byte) && !Op::BitOr.fits(P::Bool));
-    assert!(
-        Op::ALL
-            .iter()
-            .all(|&op| Op::from_code(op.code()) == Some(op))
-    );
-    assert_eq!(
-        P::ALL
-            .iter()
-            .filter(|primitive| primitive.can_compare_and_swap())
-            .count(),
-        13
-    );
+    assert!(Op::ALL.iter().all(|&op| Op::from_code(op.code()) == Some(op)));
+    assert_eq!(P::ALL.iter().filter(|primitive| primitive.can_compare_and_swap()).count(), 13);
 }

@@ -15,11 +15,7 @@ fn a_layout_survives_the_wire() {
         let sample = generator.sample();
         let decoded = Layout::decode(&encode(&sample.layout)).unwrap();
         assert_eq!(decoded, sample.layout, "{sample:?}");
-        assert_eq!(
-            decoded.span(sample.count),
-            Some(sample.span()),
-            "{sample:?}"
-        );
+        assert_eq!(decoded.span(sample.count), Some(sample.span()), "{sample:?}");
     });
     assert_eq!(encode(&commit("vector(16, 16, 1000, f64)")).len(), 12);
 }
@@ -51,16 +47,9 @@ fn damaged_bytes_give_an_error_or_a_layout_that_keeps_to_its_span() {
             let (start, len) = (rng.usize(..=count * layout.size()), count * layout.size());
             let mut cursor = Cursor::at(&layout, count, start);
             for (offset, len) in std::iter::from_fn(|| cursor.next_block(1000)).take(20) {
-                assert!(
-                    span.start <= offset && offset + len as isize <= span.end,
-                    "{bytes:?}"
-                );
+                assert!(span.start <= offset && offset + len as isize <= span.end, "{bytes:?}");
             }
-            assert_eq!(
-                layout.slice(count, start..len).size(),
-                len - start,
-                "{bytes:?}"
-            );
+            assert_eq!(layout.slice(count, start..len).size(), len - start, "{bytes:?}");
         }
     });
 }
@@ -95,8 +84,5 @@ fn shared_subtrees_travel_once() {
     assert!(decoded.to_string().len() < 1000);
     assert_eq!(decoded.bytes_in_blocks_below(1, 2), layout.size());
     let last = layout.size() - 100..layout.size();
-    assert_eq!(
-        blocks_in(&decoded.slice(1, last.clone()), 1),
-        blocks_in(&layout.slice(1, last), 1)
-    );
+    assert_eq!(blocks_in(&decoded.slice(1, last.clone()), 1), blocks_in(&layout.slice(1, last), 1));
 }
