@@ -4,9 +4,12 @@
 
 pub mod bootstrap;
 
+mod environment;
+
 mod error;
 
 pub mod ofi;
+mod hash;
 
 pub mod sim;
 
@@ -16,5 +19,7 @@ pub mod topology;
 
 pub mod shm;
 pub mod transport;
+
+pub mod ucx;
 
 pub use error::{Error, Result};

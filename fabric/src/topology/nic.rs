@@ -1,7 +1,10 @@
 //! What sysfs says about a NIC. Both fabrics describe their NICs through this one file.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+
+use if_addrs::IfAddr;
 
 const SYSFS: &str = "/sys/class";
 
@@ -34,19 +37,37 @@ pub struct Nic {
     pub pci: Option<String>,
     /// Its link speed in Mbit/s. Virtual interfaces have none, since they report a made-up one.
     pub speed: Option<u64>,
+    /// Its IP address, if it has one.
+    pub ip: Option<IpAddr>,
     /// The network that it is on: an IP subnet or an InfiniBand subnet prefix. Empty if unknown.
     pub subnet: String,
 }
 
 impl Nic {
-    /// Describes the IP interface `name`, all but its subnet.
+    /// Describes the IP interface `name`.
     pub(crate) fn interface(name: &str) -> Self {
-        interface(Path::new(SYSFS), name)
+        interface(Path::new(SYSFS), name).addressed(|interface, _| interface == name)
     }
 
     /// Describes the RDMA port `name`: `DEVICE:PORT`, or `DEVICE` for its first port.
     pub(crate) fn rdma_port(name: &str) -> Self {
-        rdma_port(Path::new(SYSFS), name)
+        let (nic, ethernet) = rdma_port(Path::new(SYSFS), name);
+        nic.addressed(|interface, _| Some(interface) == ethernet.as_deref())
+    }
+
+    /// Takes the address and subnet of the first of this host's interfaces that `matches`,
+    /// preferring IPv4 as both fabrics do.
+    pub(crate) fn addressed(mut self, matches: impl Fn(&str, IpAddr) -> bool) -> Self {
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+        let found = interfaces.filter(|interface| matches(&interface.name, interface.ip()));
+        if let Some(interface) = found.min_by_key(|interface| interface.ip().is_ipv6()) {
+            self.ip = Some(interface.ip());
+            self.subnet = match interface.addr {
+                IfAddr::V4(v4) => format!("{}/{}", v4.ip & v4.netmask, v4.prefixlen),
+                IfAddr::V6(v6) => format!("{}/{}", v6.ip & v6.netmask, v6.prefixlen),
+            };
+        }
+        self
     }
 }
 
@@ -75,6 +96,7 @@ fn interface(sysfs: &Path, name: &str) -> Nic {
         up: read(&path, "operstate").is_none_or(|state| state == "up" || state == "unknown"),
         pci: card.as_deref().and_then(pci_address),
         speed: card.and_then(|card| speed_of(&path).max(speed_of(&card))),
+        ip: None,
         subnet: String::new(),
     }
 }
@@ -94,7 +116,8 @@ fn card_under(interface: &Path, depth: usize) -> Option<PathBuf> {
         .min()
 }
 
-fn rdma_port(sysfs: &Path, name: &str) -> Nic {
+/// Also returns the Ethernet interface that carries the port, under RoCE.
+fn rdma_port(sysfs: &Path, name: &str) -> (Nic, Option<String>) {
     let (device, port) = name.split_once(':').unwrap_or((name, "1"));
     let device = sysfs.join("infiniband").join(device);
     let port = device.join("ports").join(port);
@@ -102,7 +125,7 @@ fn rdma_port(sysfs: &Path, name: &str) -> Nic {
     let gigabits = read(&port, "rate").and_then(|rate| rate.split(' ').next()?.parse::<f64>().ok());
     let infiniband = read(&port, "link_layer").is_some_and(|layer| layer == "InfiniBand");
     let gid = read(&port, "gids/0").filter(|_| infiniband);
-    Nic {
+    let nic = Nic {
         name: name.to_owned(),
         kind: Kind::Rdma,
         // Not every fabric keeps its devices in this folder.
@@ -111,10 +134,12 @@ fn rdma_port(sysfs: &Path, name: &str) -> Nic {
         speed: gigabits
             .map(|rate| (rate * 1000.0) as u64)
             .filter(|&speed| speed > 0),
+        ip: None,
         subnet: gid.map_or_else(String::new, |gid| {
             gid.split(':').take(4).collect::<Vec<_>>().join(":")
         }),
-    }
+    };
+    (nic, read(&port, "gid_attrs/ndevs/0"))
 }
 
 fn is_active(port: &Path) -> bool {
@@ -209,8 +234,8 @@ mod tests {
             "infiniband/mlx4_0/ports/2/link_layer=InfiniBand",
             "infiniband/mlx4_0/ports/2/gids/0=fe80:0000:0000:0002:0002:c903:00a1:b2c3",
         ]);
-        assert!(!rdma_port(root.path(), "mlx4_0").up);
-        let nic = rdma_port(root.path(), "mlx4_0:2");
+        assert!(!rdma_port(root.path(), "mlx4_0").0.up);
+        let (nic, _) = rdma_port(root.path(), "mlx4_0:2");
         assert_eq!((nic.up, nic.speed), (true, Some(2500)));
         assert_eq!(nic.subnet, "fe80:0000:0000:0002");
         assert_eq!(nic.pci.as_deref(), Some("0000:81:00.0"));

@@ -57,6 +57,7 @@ fn software(name: &str, subnet: &str) -> Nic {
         up: true,
         pci: None,
         speed: None,
+        ip: None,
         subnet: subnet.into(),
     }
 }

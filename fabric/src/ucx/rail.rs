@@ -1,0 +1,364 @@
+//! One rail: the [`Transport`] interface on a UCX worker.
+//!
+//! A peer is connected on first use, and stays failed once UCX has given up on it. Each has its
+//! own bound on operations in flight, so one that never answers holds up no other.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::ptr::null;
+
+use farside_ucx_sys as sys;
+use slab::Slab;
+
+use super::context::Context;
+use super::mailbox::{Buffer, Notice};
+use super::memory::Memory;
+use super::operation::{Operation, Operations};
+use super::wire::Address;
+use super::worker::{MESSAGE_ID, Worker};
+use crate::topology::Nic;
+use crate::transport::{
+    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
+    RemoteRegion, Token, Transport,
+};
+use crate::{Error, Result};
+
+/// The most operations in flight to one peer.
+const DEPTH: usize = 128;
+
+/// The fields are dropped in the order that UCX needs: memory, worker, operations.
+pub(super) struct Rail {
+    memory: Memory,
+    worker: Worker,
+    operations: Operations,
+    info: RailInfo,
+    address: Address,
+    peers: Vec<Peer>,
+    /// The messages that the caller holds.
+    lent: Slab<Buffer>,
+    /// The results of atomics that ended within the call that started them.
+    fetched: VecDeque<Event>,
+}
+
+// SAFETY: a worker in serialized mode may be used from any thread, one at a time, and every call
+// that reaches it takes `&mut self`.
+unsafe impl Send for Rail {}
+
+struct Peer {
+    address: Address,
+    endpoint: Option<sys::ucp_ep_h>,
+    /// Why nothing more can be sent, or `UCS_OK`.
+    status: sys::ucs_status_t,
+    in_flight: usize,
+}
+
+impl Rail {
+    pub fn new(context: Context, info: RailInfo, nic: &Nic) -> Result<Self> {
+        let worker = Worker::new(context)?;
+        Ok(Self {
+            address: Address::local(nic.ip, worker.address()?),
+            memory: Memory::new(&worker.context),
+            worker,
+            operations: Operations::default(),
+            info,
+            peers: Vec::new(),
+            lent: Slab::new(),
+            fetched: VecDeque::new(),
+        })
+    }
+
+    /// The endpoint for an operation to `to`, or `None` if too many are in flight.
+    fn admit(&mut self, to: Endpoint) -> Result<Option<sys::ucp_ep_h>> {
+        let peer = self.peers.get_mut(to.0 as usize);
+        let peer = peer.ok_or_else(|| Error::Violation(format!("{to:?} is not connected")))?;
+        if peer.endpoint.is_none() && peer.status == sys::UCS_OK {
+            // SAFETY: the address's checksum shows that a worker made it.
+            match unsafe { self.worker.endpoint(&peer.address.worker) } {
+                Ok(endpoint) => peer.endpoint = Some(endpoint),
+                Err(status) => peer.status = status,
+            }
+        }
+        match peer.status {
+            sys::UCS_OK => Ok(peer.endpoint.filter(|_| peer.in_flight < DEPTH)),
+            status => Err(self.failure(to, status)),
+        }
+    }
+
+    fn begin(&mut self, to: Endpoint, token: Token, fetches: Option<usize>) -> usize {
+        self.peers[to.0 as usize].in_flight += 1;
+        self.operations.begin(&self.worker.mailbox, to, token, fetches)
+    }
+
+    /// The event of the operation in `slot`, if all its requests have ended.
+    fn finish(&mut self, slot: usize) -> Option<Event> {
+        let Operation { token, peer, fetches, status, .. } = self.operations.finish(slot)?;
+        self.peers[peer.0 as usize].in_flight -= 1;
+        if status != sys::UCS_OK {
+            return Some(Event::Failed(token, self.failure(peer, status)));
+        }
+        // SAFETY: the scratch is live, and UCX has let go of it.
+        let reply = unsafe { (*self.operations.scratch(slot)).reply };
+        Some(match fetches {
+            Some(width) => Event::Fetched(token, from_leading_bytes(reply, width)),
+            None => Event::Completed(token),
+        })
+    }
+
+    /// What to tell the caller who has just started the operation in `slot`.
+    fn posted(&mut self, slot: usize) -> Result<Posted> {
+        match self.finish(slot) {
+            Some(Event::Completed(_)) => return Ok(Posted::Done),
+            Some(Event::Failed(_, error)) => return Err(error),
+            fetched => self.fetched.extend(fetched),
+        }
+        Ok(Posted::Pending)
+    }
+
+    fn failure(&self, peer: Endpoint, status: sys::ucs_status_t) -> Error {
+        let ip = self.peers[peer.0 as usize].address.ip;
+        let peer = ip.map_or("a peer".to_owned(), |ip| ip.to_string());
+        let reason = self.worker.ucp.describe(status);
+        Error::Link(format!("UCX cannot reach {peer} over {}: {reason}", self.info.nic))
+    }
+
+    fn check_size(&self, what: &str, len: usize, limit: usize) -> Result<()> {
+        match len <= limit {
+            true => Ok(()),
+            false => Err(Error::Violation(format!(
+                "{what} of {len} bytes is over the limit of {limit} on {}",
+                self.info.nic
+            ))),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Transport::write`] if `write`, and else as for [`Transport::read`].
+    unsafe fn transfer(&mut self, write: bool, rdma: Rdma, token: Token) -> Result<Posted> {
+        let Rdma { endpoint: to, local, len, .. } = rdma;
+        self.check_size("a transfer", len, self.info.limits.max_rdma)?;
+        let Some(endpoint) = self.admit(to)? else {
+            return Ok(Posted::WouldBlock);
+        };
+        // SAFETY: `admit` returned the live endpoint of `to`.
+        let (remote, key) = unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
+        let region = rdma.region.map(|region| self.memory.handle(region)).transpose()?;
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, None));
+        let plain = self.operations.parameters(slot);
+        let mut params = plain;
+        if let Some(region) = region {
+            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
+            params.memh = region;
+        }
+        // SAFETY: the caller vouches for the local bytes, and `locate` for the remote ones.
+        unsafe {
+            if write {
+                let put = ucp.ucp_put_nbx(endpoint, local.cast(), len, remote, key, &params);
+                // The end of a put frees only its source. The flush ends when it has landed.
+                if self.operations.started(slot, put) {
+                    self.operations.started(slot, ucp.ucp_ep_flush_nbx(endpoint, &plain));
+                }
+            } else {
+                let get = ucp.ucp_get_nbx(endpoint, local.cast(), len, remote, key, &params);
+                self.operations.started(slot, get);
+            }
+        }
+        self.posted(slot)
+    }
+
+    /// Acts on notices until one makes an event.
+    fn next_event(&mut self) -> Option<Event> {
+        loop {
+            match self.worker.mailbox.take()? {
+                Notice::Received(buffer) => {
+                    let (data, len) = match &buffer {
+                        Buffer::Lent(data, len) => (data.cast_const().cast(), *len),
+                        Buffer::Copied(copy) => (copy.as_ptr(), copy.len()),
+                    };
+                    let buffer = self.lent.insert(buffer);
+                    return Some(Event::Received(Message { data, len, buffer }));
+                }
+                Notice::Ended { slot, request, status } => {
+                    // SAFETY: a request ends once, and nothing else frees it.
+                    unsafe { self.worker.ucp.ucp_request_free(request) };
+                    self.operations.ended(slot, status);
+                    if let Some(event) = self.finish(slot) {
+                        return Some(event);
+                    }
+                }
+                Notice::Lost(endpoint, status) => {
+                    let mut peers = self.peers.iter_mut();
+                    if let Some(peer) = peers.find(|peer| peer.endpoint == Some(endpoint)) {
+                        peer.status = status;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Transport for Rail {
+    fn info(&self) -> &RailInfo {
+        &self.info
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.encode()
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
+        let address = Address::decode(address)?;
+        let status = match self.address.shadows(&address) {
+            true => sys::UCS_ERR_UNREACHABLE,
+            false => sys::UCS_OK,
+        };
+        self.peers.push(Peer { address, endpoint: None, status, in_flight: 0 });
+        Ok(Endpoint(self.peers.len() as u32 - 1))
+    }
+
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+        // SAFETY: the caller keeps the memory mapped.
+        unsafe { self.memory.register(base, len, access) }
+    }
+
+    fn deregister(&mut self, region: Region) {
+        self.memory.deregister(region);
+    }
+
+    fn export(&mut self, region: Region) -> Result<Vec<u8>> {
+        self.memory.export(region)
+    }
+
+    fn import(&mut self, endpoint: Endpoint, key: &[u8]) -> Result<RemoteRegion> {
+        self.memory.import(endpoint, key)
+    }
+
+    fn forget(&mut self, remote: RemoteRegion) {
+        self.memory.forget(remote);
+    }
+
+    unsafe fn send(&mut self, to: Endpoint, head: &[u8], tail: &[u8], token: Token) -> Result<Posted> {
+        self.check_size("a message", head.len() + tail.len(), self.info.limits.max_send)?;
+        let Some(endpoint) = self.admit(to)? else {
+            return Ok(Posted::WouldBlock);
+        };
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, None));
+        let mut params = self.operations.parameters(slot);
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
+        params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
+        // SAFETY: the caller keeps both parts valid, and the list of them lies in the scratch,
+        // which only this operation uses.
+        let request = unsafe {
+            let (data, count) = match (head, tail) {
+                (whole, []) | ([], whole) => (whole.as_ptr().cast(), whole.len()),
+                _ => {
+                    let parts = &raw mut (*self.operations.scratch(slot)).parts;
+                    parts.write([head, tail].map(|part| sys::ucp_dt_iov {
+                        buffer: part.as_ptr().cast_mut().cast(),
+                        length: part.len(),
+                    }));
+                    params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
+                    params.datatype = sys::UCP_DATATYPE_IOV.into();
+                    (parts.cast_const().cast(), 2)
+                }
+            };
+            ucp.ucp_am_send_nbx(endpoint, MESSAGE_ID, null(), 0, data, count, &params)
+        };
+        self.operations.started(slot, request);
+        self.posted(slot)
+    }
+
+    unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        // SAFETY: the caller keeps the local bytes readable.
+        unsafe { self.transfer(true, rdma, token) }
+    }
+
+    unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        // SAFETY: the caller keeps the local bytes writable.
+        unsafe { self.transfer(false, rdma, token) }
+    }
+
+    fn atomic(&mut self, atomic: Atomic, token: Token) -> Result<Posted> {
+        let Atomic { endpoint: to, offset, width, .. } = atomic;
+        if !self.info.limits.atomics || !matches!(width, 4 | 8) {
+            let RailInfo { provider, nic, .. } = &self.info;
+            return Err(Error::Violation(format!("{provider} has no atomics of {width} bytes on {nic}")));
+        }
+        let Some(endpoint) = self.admit(to)? else {
+            return Ok(Posted::WouldBlock);
+        };
+        // SAFETY: `admit` returned the live endpoint of `to`.
+        let (remote, key) = unsafe { self.memory.locate((to, endpoint), atomic.remote, offset, width)? };
+        if remote % width as u64 != 0 {
+            return Err(Error::Violation(format!("the word at {remote:#x} is not aligned to {width} bytes")));
+        }
+        // A compare-and-swap takes its new value from where it leaves the old one.
+        let (op, operand, reply) = match atomic.op {
+            AtomicOp::Add(value) => (sys::UCP_ATOMIC_OP_ADD, value, 0),
+            AtomicOp::Swap(value) => (sys::UCP_ATOMIC_OP_SWAP, value, 0),
+            AtomicOp::CompareSwap { expected, new } => (sys::UCP_ATOMIC_OP_CSWAP, expected, new),
+        };
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Some(width)));
+        let scratch = self.operations.scratch(slot);
+        let mut params = self.operations.parameters(slot);
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        params.datatype = (width as u64) << sys::UCP_DATATYPE_SHIFT;
+        // SAFETY: both words lie in the scratch, which only this operation uses.
+        let request = unsafe {
+            (*scratch).operand = to_leading_bytes(operand, width);
+            (*scratch).reply = to_leading_bytes(reply, width);
+            params.reply_buffer = (&raw mut (*scratch).reply).cast();
+            let operand = (&raw const (*scratch).operand).cast();
+            ucp.ucp_atomic_op_nbx(endpoint, op, operand, 1, remote, key, &params)
+        };
+        self.operations.started(slot, request);
+        self.posted(slot)
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        // UCX takes in more only when all that it has taken in was handed on.
+        Ok(self.fetched.pop_front().or_else(|| self.next_event()).or_else(|| {
+            self.worker.progress();
+            self.next_event()
+        }))
+    }
+
+    fn recycle(&mut self, message: Message) {
+        if let Some(buffer) = self.lent.try_remove(message.buffer) {
+            self.worker.release(buffer);
+        }
+    }
+
+    fn arm(&mut self) -> Armed {
+        match self.fetched.is_empty() {
+            true => self.worker.arm(),
+            false => Armed::Busy,
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.worker.descriptor())
+    }
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        for buffer in self.lent.drain() {
+            self.worker.release(buffer);
+        }
+        self.worker.close_endpoints();
+    }
+}
+
+/// How far up a `u64` its first `width` bytes lie.
+fn leading_shift(width: usize) -> usize {
+    if cfg!(target_endian = "big") { 64 - 8 * width } else { 0 }
+}
+
+fn to_leading_bytes(value: u64, width: usize) -> u64 {
+    (value & u64::MAX >> (64 - 8 * width)) << leading_shift(width)
+}
+
+fn from_leading_bytes(word: u64, width: usize) -> u64 {
+    word >> leading_shift(width)
+}
