@@ -10,7 +10,7 @@ pub(super) const MAX_NAME: usize = 256;
 pub(super) struct Address {
     /// Rails of different providers cannot talk, even where their names look alike.
     pub provider: String,
-    /// The port of the rail's [`Beacon`](super::probe::Beacon), or 0.
+    /// The port of the rail's [`Beacon`](crate::probe::Beacon), or 0.
     pub beacon: u16,
     /// The provider's name for the endpoint.
     pub name: Vec<u8>,

@@ -33,13 +33,7 @@ const DEFAULTS: &[(&str, &str)] = &[
 pub(super) fn load() -> Result<&'static Library> {
     static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
     let library = LIBRARY.get_or_init(|| {
-        for (name, value) in DEFAULTS {
-            if std::env::var_os(name).is_none() {
-                // SAFETY: the environment is libfabric's only way to take settings. Rust's own
-                // readers are locked out, this runs once, and Farside has no thread yet in C code.
-                unsafe { std::env::set_var(name, value) };
-            }
-        }
+        crate::environment::set_defaults(DEFAULTS);
         // SAFETY: the bindings are made from this library's headers, and its ABI only grows.
         unsafe { Library::new("libfabric.so.1") }.map_err(|error| {
             Error::Unavailable(format!(

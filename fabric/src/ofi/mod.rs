@@ -8,7 +8,6 @@ mod endpoint;
 mod info;
 mod library;
 mod memory;
-mod probe;
 mod provider;
 mod rail;
 

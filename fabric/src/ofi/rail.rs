@@ -20,7 +20,7 @@ use super::address::{Address, Key, socket_address};
 use super::endpoint::{self, Domain, Failure, Local, Remote, operands};
 use super::library::describe;
 use super::memory::{Buffer, Registration};
-use super::probe::{Beacon, Knock, Probe};
+use crate::probe::{Beacon, Knock, Probe};
 use super::provider::Provider;
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,

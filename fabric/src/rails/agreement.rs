@@ -25,11 +25,7 @@ pub(super) fn agree<Rails>(
             Err(error) => (None, Grade::Missing(rank, error.to_string())),
         };
         let settings = [setting.to_string(), setting.to_string()];
-        let mut vote = Vote {
-            settings,
-            rdma_devices,
-            grade,
-        };
+        let mut vote = Vote { settings, rdma_devices, grade };
         if let Some(bootstrap) = &mut bootstrap {
             vote = vote.tally(*bootstrap, ballot)?;
         }
@@ -53,11 +49,7 @@ pub(super) fn agree<Rails>(
         return rails.ok_or_else(|| failure(&[first.grade]));
     }
     let (ucx, second) = poll(&Fabric::Ucx, "second")?;
-    let best = if second.grade > first.grade {
-        ucx
-    } else {
-        rails
-    };
+    let best = if second.grade > first.grade { ucx } else { rails };
     best.ok_or_else(|| failure(&[first.grade, second.grade]))
 }
 

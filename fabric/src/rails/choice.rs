@@ -43,10 +43,9 @@ pub(super) fn depends_on_seat(nics: &[Nic]) -> bool {
 /// Chooses among `nics`. It returns at least one close NIC.
 pub(super) fn choose(nics: &[Nic], seat: Seat, netmap: Option<&Netmap>) -> Result<Choice> {
     let (mut close, mut others) = match netmap {
-        Some(netmap) => (
-            resolve(nics, netmap.hand(seat.local_index))?,
-            resolve(nics, netmap.all())?,
-        ),
+        Some(netmap) => {
+            (resolve(nics, netmap.hand(seat.local_index))?, resolve(nics, netmap.all())?)
+        }
         None => {
             let usable = usable(nics)?;
             let mut close = nearest(nics, &fast(nics, &usable), seat);
@@ -65,11 +64,7 @@ pub(super) fn choose(nics: &[Nic], seat: Seat, netmap: Option<&Netmap>) -> Resul
     let network = |i: &usize| (nics[*i].kind == Kind::Rdma, &nics[*i].subnet);
     let mut spare = Vec::new();
     for other in others {
-        if !close
-            .iter()
-            .chain(&spare)
-            .any(|open| network(open) == network(&other))
-        {
+        if !close.iter().chain(&spare).any(|open| network(open) == network(&other)) {
             spare.push(other);
         }
     }
@@ -85,35 +80,20 @@ impl Seat<'_> {
 
 /// The NICs that are up, with loopback only if there is nothing else.
 fn usable(nics: &[Nic]) -> Result<Vec<usize>> {
-    let (loopback, real): (Vec<_>, Vec<_>) = (0..nics.len())
-        .filter(|&i| nics[i].up)
-        .partition(|&i| nics[i].kind == Kind::Loopback);
-    [real, loopback]
-        .into_iter()
-        .find(|found| !found.is_empty())
-        .ok_or_else(|| {
-            Error::Unavailable("no NIC is up; bring one up and give it an address".into())
-        })
+    let (loopback, real): (Vec<_>, Vec<_>) =
+        (0..nics.len()).filter(|&i| nics[i].up).partition(|&i| nics[i].kind == Kind::Loopback);
+    [real, loopback].into_iter().find(|found| !found.is_empty()).ok_or_else(|| {
+        Error::Unavailable("no NIC is up; bring one up and give it an address".into())
+    })
 }
 
 /// Those of `among` that are of the best kind and not known to be much slower than the fastest.
 fn fast(nics: &[Nic], among: &[usize]) -> Vec<usize> {
     let kind = among.iter().map(|&i| nics[i].kind).min();
-    let best = among
-        .iter()
-        .copied()
-        .filter(|&i| Some(nics[i].kind) == kind);
-    let fastest = best
-        .clone()
-        .filter_map(|i| nics[i].speed)
-        .max()
-        .unwrap_or(0);
-    best.filter(|&i| {
-        nics[i]
-            .speed
-            .is_none_or(|speed| speed.saturating_mul(SLOWER) >= fastest)
-    })
-    .collect()
+    let best = among.iter().copied().filter(|&i| Some(nics[i].kind) == kind);
+    let fastest = best.clone().filter_map(|i| nics[i].speed).max().unwrap_or(0);
+    best.filter(|&i| nics[i].speed.is_none_or(|speed| speed.saturating_mul(SLOWER) >= fastest))
+        .collect()
 }
 
 /// Those of `among` that are nearest to some cpu of the rank. A NIC whose place is unknown is
@@ -121,10 +101,7 @@ fn fast(nics: &[Nic], among: &[usize]) -> Vec<usize> {
 fn nearest(nics: &[Nic], among: &[usize], seat: Seat) -> Vec<usize> {
     let mut near = vec![seat.cpus.is_empty(); nics.len()];
     for &cpu in seat.cpus {
-        let distances: Vec<_> = among
-            .iter()
-            .map(|&i| seat.distance(cpu, &nics[i]))
-            .collect();
+        let distances: Vec<_> = among.iter().map(|&i| seat.distance(cpu, &nics[i])).collect();
         let least = distances.iter().flatten().min().copied();
         for (&i, distance) in among.iter().zip(distances) {
             near[i] |= distance <= least;
@@ -141,11 +118,7 @@ fn resolve<'a>(nics: &[Nic], names: impl IntoIterator<Item = &'a String>) -> Res
         let position = |name: &str| nics.iter().position(|nic| nic.name == name);
         let index = position(name)
             .or_else(|| position(name.strip_suffix(":1")?))
-            .or_else(|| {
-                name.parse()
-                    .ok()
-                    .filter(|&index: &usize| index < nics.len())
-            });
+            .or_else(|| name.parse().ok().filter(|&index: &usize| index < nics.len()));
         let problem = match index {
             Some(index) if nics[index].up => {
                 if !found.contains(&index) {

@@ -33,7 +33,9 @@ impl Device {
 pub fn devices(fabric: &Fabric) -> Result<Vec<Device>> {
     let mut devices: Vec<Device> = match fabric {
         Fabric::Ucx => ucx::discover()?.into_iter().map(Device::from).collect(),
-        Fabric::Ofi(Some(provider)) => ofi::discover(Some(provider))?.into_iter().map(Device::from).collect(),
+        Fabric::Ofi(Some(provider)) => {
+            ofi::discover(Some(provider))?.into_iter().map(Device::from).collect()
+        }
         Fabric::Ofi(None) | Fabric::Auto => {
             let mut found = ofi::discover(None)?;
             // Sockets reach the hosts that the RDMA devices do not.

@@ -30,21 +30,11 @@ pub fn open(
     netmap: Option<&Netmap>,
 ) -> Result<Vec<Box<dyn Transport>>> {
     let rank = bootstrap.rank();
-    let local_index = bootstrap
-        .neighbours()
-        .partition_point(|&other| other < rank);
-    let chooser = Chooser {
-        netmap,
-        cpus: None,
-        local_index,
-        machine: OnceCell::new(),
-    };
-    agreement::agree(
-        Some(bootstrap),
-        fabric,
-        topology::has_rdma_device(),
-        |fabric| chooser.open(devices(fabric)?),
-    )
+    let local_index = bootstrap.neighbours().partition_point(|&other| other < rank);
+    let chooser = Chooser { netmap, cpus: None, local_index, machine: OnceCell::new() };
+    agreement::agree(Some(bootstrap), fabric, topology::has_rdma_device(), |fabric| {
+        chooser.open(devices(fabric)?)
+    })
 }
 
 /// The close NICs that [`open`] would give a rank on this host, if all hosts were like this one.
@@ -55,12 +45,7 @@ pub fn preview(
     cpus: Option<&[usize]>,
     local_index: usize,
 ) -> Result<Vec<String>> {
-    let chooser = Chooser {
-        netmap,
-        cpus,
-        local_index,
-        machine: OnceCell::new(),
-    };
+    let chooser = Chooser { netmap, cpus, local_index, machine: OnceCell::new() };
     agreement::agree(None, fabric, topology::has_rdma_device(), |fabric| {
         let devices = devices(fabric)?;
         let close = chooser.choose(&devices)?.close;
@@ -90,15 +75,7 @@ impl Chooser<'_> {
         };
         let binding = machine.map(Machine::binding).unwrap_or_default();
         let cpus = self.cpus.unwrap_or(&binding);
-        choice::choose(
-            &nics,
-            Seat {
-                machine,
-                cpus,
-                local_index: self.local_index,
-            },
-            self.netmap,
-        )
+        choice::choose(&nics, Seat { machine, cpus, local_index: self.local_index }, self.netmap)
     }
 
     /// Opens the chosen devices, and says whether the close ones are RDMA devices.

@@ -70,9 +70,7 @@ impl FromStr for Netmap {
 
     fn from_str(text: &str) -> Result<Self> {
         let hand = |hand: &str| hand.split('+').map(|nic| nic.trim().to_owned()).collect();
-        let netmap = Self {
-            hands: text.split(',').map(hand).collect(),
-        };
+        let netmap = Self { hands: text.split(',').map(hand).collect() };
         if !netmap.all().all(|nic| is_name(nic)) {
             return Err(Error::Setting(format!(
                 "{text:?} is not a netmap; give NICs by name or index, as in eth0,eth1 (one for \

@@ -53,9 +53,7 @@ impl Machine {
         let builder = builder.with_flags(BuildFlags::INCLUDE_DISALLOWED);
         let builder = builder.map_err(unreadable)?;
         let builder = builder.with_type_filter(ObjectType::PCIDevice, pci);
-        Ok(Self(
-            builder.map_err(unreadable)?.build().map_err(unreadable)?,
-        ))
+        Ok(Self(builder.map_err(unreadable)?.build().map_err(unreadable)?))
     }
 
     /// The cpus that this process may run on.
@@ -75,12 +73,7 @@ impl Machine {
             _ => &mut cores,
         };
         objects
-            .map(|core| {
-                cpus_of(core)
-                    .into_iter()
-                    .filter(|cpu| cpus.contains(cpu))
-                    .collect()
-            })
+            .map(|core| cpus_of(core).into_iter().filter(|cpu| cpus.contains(cpu)).collect())
             .filter(|usable: &Vec<usize>| !usable.is_empty())
             .collect()
     }

@@ -80,9 +80,7 @@ pub fn has_rdma_device() -> bool {
 
 fn interface(sysfs: &Path, name: &str) -> Nic {
     // An alias such as `eth0:1` has no entry of its own.
-    let path = sysfs
-        .join("net")
-        .join(name.split(':').next().unwrap_or(name));
+    let path = sysfs.join("net").join(name.split(':').next().unwrap_or(name));
     let card = card_under(&path, MAX_STACKING);
     let speed_of = |path: &Path| read(path, "speed")?.parse().ok().filter(|&speed| speed > 0);
     Nic {
@@ -131,13 +129,10 @@ fn rdma_port(sysfs: &Path, name: &str) -> (Nic, Option<String>) {
         // Not every fabric keeps its devices in this folder.
         up: !port.exists() || is_active(&port),
         pci: pci_address(&device),
-        speed: gigabits
-            .map(|rate| (rate * 1000.0) as u64)
-            .filter(|&speed| speed > 0),
+        speed: gigabits.map(|rate| (rate * 1000.0) as u64).filter(|&speed| speed > 0),
         ip: None,
-        subnet: gid.map_or_else(String::new, |gid| {
-            gid.split(':').take(4).collect::<Vec<_>>().join(":")
-        }),
+        subnet: gid
+            .map_or_else(String::new, |gid| gid.split(':').take(4).collect::<Vec<_>>().join(":")),
     };
     (nic, read(&port, "gid_attrs/ndevs/0"))
 }
@@ -163,12 +158,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 fn read(folder: &Path, file: &str) -> Option<String> {
-    Some(
-        fs::read_to_string(folder.join(file))
-            .ok()?
-            .trim()
-            .to_owned(),
-    )
+    Some(fs::read_to_string(folder.join(file)).ok()?.trim().to_owned())
 }
 
 #[cfg(test)]
@@ -203,10 +193,7 @@ mod tests {
             "net/bond0.7/operstate=up",
         ]);
         let nic = interface(root.path(), "bond0.7");
-        assert_eq!(
-            (nic.kind, nic.up, nic.speed),
-            (Kind::Card, true, Some(50_000))
-        );
+        assert_eq!((nic.kind, nic.up, nic.speed), (Kind::Card, true, Some(50_000)));
         assert_eq!(nic.pci.as_deref(), Some("0000:3b:00.1"));
     }
 
@@ -218,10 +205,7 @@ mod tests {
             "net/docker0/operstate=down",
         ]);
         let nic = interface(root.path(), "docker0");
-        assert_eq!(
-            (nic.kind, nic.up, nic.speed, nic.pci),
-            (Kind::Virtual, false, None, None)
-        );
+        assert_eq!((nic.kind, nic.up, nic.speed, nic.pci), (Kind::Virtual, false, None, None));
     }
 
     #[test]

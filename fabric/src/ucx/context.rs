@@ -18,6 +18,8 @@ type Defaults = [&'static [(&'static str, &'static str)]];
 const ON_EVERY_NIC: &Defaults = &[
     // A cache would go on using pages that the program has freed, unless UCX patched `munmap`.
     &[("RCACHE_ENABLE", "n"), ("IB_REG_METHODS", "direct")],
+    // `suggest` tries names that some releases lack.
+    &[("WARN_INVALID_CONFIG", "n")],
     // A worker that no endpoint uses yet must still hear its first message at once.
     &[("ADAPTIVE_PROGRESS", "n")],
 ];
@@ -25,8 +27,8 @@ const ON_EVERY_NIC: &Defaults = &[
 const ON_SOCKETS: &Defaults = &[
     // A blocking connect to an address that nobody answers would stop the rail for minutes.
     &[("TCP_CONN_NB", "y")],
-    // Each segment costs a system call, and the default is 8 KiB.
-    &[("TCP_TX_SEG_SIZE", "256k"), ("TCP_RX_SEG_SIZE", "256k")],
+    // Each segment costs a system call, and the default is 8 KiB. This holds 512 and a header.
+    &[("TCP_TX_SEG_SIZE", "516k"), ("TCP_RX_SEG_SIZE", "516k")],
 ];
 
 /// Owns a `ucp_context_h`.
@@ -142,7 +144,8 @@ impl Config {
         };
         let (major, minor, mut handle) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR, null_mut());
         // SAFETY: the mask names only the field that is set, and the configuration is live.
-        let status = unsafe { ucp.ucp_init_version(major, minor, &params, self.handle, &mut handle) };
+        let status =
+            unsafe { ucp.ucp_init_version(major, minor, &params, self.handle, &mut handle) };
         ucp.check(status, Error::Unavailable, "start (UCX_LOG_LEVEL=warn says why)")?;
         Ok(Context { ucp, handle })
     }

@@ -50,7 +50,8 @@ impl Ucp {
         };
         set_defaults(DEFAULTS);
         // SAFETY: the bindings are made from this library's headers, and its ABI only grows.
-        let functions = unsafe { sys::Library::new("libucp.so.0") }.map_err(|error| unusable(&error))?;
+        let functions =
+            unsafe { sys::Library::new("libucp.so.0") }.map_err(|error| unusable(&error))?;
         let [mut major, mut minor, mut release] = [0; 3];
         // SAFETY: the call only stores three numbers.
         unsafe { functions.ucp_get_version(&mut major, &mut minor, &mut release) };
@@ -70,7 +71,12 @@ impl Ucp {
     }
 
     /// Turns the status of an attempt to do `action` into an error of the given `kind`.
-    pub fn check(&self, status: sys::ucs_status_t, kind: fn(String) -> Error, action: impl Display) -> Result<()> {
+    pub fn check(
+        &self,
+        status: sys::ucs_status_t,
+        kind: fn(String) -> Error,
+        action: impl Display,
+    ) -> Result<()> {
         match status {
             sys::UCS_OK => Ok(()),
             _ => Err(kind(format!("UCX cannot {action}: {}", self.describe(status)))),

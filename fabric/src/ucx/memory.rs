@@ -38,7 +38,12 @@ struct Remote {
 
 impl Memory {
     pub fn new(context: &Context) -> Self {
-        Self { ucp: context.ucp, context: context.handle, regions: Slab::new(), remotes: Slab::new() }
+        Self {
+            ucp: context.ucp,
+            context: context.handle,
+            regions: Slab::new(),
+            remotes: Slab::new(),
+        }
     }
 
     /// # Safety
@@ -55,7 +60,9 @@ impl Memory {
             prot: match access {
                 Access::Source => sys::UCP_MEM_MAP_PROT_LOCAL_READ,
                 Access::Local => local,
-                Access::Remote => local | sys::UCP_MEM_MAP_PROT_REMOTE_READ | sys::UCP_MEM_MAP_PROT_REMOTE_WRITE,
+                Access::Remote => {
+                    local | sys::UCP_MEM_MAP_PROT_REMOTE_READ | sys::UCP_MEM_MAP_PROT_REMOTE_WRITE
+                }
             },
             ..Default::default()
         };
@@ -82,7 +89,9 @@ impl Memory {
     }
 
     pub fn export(&self, region: Region) -> Result<Vec<u8>> {
-        let Some(&Local { handle, base, len, access: Access::Remote }) = self.regions.get(region.0 as usize) else {
+        let Some(&Local { handle, base, len, access: Access::Remote }) =
+            self.regions.get(region.0 as usize)
+        else {
             return Err(Error::Violation(format!("{region:?} is not registered for peers")));
         };
         let (mut packed, mut size) = (null_mut(), 0);
@@ -90,7 +99,8 @@ impl Memory {
         let key = unsafe {
             let status = self.ucp.ucp_rkey_pack(self.context, handle, &mut packed, &mut size);
             self.ucp.check(status, Error::Memory, "pack a memory key")?;
-            let key = Key { base, len, packed: std::slice::from_raw_parts(packed.cast(), size) }.encode();
+            let key =
+                Key { base, len, packed: std::slice::from_raw_parts(packed.cast(), size) }.encode();
             self.ucp.ucp_rkey_buffer_release(packed);
             key
         };
@@ -129,7 +139,8 @@ impl Memory {
         len: usize,
     ) -> Result<(u64, sys::ucp_rkey_h)> {
         let remote = self.remotes.get_mut(region.0 as usize).filter(|remote| remote.peer == peer);
-        let remote = remote.ok_or_else(|| Error::Violation(format!("{region:?} is not from {peer:?}")))?;
+        let remote =
+            remote.ok_or_else(|| Error::Violation(format!("{region:?} is not from {peer:?}")))?;
         if offset.checked_add(len).is_none_or(|end| end as u64 > remote.len) {
             return Err(Error::Violation(format!(
                 "{len} bytes at offset {offset} do not lie in a remote region of {} bytes",

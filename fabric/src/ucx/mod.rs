@@ -128,7 +128,11 @@ mod tests {
         });
         assert_eq!(
             devices.collect::<Vec<_>>(),
-            ["ib7 ucx:tcp true false", "mlx5_7 ucx:rc_mlx5 false true", "rxe7:2 ucx:ud_verbs true false"]
+            [
+                "ib7 ucx:tcp true false",
+                "mlx5_7 ucx:rc_mlx5 false true",
+                "rxe7:2 ucx:ud_verbs true false"
+            ]
         );
     }
 }

@@ -43,7 +43,13 @@ pub(super) struct Operations {
 
 impl Operations {
     /// Takes a slot for an operation that has no request yet.
-    pub fn begin(&mut self, mailbox: &Mailbox, peer: Endpoint, token: Token, fetches: Option<usize>) -> usize {
+    pub fn begin(
+        &mut self,
+        mailbox: &Mailbox,
+        peer: Endpoint,
+        token: Token,
+        fetches: Option<usize>,
+    ) -> usize {
         let operation = Operation { token, peer, fetches, status: sys::UCS_OK, requests: 0 };
         let slot = self.table.insert(operation);
         while self.scratch.len() <= slot {

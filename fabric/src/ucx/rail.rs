@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::null;
 
@@ -17,7 +18,8 @@ use super::memory::Memory;
 use super::operation::{Operation, Operations};
 use super::wire::Address;
 use super::worker::{MESSAGE_ID, Worker};
-use crate::topology::Nic;
+use crate::probe::{Beacon, Probe};
+use crate::topology::{Kind, Nic};
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
     RemoteRegion, Token, Transport,
@@ -34,6 +36,7 @@ pub(super) struct Rail {
     operations: Operations,
     info: RailInfo,
     address: Address,
+    beacon: Option<Beacon>,
     peers: Vec<Peer>,
     /// The messages that the caller holds.
     lent: Slab<Buffer>,
@@ -51,13 +54,19 @@ struct Peer {
     /// Why nothing more can be sent, or `UCS_OK`.
     status: sys::ucs_status_t,
     in_flight: usize,
+    probe: Option<Probe>,
 }
 
 impl Rail {
     pub fn new(context: Context, info: RailInfo, nic: &Nic) -> Result<Self> {
         let worker = Worker::new(context)?;
+        // Where UCX is held to a range of ports, a firewall may well hide the beacon.
+        let any_port = nic.kind != Kind::Rdma && std::env::var_os("UCX_TCP_PORT_RANGE").is_none();
+        let beacon = nic.ip.filter(|_| any_port).and_then(|ip| Beacon::new(&nic.name, ip).ok());
+        let port = beacon.as_ref().map_or(0, |beacon| beacon.address.port());
         Ok(Self {
-            address: Address::local(nic.ip, worker.address()?),
+            address: Address::local(nic.ip, port, worker.address()?),
+            beacon,
             memory: Memory::new(&worker.context),
             worker,
             operations: Operations::default(),
@@ -141,7 +150,8 @@ impl Rail {
             return Ok(Posted::WouldBlock);
         };
         // SAFETY: `admit` returned the live endpoint of `to`.
-        let (remote, key) = unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
+        let (remote, key) =
+            unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
         let region = rdma.region.map(|region| self.memory.handle(region)).transpose()?;
         let (ucp, slot) = (self.worker.ucp, self.begin(to, token, None));
         let plain = self.operations.parameters(slot);
@@ -212,7 +222,11 @@ impl Transport for Rail {
             true => sys::UCS_ERR_UNREACHABLE,
             false => sys::UCS_OK,
         };
-        self.peers.push(Peer { address, endpoint: None, status, in_flight: 0 });
+        // UCX does not tell its own port, so the beacon also stands in for that.
+        let beacon = address.ip.filter(|_| address.beacon != 0 && status == sys::UCS_OK);
+        let probe =
+            beacon.map(|ip| Probe::new(SocketAddr::new(ip, address.beacon), address.beacon));
+        self.peers.push(Peer { address, endpoint: None, status, in_flight: 0, probe });
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -237,7 +251,13 @@ impl Transport for Rail {
         self.memory.forget(remote);
     }
 
-    unsafe fn send(&mut self, to: Endpoint, head: &[u8], tail: &[u8], token: Token) -> Result<Posted> {
+    unsafe fn send(
+        &mut self,
+        to: Endpoint,
+        head: &[u8],
+        tail: &[u8],
+        token: Token,
+    ) -> Result<Posted> {
         self.check_size("a message", head.len() + tail.len(), self.info.limits.max_send)?;
         let Some(endpoint) = self.admit(to)? else {
             return Ok(Posted::WouldBlock);
@@ -282,15 +302,20 @@ impl Transport for Rail {
         let Atomic { endpoint: to, offset, width, .. } = atomic;
         if !self.info.limits.atomics || !matches!(width, 4 | 8) {
             let RailInfo { provider, nic, .. } = &self.info;
-            return Err(Error::Violation(format!("{provider} has no atomics of {width} bytes on {nic}")));
+            return Err(Error::Violation(format!(
+                "{provider} has no atomics of {width} bytes on {nic}"
+            )));
         }
         let Some(endpoint) = self.admit(to)? else {
             return Ok(Posted::WouldBlock);
         };
         // SAFETY: `admit` returned the live endpoint of `to`.
-        let (remote, key) = unsafe { self.memory.locate((to, endpoint), atomic.remote, offset, width)? };
+        let (remote, key) =
+            unsafe { self.memory.locate((to, endpoint), atomic.remote, offset, width)? };
         if remote % width as u64 != 0 {
-            return Err(Error::Violation(format!("the word at {remote:#x} is not aligned to {width} bytes")));
+            return Err(Error::Violation(format!(
+                "the word at {remote:#x} is not aligned to {width} bytes"
+            )));
         }
         // A compare-and-swap takes its new value from where it leaves the old one.
         let (op, operand, reply) = match atomic.op {
@@ -301,7 +326,8 @@ impl Transport for Rail {
         let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Some(width)));
         let scratch = self.operations.scratch(slot);
         let mut params = self.operations.parameters(slot);
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        params.op_attr_mask |=
+            sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
         params.datatype = (width as u64) << sys::UCP_DATATYPE_SHIFT;
         // SAFETY: both words lie in the scratch, which only this operation uses.
         let request = unsafe {
@@ -338,6 +364,11 @@ impl Transport for Rail {
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.worker.descriptor())
+    }
+
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
+        let probe = self.peers.get_mut(endpoint.0 as usize)?.probe.as_mut()?;
+        probe.verdict(self.beacon.as_ref()?)
     }
 }
 

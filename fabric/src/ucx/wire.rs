@@ -16,6 +16,8 @@ pub(super) struct Address {
     pub stack: u64,
     /// The NIC's IP address.
     pub ip: Option<IpAddr>,
+    /// The port of the rail's [`Beacon`](crate::probe::Beacon), or 0.
+    pub beacon: u16,
     /// UCX's address of the worker.
     pub worker: Vec<u8>,
 }
@@ -32,10 +34,10 @@ pub(super) struct Key<'a> {
 }
 
 impl Address {
-    pub fn local(ip: Option<IpAddr>, worker: Vec<u8>) -> Self {
+    pub fn local(ip: Option<IpAddr>, beacon: u16, worker: Vec<u8>) -> Self {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-        Self { stack: fingerprint(&[&boot, &namespace.to_le_bytes()]), ip, worker }
+        Self { stack: fingerprint(&[&boot, &namespace.to_le_bytes()]), ip, beacon, worker }
     }
 
     /// Whether `other` is on another host but has this address, as container bridges do. What is
@@ -50,13 +52,17 @@ impl Address {
             Some(IpAddr::V6(ip)) => ip,
             None => Ipv6Addr::UNSPECIFIED,
         };
-        seal("address", &[&self.stack.to_le_bytes(), &ip.octets(), &self.worker])
+        seal(
+            "address",
+            &[&self.stack.to_le_bytes(), &self.beacon.to_le_bytes(), &ip.octets(), &self.worker],
+        )
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (stack, ip, worker) = unseal::<8, 16>("address", bytes)?;
+        let (stack, [low, high, ip @ ..], worker) = unseal::<8, 18>("address", bytes)?;
+        let beacon = u16::from_le_bytes([low, high]);
         let ip = Some(IpAddr::from(ip).to_canonical()).filter(|ip| !ip.is_unspecified());
-        Ok(Self { stack: u64::from_le_bytes(stack), ip, worker: worker.to_vec() })
+        Ok(Self { stack: u64::from_le_bytes(stack), ip, beacon, worker: worker.to_vec() })
     }
 }
 
@@ -88,7 +94,9 @@ fn unseal<'a, const A: usize, const B: usize>(
         let intact = fingerprint(&[what.as_bytes(), body]).to_le_bytes() == *checksum;
         intact.then_some((*first, *second, rest))
     });
-    fields.ok_or_else(|| Error::Link(format!("these {} bytes are not a UCX rail's {what}", bytes.len())))
+    fields.ok_or_else(|| {
+        Error::Link(format!("these {} bytes are not a UCX rail's {what}", bytes.len()))
+    })
 }
 
 #[cfg(test)]
@@ -98,7 +106,7 @@ mod tests {
     #[test]
     fn addresses_and_keys_survive_the_trip() {
         for ip in [None, "10.1.2.3".parse().ok(), "fd00::7".parse().ok()] {
-            let address = Address::local(ip, vec![1, 2, 3]);
+            let address = Address::local(ip, 0x1234, vec![1, 2, 3]);
             assert_eq!(Address::decode(&address.encode()), Ok(address));
         }
         let key = Key { base: 1 << 40, len: 5 << 30, packed: &[9; 11] };
@@ -107,7 +115,7 @@ mod tests {
 
     #[test]
     fn damaged_bytes_never_reach_ucx() {
-        let bytes = Address::local(None, vec![7; 40]).encode();
+        let bytes = Address::local(None, 0, vec![7; 40]).encode();
         assert!(Key::decode(&bytes).is_err());
         for at in 0..bytes.len() {
             let mut damaged = bytes.clone();
@@ -118,7 +126,7 @@ mod tests {
 
     #[test]
     fn the_same_ip_address_is_a_shadow_only_on_another_host() {
-        let here = Address::local("172.17.0.1".parse().ok(), vec![]);
+        let here = Address::local("172.17.0.1".parse().ok(), 0, vec![]);
         let there = Address { stack: !here.stack, ..here.clone() };
         assert!(here.shadows(&there) && !here.shadows(&here));
         assert!(!here.shadows(&Address { ip: "172.17.0.2".parse().ok(), ..there }));

@@ -40,7 +40,9 @@ impl Worker {
             ucp.check(status, Error::Unavailable, "open the NIC (UCX_LOG_LEVEL=warn says why)")
         };
         let params = sys::ucp_worker_params {
-            field_mask: (sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE | sys::UCP_WORKER_PARAM_FIELD_FLAGS).into(),
+            field_mask: (sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE
+                | sys::UCP_WORKER_PARAM_FIELD_FLAGS)
+                .into(),
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
             flags: sys::UCP_WORKER_FLAG_IGNORE_REQUEST_LEAK.into(),
             ..Default::default()
@@ -50,7 +52,8 @@ impl Worker {
         check(unsafe { ucp.ucp_worker_create(context.handle, &params, &mut handle) })?;
         #[expect(clippy::arc_with_non_send_sync, reason = "only UCX's callbacks share it")]
         let mailbox = Arc::new(Mailbox::default());
-        let mut worker = Self { ucp, mailbox, handle, descriptor: -1, endpoints: Vec::new(), context };
+        let mut worker =
+            Self { ucp, mailbox, handle, descriptor: -1, endpoints: Vec::new(), context };
 
         let handler = sys::ucp_am_handler_param {
             field_mask: (sys::UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -74,7 +77,9 @@ impl Worker {
     /// UCX's address of this worker, on the network only.
     pub fn address(&self) -> Result<Vec<u8>> {
         let mut attributes = sys::ucp_worker_attr {
-            field_mask: (sys::UCP_WORKER_ATTR_FIELD_ADDRESS | sys::UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS).into(),
+            field_mask: (sys::UCP_WORKER_ATTR_FIELD_ADDRESS
+                | sys::UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS)
+                .into(),
             address_flags: sys::UCP_WORKER_ADDRESS_FLAG_NET_ONLY,
             ..Default::default()
         };
@@ -165,7 +170,9 @@ impl Worker {
         for request in closing.into_iter().filter(|&returned| status_of(returned).is_none()) {
             // SAFETY: the request is ours until it is freed.
             unsafe {
-                while ucp.ucp_request_check_status(request) == sys::UCS_INPROGRESS && Instant::now() < deadline {
+                while ucp.ucp_request_check_status(request) == sys::UCS_INPROGRESS
+                    && Instant::now() < deadline
+                {
                     self.progress();
                 }
                 ucp.ucp_request_free(request);

@@ -67,12 +67,8 @@ struct Host {
     ucx: Result<bool>,
 }
 
-const PLAIN: Host = Host {
-    setting: Fabric::Auto,
-    rdma_devices: false,
-    ofi: Ok(false),
-    ucx: Ok(false),
-};
+const PLAIN: Host =
+    Host { setting: Fabric::Auto, rdma_devices: false, ofi: Ok(false), ucx: Ok(false) };
 
 #[derive(Debug, PartialEq)]
 struct Outcome {
@@ -87,40 +83,17 @@ fn job(size: u32, host: impl Fn(u32) -> Host + Sync) -> Outcome {
     let (store, barrier) = (&Store::default(), &Barrier::new(size as usize));
     let run = &|rank| {
         let host = host(rank);
-        let mut rank = Rank {
-            rank,
-            size,
-            store,
-            barrier,
-            fences: 0,
-            gets: 0,
-        };
+        let mut rank = Rank { rank, size, store, barrier, fences: 0, gets: 0 };
         let mut loaded_ucx = false;
-        let chosen = agree(
-            Some(&mut rank),
-            &host.setting,
-            host.rdma_devices,
-            |fabric| {
-                loaded_ucx |= *fabric == Fabric::Ucx;
-                let rdma = if *fabric == Fabric::Ucx {
-                    &host.ucx
-                } else {
-                    &host.ofi
-                };
-                Ok((fabric.clone(), rdma.clone()?))
-            },
-        );
-        Outcome {
-            chosen,
-            loaded_ucx,
-            fences: rank.fences,
-            gets: rank.gets,
-        }
+        let chosen = agree(Some(&mut rank), &host.setting, host.rdma_devices, |fabric| {
+            loaded_ucx |= *fabric == Fabric::Ucx;
+            let rdma = if *fabric == Fabric::Ucx { &host.ucx } else { &host.ofi };
+            Ok((fabric.clone(), rdma.clone()?))
+        });
+        Outcome { chosen, loaded_ucx, fences: rank.fences, gets: rank.gets }
     };
     let mut outcomes: Vec<_> = std::thread::scope(|scope| {
-        let ranks: Vec<_> = (0..size)
-            .map(|rank| scope.spawn(move || run(rank)))
-            .collect();
+        let ranks: Vec<_> = (0..size).map(|rank| scope.spawn(move || run(rank))).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     });
     outcomes.dedup();
@@ -134,53 +107,24 @@ fn missing(advice: &str) -> Result<bool> {
 
 #[test]
 fn ucx_is_not_loaded_where_it_cannot_do_better() {
-    let expected = Outcome {
-        chosen: Ok(Fabric::Ofi(None)),
-        loaded_ucx: false,
-        fences: 1,
-        gets: 3,
-    };
+    let expected = Outcome { chosen: Ok(Fabric::Ofi(None)), loaded_ucx: false, fences: 1, gets: 3 };
     assert_eq!(job(4, |_| PLAIN), expected);
-    assert_eq!(
-        job(4, |rank| Host {
-            rdma_devices: rank > 0,
-            ..PLAIN
-        }),
-        expected
-    );
-    assert_eq!(
-        job(4, |_| Host {
-            rdma_devices: true,
-            ofi: Ok(true),
-            ..PLAIN
-        }),
-        expected
-    );
+    assert_eq!(job(4, |rank| Host { rdma_devices: rank > 0, ..PLAIN }), expected);
+    assert_eq!(job(4, |_| Host { rdma_devices: true, ofi: Ok(true), ..PLAIN }), expected);
 }
 
 #[test]
 fn ucx_wins_only_if_it_alone_drives_the_rdma_devices_of_all_ranks() {
-    let host = |ofi, ucx| Host {
-        rdma_devices: true,
-        ofi: Ok(ofi),
-        ucx: Ok(ucx),
-        ..PLAIN
-    };
+    let host = |ofi, ucx| Host { rdma_devices: true, ofi: Ok(ofi), ucx: Ok(ucx), ..PLAIN };
     assert_eq!(job(3, |rank| host(rank != 1, true)).chosen, Ok(Fabric::Ucx));
-    assert_eq!(
-        job(3, |rank| host(false, rank != 2)).chosen,
-        Ok(Fabric::Ofi(None))
-    );
+    assert_eq!(job(3, |rank| host(false, rank != 2)).chosen, Ok(Fabric::Ofi(None)));
 }
 
 #[test]
 fn one_rank_without_libfabric_moves_a_large_job_to_ucx_with_few_gets() {
     for odd_one in [0, 33, 99] {
         let outcome = job(100, |rank| match rank == odd_one {
-            true => Host {
-                ofi: missing("no libfabric"),
-                ..PLAIN
-            },
+            true => Host { ofi: missing("no libfabric"), ..PLAIN },
             false => PLAIN,
         });
         assert_eq!(outcome.chosen, Ok(Fabric::Ucx));
@@ -191,14 +135,8 @@ fn one_rank_without_libfabric_moves_a_large_job_to_ucx_with_few_gets() {
 #[test]
 fn every_rank_hears_what_to_install_and_where() {
     let outcome = job(5, |rank| match rank {
-        2 => Host {
-            ofi: missing("install libfabric1"),
-            ..PLAIN
-        },
-        4 => Host {
-            ucx: missing("install libucx0"),
-            ..PLAIN
-        },
+        2 => Host { ofi: missing("install libfabric1"), ..PLAIN },
+        4 => Host { ucx: missing("install libucx0"), ..PLAIN },
         _ => PLAIN,
     });
     let error = outcome.chosen.unwrap_err().to_string();
@@ -208,11 +146,7 @@ fn every_rank_hears_what_to_install_and_where() {
 
 #[test]
 fn a_named_fabric_has_no_fallback() {
-    let host = |_| Host {
-        setting: Fabric::Ofi(None),
-        ofi: missing("no libfabric"),
-        ..PLAIN
-    };
+    let host = |_| Host { setting: Fabric::Ofi(None), ofi: missing("no libfabric"), ..PLAIN };
     let outcome = job(2, host);
     assert!(outcome.chosen.is_err() && !outcome.loaded_ucx);
 }
@@ -220,30 +154,16 @@ fn a_named_fabric_has_no_fallback() {
 #[test]
 fn a_bad_netmap_is_reported_before_a_missing_library() {
     let ucx = || Err(Error::Setting("no such NIC".into()));
-    let outcome = job(2, |_| Host {
-        ofi: missing("no libfabric"),
-        ucx: ucx(),
-        ..PLAIN
-    });
-    assert_eq!(
-        outcome.chosen,
-        Err(Error::Setting("on rank 0, no such NIC".into()))
-    );
+    let outcome = job(2, |_| Host { ofi: missing("no libfabric"), ucx: ucx(), ..PLAIN });
+    assert_eq!(outcome.chosen, Err(Error::Setting("on rank 0, no such NIC".into())));
 }
 
 #[test]
 fn ranks_with_different_settings_all_fail() {
     let setting = |rank| {
-        if rank == 1 {
-            Fabric::Ofi(None)
-        } else {
-            Fabric::Auto
-        }
+        if rank == 1 { Fabric::Ofi(None) } else { Fabric::Auto }
     };
-    let outcome = job(3, |rank| Host {
-        setting: setting(rank),
-        ..PLAIN
-    });
+    let outcome = job(3, |rank| Host { setting: setting(rank), ..PLAIN });
     let error = outcome.chosen.unwrap_err().to_string();
     assert!(error.contains("FARSIDE_FABRIC is auto on some ranks and ofi on others"));
 }

@@ -10,24 +10,16 @@ struct Host {
 impl Host {
     /// Returns the close NICs, then the spares in brackets.
     fn choose(&self, cpus: &[usize], local_index: usize, netmap: Option<&str>) -> Result<String> {
-        let seat = Seat {
-            machine: self.machine.as_ref(),
-            cpus,
-            local_index,
-        };
+        let seat = Seat { machine: self.machine.as_ref(), cpus, local_index };
         let netmap = netmap.map(|text| text.parse().unwrap());
         let choice = choose(&self.nics, seat, netmap.as_ref())?;
         let close = choice.close.iter().map(|&i| self.nics[i].name.clone());
-        let spare = choice
-            .spare
-            .iter()
-            .map(|&i| format!("({})", self.nics[i].name));
+        let spare = choice.spare.iter().map(|&i| format!("({})", self.nics[i].name));
         Ok(close.chain(spare).collect::<Vec<_>>().join(" "))
     }
 
     fn on(&self, cpus: impl IntoIterator<Item = usize>, local_index: usize) -> String {
-        self.choose(&Vec::from_iter(cpus), local_index, None)
-            .unwrap()
+        self.choose(&Vec::from_iter(cpus), local_index, None).unwrap()
     }
 
     fn mapped(&self, netmap: &str, local_index: usize) -> Result<String> {
@@ -37,20 +29,11 @@ impl Host {
 
 fn card(name: &str, kind: Kind, bus: u8, gigabits: u64, subnet: &str) -> Nic {
     let pci = Some(format!("0000:{bus:02x}:00.0"));
-    Nic {
-        kind,
-        pci,
-        speed: Some(gigabits * 1000),
-        ..software(name, subnet)
-    }
+    Nic { kind, pci, speed: Some(gigabits * 1000), ..software(name, subnet) }
 }
 
 fn software(name: &str, subnet: &str) -> Nic {
-    let kind = if name == "lo" {
-        Kind::Loopback
-    } else {
-        Kind::Virtual
-    };
+    let kind = if name == "lo" { Kind::Loopback } else { Kind::Virtual };
     Nic {
         name: name.into(),
         kind,
@@ -162,10 +145,7 @@ fn each_other_network_gets_its_nearest_nic_as_a_spare() {
 #[test]
 fn rails_and_spares_are_bounded() {
     let nics = (0..20).map(|n| software(&format!("v{n}"), &n.to_string()));
-    let mut host = Host {
-        machine: None,
-        nics: nics.collect(),
-    };
+    let mut host = Host { machine: None, nics: nics.collect() };
     assert_eq!(host.on([], 0).split(' ').count(), MAX_RAILS);
     host.nics[7].kind = Kind::Card;
     assert_eq!(host.on([], 0), "v7 (v0) (v1) (v2) (v3)");
@@ -173,19 +153,13 @@ fn rails_and_spares_are_bounded() {
 
 #[test]
 fn loopback_serves_only_when_alone_or_named() {
-    let mut host = Host {
-        machine: None,
-        nics: vec![software("v0", "a"), software("lo", "b")],
-    };
+    let mut host = Host { machine: None, nics: vec![software("v0", "a"), software("lo", "b")] };
     assert_eq!(host.on([], 0), "v0");
     assert_eq!(host.mapped("lo", 0).unwrap(), "lo");
     host.nics[0].up = false;
     assert_eq!(host.on([], 0), "lo");
     host.nics[1].up = false;
-    assert!(matches!(
-        host.choose(&[], 0, None),
-        Err(Error::Unavailable(_))
-    ));
+    assert!(matches!(host.choose(&[], 0, None), Err(Error::Unavailable(_))));
 }
 
 #[test]
@@ -193,10 +167,7 @@ fn a_netmap_deals_nics_out_and_keeps_its_other_networks_as_spares() {
     let host = two_sockets();
     let dealt = [0, 1, 2].map(|rank| host.mapped("mlx5_1,1", rank).unwrap());
     assert_eq!(dealt, ["mlx5_1", "mlx5_0", "mlx5_1"]);
-    assert_eq!(
-        host.mapped("2+mlx5_0:1+mlx5_1", 1).unwrap(),
-        "mlx5_1 mlx5_0"
-    );
+    assert_eq!(host.mapped("2+mlx5_0:1+mlx5_1", 1).unwrap(), "mlx5_1 mlx5_0");
     assert_eq!(host.mapped("eno1,mlx5_1", 0).unwrap(), "eno1 (mlx5_1)");
 }
 
@@ -220,17 +191,11 @@ fn hwloc_is_needed_only_to_choose_between_cards_of_one_kind() {
     let nics = two_sockets().nics;
     assert!(depends_on_seat(&nics));
     assert!(!depends_on_seat(&nics[..2]));
-    assert!(!depends_on_seat(&[
-        software("v0", "a"),
-        software("v1", "b")
-    ]));
+    assert!(!depends_on_seat(&[software("v0", "a"), software("v1", "b")]));
 }
 
 #[test]
 fn cores_hold_only_the_cpus_that_are_allowed() {
     let machine = two_sockets().machine.unwrap();
-    assert_eq!(
-        machine.cores(&[0, 2, 3, 4, 7]),
-        [vec![0, 4], vec![2], vec![3, 7]]
-    );
+    assert_eq!(machine.cores(&[0, 2, 3, 4, 7]), [vec![0, 4], vec![2], vec![3, 7]]);
 }

@@ -19,7 +19,7 @@ const BEACON_PATIENCE: Duration = Duration::from_millis(500);
 const PORT_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// The port that answers this rail's peers, and the NIC that this rail's probes leave from.
-pub(super) struct Beacon {
+pub(crate) struct Beacon {
     socket: OwnedFd,
     nic: String,
     pub address: SocketAddr,
@@ -76,7 +76,7 @@ fn bound_socket(ip: IpAddr) -> Result<OwnedFd, Errno> {
 }
 
 /// One attempt to connect, which never waits.
-pub(super) struct Knock {
+pub(crate) struct Knock {
     socket: OwnedFd,
     to: SocketAddr,
     started: Instant,
@@ -107,7 +107,7 @@ impl Knock {
 }
 
 /// The probes of one peer.
-pub(super) struct Probe {
+pub(crate) struct Probe {
     /// The provider's listening socket.
     pub listener: SocketAddr,
     beacon: SocketAddr,
