@@ -1,0 +1,54 @@
+# Each target first installs the system packages that it lacks.
+
+PREFIX ?= /usr/local
+FEATURES ?=
+CARGO_TARGET_DIR ?= target
+RELEASE := $(CARGO_TARGET_DIR)/release
+
+BUILD_PACKAGES := gcc libc6-dev pkg-config libhwloc-dev libudev-dev libfabric1 libucx0
+TEST_PACKAGES := g++ cmake iproute2 procps hostname util-linux valgrind
+INTEROP_PACKAGES := libpmix-dev
+LINT_PACKAGES := git shellcheck
+
+.PHONY: demo test install test-interop test-cluster lint fuzz halo packages test-packages
+
+demo: halo
+	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
+	$(RELEASE)/farside bench --quick
+
+test: test-packages
+	cargo test --workspace --all-features
+
+install: packages
+	cargo build --release --package farside --package farside-mpi --features '$(FEATURES)'
+	install -D $(RELEASE)/farside '$(PREFIX)/bin/farside'
+	ln -sf farside '$(PREFIX)/bin/mpiexec'
+	ln -sf farside '$(PREFIX)/bin/mpirun'
+	mpi/install '$(PREFIX)'
+
+# Farside with MPICH, Open MPI and their users' programs.
+test-interop: halo test-packages
+	@scripts/install-packages $(INTEROP_PACKAGES)
+	scripts/test-launchers $(RELEASE)/examples/halo
+
+# Farside under real daemons, on hosts made of namespaces.
+test-cluster: halo test-packages
+	@scripts/install-packages $(INTEROP_PACKAGES)
+	scripts/cluster/test $(RELEASE)/farside $(RELEASE)/examples/halo
+
+lint: packages
+	@scripts/install-packages $(LINT_PACKAGES)
+	scripts/lint
+
+FUZZ_SECONDS ?= 300
+fuzz: test-packages
+	fuzz/run $(FUZZ_SECONDS)
+
+halo: packages
+	cargo build --release --bin farside --example halo
+
+packages:
+	@scripts/install-packages $(BUILD_PACKAGES)
+
+test-packages: packages
+	@scripts/install-packages $(TEST_PACKAGES)
