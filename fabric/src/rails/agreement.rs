@@ -71,10 +71,7 @@ fn failure(grades: &[Grade]) -> Error {
         }
     }
     reasons.dedup();
-    Error::Unavailable(format!(
-        "this job spans hosts, but no fabric works on all of them: {}",
-        reasons.join("; and ")
-    ))
+    Error::Unavailable(format!("no fabric works on every host: {}", reasons.join("; and ")))
 }
 
 #[cfg(test)]

@@ -18,6 +18,13 @@ pub enum Fabric {
     Ucx,
 }
 
+impl Fabric {
+    /// Reads `FARSIDE_FABRIC`.
+    pub fn from_env() -> Result<Self> {
+        Ok(from_env("FARSIDE_FABRIC")?.unwrap_or_default())
+    }
+}
+
 impl FromStr for Fabric {
     type Err = Error;
 
@@ -54,6 +61,11 @@ pub struct Netmap {
 }
 
 impl Netmap {
+    /// Reads `FARSIDE_NETMAP`.
+    pub fn from_env() -> Result<Option<Self>> {
+        from_env("FARSIDE_NETMAP")
+    }
+
     /// The NICs dealt to the rank with this index on its host.
     pub(super) fn hand(&self, local_index: usize) -> &[String] {
         &self.hands[local_index % self.hands.len()]
@@ -91,6 +103,13 @@ impl fmt::Display for Netmap {
         let hands: Vec<_> = self.hands.iter().map(|hand| hand.join("+")).collect();
         f.write_str(&hands.join(","))
     }
+}
+
+/// An empty variable counts as unset.
+fn from_env<T: FromStr<Err = Error>>(name: &str) -> Result<Option<T>> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty());
+    let parsed = value.map(|value| value.to_string_lossy().parse()).transpose();
+    parsed.map_err(|error| Error::Setting(format!("{name}: {error}")))
 }
 
 fn is_name(text: &str) -> bool {

@@ -1,5 +1,6 @@
 //! The `farside` command. Under the names `mpiexec` and `mpirun` it is `farside run`.
 
+mod info;
 mod run;
 mod table;
 
@@ -21,6 +22,7 @@ use clap::Parser;
 )]
 enum Command {
     Run(run::Options),
+    Info(info::Options),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +44,7 @@ fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
         run::spell_out(&mut words[2..]);
     }
     match Command::parse_from(words) {
+        Command::Info(options) => info::show(options),
         Command::Run(options) => {
             run::launch(options, std::io::stdout().as_fd().try_clone_to_owned()?)
         }

@@ -20,3 +20,13 @@ pub fn render<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> String
     }
     text
 }
+
+/// Spells ascending numbers as `0-3,8`.
+pub fn ranges(numbers: &[usize]) -> String {
+    let spell = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let runs: Vec<_> = numbers.chunk_by(|a, b| a + 1 == *b).map(spell).collect();
+    runs.join(",")
+}

@@ -6,12 +6,12 @@ use std::env;
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use farside_fabric::bootstrap::{self, Bootstrap};
-use farside_fabric::rails::{self, Netmap};
+use farside_fabric::rails::{self, Fabric, Netmap};
 
 use super::os;
-use crate::table;
+use crate::table::{self, ranges};
 
 /// The argument that makes the `farside` binary this program.
 pub const FLAG: &str = "--preview";
@@ -29,17 +29,13 @@ pub fn main() -> Result<ExitCode> {
 fn preview(job: &mut dyn Bootstrap) -> Result<()> {
     let size = job.size();
     let one_host = job.neighbours().len() == size as usize;
-    let setting = |name| env::var(name).ok().filter(|value| !value.is_empty());
-    let fabric = setting("FARSIDE_FABRIC").unwrap_or("auto".into());
-    let fabric = fabric.parse().context("FARSIDE_FABRIC")?;
-    let netmap = setting("FARSIDE_NETMAP").map(|text| text.parse::<Netmap>());
-    let netmap = netmap.transpose().context("FARSIDE_NETMAP")?;
+    let (fabric, netmap) = (Fabric::from_env()?, Netmap::from_env()?);
     let index = job.neighbours().partition_point(|&rank| rank < job.rank());
     let nics = match rails::preview(&fabric, netmap.as_ref(), None, index) {
         Err(_) if one_host && netmap.is_none() => "none".into(),
         nics => nics?.join(","),
     };
-    let host = setting("FARSIDE_JOB_HOST").unwrap_or_default();
+    let host = env::var("FARSIDE_JOB_HOST").unwrap_or_default();
     let row = [
         job.rank().to_string(),
         host,
@@ -58,14 +54,4 @@ fn preview(job: &mut dyn Bootstrap) -> Result<()> {
         std::io::stdout().write_all(text.as_bytes())?;
     }
     Ok(())
-}
-
-/// Spells ascending numbers as `0-3,8`.
-fn ranges(numbers: &[usize]) -> String {
-    let spell = |run: &[usize]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    let runs: Vec<_> = numbers.chunk_by(|a, b| a + 1 == *b).map(spell).collect();
-    runs.join(",")
 }
