@@ -28,11 +28,7 @@ pub(crate) struct Beacon {
 impl Beacon {
     pub fn new(nic: &str, ip: IpAddr) -> Result<Self, Errno> {
         let socket = bound_socket(ip)?;
-        Ok(Self {
-            address: net::getsockname(&socket)?.try_into()?,
-            nic: nic.to_owned(),
-            socket,
-        })
+        Ok(Self { address: net::getsockname(&socket)?.try_into()?, nic: nic.to_owned(), socket })
     }
 
     /// Whether the NIC is down, has no carrier, or is gone.

@@ -29,18 +29,11 @@ pub(super) struct Local {
 
 impl Local {
     pub fn unregistered(data: *mut u8, len: usize) -> Self {
-        Self {
-            data,
-            len,
-            descriptor: null_mut(),
-        }
+        Self { data, len, descriptor: null_mut() }
     }
 
     fn iovec(self) -> iovec {
-        iovec {
-            iov_base: self.data.cast(),
-            iov_len: self.len,
-        }
+        iovec { iov_base: self.data.cast(), iov_len: self.len }
     }
 }
 
@@ -86,10 +79,8 @@ impl Domain {
                 call!(fabric.raw(), ops.domain(info.raw(), out, null_mut()))
             })?;
             let addresses = Object::open("fi_av_open", |out| {
-                let mut attr = fi_av_attr {
-                    type_: info.domain_attr().av_type,
-                    ..Default::default()
-                };
+                let mut attr =
+                    fi_av_attr { type_: info.domain_attr().av_type, ..Default::default() };
                 call!(domain.raw(), ops.av_open(&raw mut attr, out, null_mut()))
             })?;
             let open_queue = |wait_obj| {
@@ -112,14 +103,7 @@ impl Domain {
                 }
                 _ => open_queue(FI_WAIT_NONE)?,
             };
-            Ok(Self {
-                queue,
-                addresses,
-                domain,
-                fabric,
-                info,
-                descriptor: (fd >= 0).then_some(fd),
-            })
+            Ok(Self { queue, addresses, domain, fabric, info, descriptor: (fd >= 0).then_some(fd) })
         }
     }
 
@@ -190,9 +174,7 @@ impl Endpoint {
         let (mut name, mut len) = (vec![0u8; MAX_NAME], MAX_NAME);
         let room = name.as_mut_ptr().cast();
         // SAFETY: `room` has `len` bytes.
-        check("fi_getname", unsafe {
-            call!(self.0.raw(), cm.getname(room, &raw mut len))
-        })?;
+        check("fi_getname", unsafe { call!(self.0.raw(), cm.getname(room, &raw mut len)) })?;
         name.truncate(len);
         Ok(name)
     }
@@ -213,11 +195,7 @@ impl Endpoint {
         let (level, value) = (FI_OPT_ENDPOINT as c_int, (&raw mut size).cast());
         // SAFETY: `value` has `len` bytes.
         let status = unsafe { call!(self.0.raw(), ops.getopt(level, option, value, &raw mut len)) };
-        if status == 0 && size > 0 {
-            size
-        } else {
-            usize::MAX
-        }
+        if status == 0 && size > 0 { size } else { usize::MAX }
     }
 
     fn has_atomics(&self, word: fi_datatype) -> bool {
@@ -226,10 +204,7 @@ impl Endpoint {
         unsafe {
             !(*endpoint).atomic.is_null()
                 && call!(endpoint, atomic.readwritevalid(word, FI_SUM, count)) == 0
-                && call!(
-                    endpoint,
-                    atomic.readwritevalid(word, FI_ATOMIC_WRITE, count)
-                ) == 0
+                && call!(endpoint, atomic.readwritevalid(word, FI_ATOMIC_WRITE, count)) == 0
                 && call!(endpoint, atomic.compwritevalid(word, FI_CSWAP, count)) == 0
         }
     }
@@ -246,12 +221,7 @@ impl Endpoint {
     pub unsafe fn receive(&self, local: Local, context: *mut c_void) -> isize {
         let (data, len, anyone) = (local.data.cast(), local.len, fi_addr_t::MAX);
         // SAFETY: the caller vouches for the memory.
-        unsafe {
-            call!(
-                self.0.raw(),
-                msg.recv(data, len, local.descriptor, anyone, context)
-            )
-        }
+        unsafe { call!(self.0.raw(), msg.recv(data, len, local.descriptor, anyone, context)) }
     }
 
     /// # Safety
@@ -282,11 +252,7 @@ impl Endpoint {
         context: *mut c_void,
     ) -> isize {
         let here = local.iovec();
-        let there = fi_rma_iov {
-            addr: remote.address,
-            len: local.len,
-            key: remote.key,
-        };
+        let there = fi_rma_iov { addr: remote.address, len: local.len, key: remote.key };
         let message = &fi_msg_rma {
             msg_iov: &raw const here,
             desc: &raw mut local.descriptor,

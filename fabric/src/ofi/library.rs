@@ -23,6 +23,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     // Otherwise a completion queue with a descriptor starts a thread.
     ("FI_NET_DISABLE_AUTO_PROGRESS", "1"),
     ("FI_TCP_DISABLE_AUTO_PROGRESS", "1"),
+    // `tcp` gives each of 1,024 pooled transfers this much room, for tagged messages.
+    ("FI_TCP_MAX_RX_SIZE", "128"),
     // In microseconds. By default each step of a new connection waits for 10 ms.
     ("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500"),
     // `sockets` connects inside the call that sends, and by default tries for over a minute.
@@ -77,9 +79,7 @@ pub(super) unsafe fn text(string: *const c_char) -> String {
         return String::new();
     }
     // SAFETY: the caller vouches for the terminator.
-    unsafe { CStr::from_ptr(string) }
-        .to_string_lossy()
-        .into_owned()
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
 /// `call!(ep, msg.inject(a, b))` is C's `ep->msg->inject(ep, a, b)`: what the inline functions of

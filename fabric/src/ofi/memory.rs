@@ -47,25 +47,13 @@ impl Registration {
                 domain.info
             ))
         })?;
-        Ok(Self {
-            region,
-            base,
-            len,
-            access,
-        })
+        Ok(Self { region, base, len, access })
     }
 
     /// The bytes at `data`, if they lie within the registration.
     pub fn part(&self, data: *mut u8, len: usize) -> Option<Local> {
-        let end = data
-            .addr()
-            .checked_sub(self.base.addr())?
-            .checked_add(len)?;
-        (end <= self.len).then(|| Local {
-            data,
-            len,
-            descriptor: self.descriptor(),
-        })
+        let end = data.addr().checked_sub(self.base.addr())?.checked_add(len)?;
+        (end <= self.len).then(|| Local { data, len, descriptor: self.descriptor() })
     }
 
     /// The key for peers, if they have access.
@@ -75,11 +63,7 @@ impl Registration {
         (self.access == Access::Remote).then(|| Key {
             // SAFETY: the region is open.
             key: unsafe { (*region.raw()).key },
-            start: if by_address {
-                self.base.addr() as u64
-            } else {
-                0
-            },
+            start: if by_address { self.base.addr() as u64 } else { 0 },
             len: self.len as u64,
         })
     }
@@ -115,12 +99,7 @@ unsafe fn register(
             let (domain, base) = (domain.domain.raw(), base.cast());
             let taken = -(FI_ENOKEY as c_int);
             keys.iter()
-                .map(|&key| {
-                    call!(
-                        domain,
-                        mr.reg(base, len, access, 0, key, 0, out, null_mut())
-                    )
-                })
+                .map(|&key| call!(domain, mr.reg(base, len, access, 0, key, 0, out, null_mut())))
                 .find(|&status| status != taken)
                 .unwrap_or(taken)
         })?;

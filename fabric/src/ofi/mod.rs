@@ -127,12 +127,7 @@ fn devices(provider: &str) -> Result<Vec<Device>> {
     if let Some(best) = offers.first().map(|device| device.provider.clone()) {
         offers.retain(|device| device.provider == best);
     }
-    offers.sort_by_key(|device| {
-        (
-            device.nic.clone(),
-            !matches!(device.ip, Some(IpAddr::V4(_))),
-        )
-    });
+    offers.sort_by_key(|device| (device.nic.clone(), !matches!(device.ip, Some(IpAddr::V4(_)))));
     offers.dedup_by(|later, first| later.nic == first.nic);
     Ok(offers)
 }

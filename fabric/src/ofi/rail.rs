@@ -20,8 +20,8 @@ use super::address::{Address, Key, socket_address};
 use super::endpoint::{self, Domain, Failure, Local, Remote, operands};
 use super::library::describe;
 use super::memory::{Buffer, Registration};
-use crate::probe::{Beacon, Knock, Probe};
 use super::provider::Provider;
+use crate::probe::{Beacon, Knock, Probe};
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
     RemoteRegion, Token, Transport,
@@ -32,6 +32,9 @@ use crate::{Error, Result};
 const DEPTH: usize = 1024;
 /// The most of them to one peer, so that a silent one leaves room for the others.
 const PEER_DEPTH: usize = 64;
+/// The most messages injected in a row. `tcp` queues them without limit while its socket is full,
+/// so the next one asks for a completion, and counts against the peer's depth.
+const INJECTIONS: usize = 32;
 /// The receive buffers kept posted over TCP, where other messages wait in their sockets. Buffers
 /// are used in turn, and a few stay in the cache.
 const STREAM_RECEIVES: usize = 8;
@@ -81,6 +84,8 @@ unsafe impl Send for Rail {}
 struct Peer {
     address: fi_addr_t,
     operations: usize,
+    /// The messages injected since the last that asked for a completion.
+    injections: usize,
     probe: Option<Probe>,
     /// Whether the provider can be handed work for this peer without waiting for a connection.
     reachable: bool,
@@ -103,12 +108,7 @@ struct Operation {
 
 impl Operation {
     fn new(token: Token, to: Endpoint) -> Self {
-        Self {
-            token,
-            to,
-            buffer: None,
-            fetches: None,
-        }
+        Self { token, to, buffer: None, fetches: None }
     }
 }
 
@@ -298,9 +298,7 @@ impl Rail {
             .and_then(|region| region.part(data, len))
             .ok_or_else(|| {
                 let region = rdma.region;
-                self.violation(format_args!(
-                    "{region:?} does not cover {len} bytes at {data:p}"
-                ))
+                self.violation(format_args!("{region:?} does not cover {len} bytes at {data:p}"))
             })
     }
 
@@ -380,6 +378,7 @@ impl Transport for Rail {
         self.peers.push(Peer {
             address: self.domain.insert(&peer.name)?,
             operations: 0,
+            injections: 0,
             probe: listener.map(|listener| Probe::new(listener, peer.beacon)),
             reachable: !self.connect_blocks,
             knock: None,
@@ -429,16 +428,14 @@ impl Transport for Rail {
         let Some(peer) = self.admit(to)? else {
             return Ok(Posted::WouldBlock);
         };
-        if len <= self.inject_size {
+        let injections = std::mem::take(&mut self.peers[to.0 as usize].injections);
+        if len <= self.inject_size && injections < INJECTIONS {
             self.joined.clear();
             self.joined.extend_from_slice(head);
             self.joined.extend_from_slice(tail);
             let done = self.accepted(self.endpoint.inject(peer, &self.joined))?;
-            return Ok(if done {
-                Posted::Done
-            } else {
-                Posted::WouldBlock
-            });
+            self.peers[to.0 as usize].injections = injections + usize::from(done);
+            return Ok(if done { Posted::Done } else { Posted::WouldBlock });
         }
         let mut operation = Operation::new(token, to);
         let mut parts =
@@ -447,10 +444,7 @@ impl Transport for Rail {
             let buffer = operation.buffer.insert(self.buffer()?);
             buffer.store(0, head);
             buffer.store(head.len(), tail);
-            parts = [len, 0].map(|len| Local {
-                len,
-                ..buffer.local()
-            });
+            parts = [len, 0].map(|len| Local { len, ..buffer.local() });
         } else if head.is_empty() {
             parts.reverse();
         }

@@ -10,11 +10,7 @@ pub(super) struct Agenda<T> {
 
 impl<T> Agenda<T> {
     pub fn new() -> Self {
-        Self {
-            now: 0,
-            added: 0,
-            items: BTreeMap::new(),
-        }
+        Self { now: 0, added: 0, items: BTreeMap::new() }
     }
 
     pub fn add(&mut self, delay: u64, item: T) {

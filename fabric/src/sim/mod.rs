@@ -104,9 +104,7 @@ impl Network {
 
     /// The number of messages that all rails have accepted for sending.
     pub fn messages(&self) -> u64 {
-        self.each_port(|port| port.sent.load(Ordering::Relaxed))
-            .iter()
-            .sum()
+        self.each_port(|port| port.sent.load(Ordering::Relaxed)).iter().sum()
     }
 
     /// The address of every rail, in the order of their making.

@@ -205,13 +205,7 @@ impl Rail {
                 (key, atomic.offset, Action::Atomic { width, op })
             }
         };
-        Packet::Request(Request {
-            origin: Arc::clone(&self.port),
-            slot,
-            key,
-            offset,
-            action,
-        })
+        Packet::Request(Request { origin: Arc::clone(&self.port), slot, key, offset, action })
     }
 
     fn leave(&mut self, slot: usize) {
@@ -293,10 +287,7 @@ impl Transport for Rail {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
-        self.peers.push(Peer {
-            port: self.network.port(address)?,
-            probing: false,
-        });
+        self.peers.push(Peer { port: self.network.port(address)?, probing: false });
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 

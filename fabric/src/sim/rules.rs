@@ -51,9 +51,7 @@ impl Books {
     pub fn export(&self, region: Region) -> Checked<Vec<u8>> {
         match self.region(region)? {
             (span, Access::Remote) => Ok(bytemuck::bytes_of(&span).to_vec()),
-            (_, access) => Err(format!(
-                "{region:?} has {access:?} access, so it has no key"
-            )),
+            (_, access) => Err(format!("{region:?} has {access:?} access, so it has no key")),
         }
     }
 
@@ -63,8 +61,7 @@ impl Books {
             .filter(|span| span.port == port)
             .ok_or_else(|| format!("the rail at {endpoint:?} did not export the key {key:?}"))?;
         self.handles += 1;
-        self.imports
-            .insert(RemoteRegion(self.handles), (span, endpoint));
+        self.imports.insert(RemoteRegion(self.handles), (span, endpoint));
         Ok(RemoteRegion(self.handles))
     }
 
@@ -89,9 +86,7 @@ impl Books {
                 ));
             }
             if reads && access == Access::Source {
-                return Err(format!(
-                    "a read lands in {region:?}, which is only a source"
-                ));
+                return Err(format!("a read lands in {region:?}, which is only a source"));
             }
         } else if limits.local_registration {
             return Err(format!("the {len} local bytes of an RDMA have no region"));
