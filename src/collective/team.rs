@@ -1,0 +1,205 @@
+//! The ranks that run one collective, and the messages between them.
+//!
+//! A message names its sender by world rank, so teams drawn from one communicator can share its
+//! context. Messages between two ranks keep their order, so one tag serves a whole collective.
+
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+use farside_datatype::Buffer;
+use smallvec::SmallVec;
+
+use super::data;
+use crate::engine::{Envelope, Pattern, Request, Runtime, SendMode};
+use crate::error::{Error, Result, ensure};
+use crate::group::Group;
+
+/// One rank's view of a collective in progress. Ranks are positions in `group`.
+#[derive(Clone, Copy)]
+pub(crate) struct Team<'a> {
+    runtime: &'a Runtime,
+    group: &'a Group,
+    rank: u32,
+    context: u64,
+    tag: i32,
+}
+
+impl<'a> Team<'a> {
+    pub fn new(runtime: &'a Runtime, group: &'a Group, rank: u32, context: u64) -> Self {
+        Self { runtime, group, rank, context, tag: 0 }
+    }
+
+    pub fn tagged(self, tag: i32) -> Self {
+        Self { tag, ..self }
+    }
+
+    pub fn runtime(&self) -> &'a Runtime {
+        self.runtime
+    }
+
+    pub fn group(&self) -> &'a Group {
+        self.group
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    pub fn size(&self) -> u32 {
+        self.group.len()
+    }
+
+    /// The rank `distance` places after this one, going round.
+    pub(super) fn after(&self, distance: u32) -> u32 {
+        (self.rank + distance) % self.size()
+    }
+
+    /// The rank `distance` places before this one, going round.
+    pub(super) fn before(&self, distance: u32) -> u32 {
+        self.after(self.size() - distance)
+    }
+
+    /// The powers of two below the team's size, ascending.
+    pub(super) fn distances(&self) -> impl Iterator<Item = u32> + use<> {
+        (0..self.size().next_power_of_two().ilog2()).map(|bit| 1 << bit)
+    }
+
+    pub(super) fn round(self) -> Round<'a> {
+        Round { team: self, transfers: SmallVec::new(), failure: None }
+    }
+
+    /// Returns when every rank has called it. This is the dissemination barrier.
+    pub async fn barrier(self) -> Result<()> {
+        for distance in self.distances() {
+            let nothing = data::of::<u8>(&[]);
+            let (to, from) = (self.after(distance), self.before(distance));
+            // SAFETY: an empty buffer is neither read nor written.
+            unsafe { self.exchange(to, nothing, from, nothing) }.await?;
+        }
+        Ok(())
+    }
+
+    /// Sends `ours` to `peer`, and receives `theirs` from it.
+    pub async fn swap_pod<T: Pod>(self, peer: u32, ours: &[T], theirs: &mut [T]) -> Result<()> {
+        // SAFETY: both slices stay borrowed until the exchange ends.
+        unsafe { self.exchange(peer, data::of(ours), peer, data::of_mut(theirs)) }.await
+    }
+
+    /// # Safety
+    /// As for [`Round::send`].
+    pub(super) async unsafe fn send(self, to: u32, data: Buffer<'_>) -> Result<()> {
+        let mut round = self.round();
+        // SAFETY: the caller's promise.
+        unsafe { round.send(to, data) };
+        round.finish().await
+    }
+
+    /// # Safety
+    /// As for [`Round::recv`].
+    pub(super) async unsafe fn recv(self, from: u32, into: Buffer<'_>) -> Result<()> {
+        let mut round = self.round();
+        // SAFETY: the caller's promise.
+        unsafe { round.recv(from, into) };
+        round.finish().await
+    }
+
+    /// # Safety
+    /// As for [`Round::send`] and [`Round::recv`].
+    pub(super) async unsafe fn exchange(
+        self,
+        to: u32,
+        data: Buffer<'_>,
+        from: u32,
+        into: Buffer<'_>,
+    ) -> Result<()> {
+        let mut round = self.round();
+        // SAFETY: the caller's promise.
+        unsafe {
+            round.send(to, data);
+            round.recv(from, into);
+        }
+        round.finish().await
+    }
+}
+
+/// Messages that are in flight together.
+#[must_use = "a round's messages use their buffers until it is finished"]
+pub(super) struct Round<'a> {
+    team: Team<'a>,
+    transfers: SmallVec<[Transfer; 4]>,
+    failure: Option<Error>,
+}
+
+struct Transfer {
+    request: Request,
+    /// Of a receive, the number of bytes that must come.
+    expected: Option<usize>,
+}
+
+impl Round<'_> {
+    /// # Safety
+    /// `data` is readable, and unchanged, until the round is finished.
+    pub unsafe fn send(&mut self, to: u32, data: Buffer) {
+        let team = self.team;
+        let envelope =
+            Envelope { context: team.context, source: team.runtime.rank(), tag: team.tag };
+        let to = team.group.member(to);
+        // SAFETY: `finish` waits for the request, and the caller keeps `data` until then.
+        let request = unsafe { team.runtime.send(to, envelope, data, SendMode::Standard) };
+        self.add(request, None);
+    }
+
+    /// # Safety
+    /// `into` is writable, and otherwise unused, until the round is finished.
+    pub unsafe fn recv(&mut self, from: u32, into: Buffer) {
+        let team = self.team;
+        let pattern = Pattern {
+            context: team.context,
+            source: Some(team.group.member(from)),
+            tag: Some(team.tag),
+        };
+        // SAFETY: `finish` waits for the request, and the caller keeps `into` until then.
+        let request = unsafe { team.runtime.recv(pattern, into) };
+        self.add(request, Some(into.len()));
+    }
+
+    fn add(&mut self, request: Result<Request>, expected: Option<usize>) {
+        match request {
+            Ok(request) => self.transfers.push(Transfer { request, expected }),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    /// Waits for every message, and returns the first failure.
+    pub async fn finish(mut self) -> Result<()> {
+        for transfer in std::mem::take(&mut self.transfers) {
+            if self.failure.is_some() && transfer.expected.is_some() {
+                self.team.runtime.cancel(&transfer.request);
+            }
+            if let Err(error) = transfer.finish().await {
+                self.fail(error);
+            }
+        }
+        self.failure.map_or(Ok(()), Err)
+    }
+}
+
+impl Transfer {
+    async fn finish(self) -> Result<()> {
+        let status = self.request.await?;
+        let expected = self.expected.unwrap_or(status.bytes);
+        ensure!(
+            status.bytes == expected,
+            Truncate,
+            "a collective got {} bytes from world rank {} where it needs {expected}; \
+             all ranks must describe the same amounts of data",
+            status.bytes,
+            status.source
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! New communicators from old ones.
+//!
+//! One member of each new communicator draws its context, so no two in the job share one. Each kind
+//! of call has its own tag, so ranks that disagree on the call never take data for a context.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use farside_datatype::Op;
+
+use super::messages::check_tag;
+use super::{Comm, Lane};
+use crate::collective::Team;
+use crate::error::{Result, error};
+use crate::group::Group;
+
+const DUP_TAG: i32 = -1;
+const CREATE_TAG: i32 = -2;
+const SPLIT_TAG: i32 = -3;
+const AGREE_TAG: i32 = -4;
+
+/// What a rank tells the others in a split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Ballot {
+    /// The new communicator's context, should this rank come first in it.
+    context: u64,
+    /// Negative for a rank that joins none.
+    colour: i64,
+    key: i64,
+}
+
+impl Comm {
+    /// The same members in a new context. Collective.
+    pub fn dup(&self) -> Result<Self> {
+        let context = self.block_on("dup", async {
+            if self.is_inter() {
+                Ok(self.agree_across(false).await?.context)
+            } else {
+                agree_on_context(self.founders(self.group(), self.rank(), DUP_TAG)).await
+            }
+        })?;
+        Ok(Self::with_members(Arc::clone(&self.0.members), context))
+    }
+
+    /// As [`dup`](Self::dup), but returns only when every rank has called it, and gives all of
+    /// them `None` unless they have the same `signature`.
+    pub fn dup_if_agreed(&self, call: &str, signature: u64) -> Result<Option<Self>> {
+        self.ensure_intra(call)?;
+        let mut largest = [self.runtime().new_context(), signature, !signature];
+        let team = self.founders(self.group(), self.rank(), AGREE_TAG);
+        self.block_on(call, team.allreduce_pod(&mut largest, Op::Max))?;
+        let [context, highest, not_lowest] = largest;
+        Ok((highest == !not_lowest)
+            .then(|| Self::with_members(Arc::clone(&self.0.members), context)))
+    }
+
+    /// One communicator for each colour, ordered by `key` and then by rank. Collective.
+    pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        self.split_team(self.team(), colour, key)
+    }
+
+    /// One communicator for each host, of the ranks that `join`, ordered as by
+    /// [`split`](Self::split). Collective.
+    pub fn split_shared(&self, join: bool, key: i32) -> Result<Option<Self>> {
+        self.split_team(self.host_team(), join.then_some(0), key)
+    }
+
+    /// The communicator of `group`, for its members. Collective over this communicator, whose
+    /// ranks pass groups that are equal or disjoint.
+    pub fn create(&self, group: &Group) -> Result<Option<Self>> {
+        self.create_on(group, CREATE_TAG)
+    }
+
+    /// As [`create`](Self::create), but collective over `group` only. `tag` tells apart calls
+    /// that run at once.
+    pub fn create_group(&self, group: &Group, tag: i32) -> Result<Option<Self>> {
+        check_tag(tag)?;
+        self.create_on(group, tag)
+    }
+
+    fn founders<'a>(&'a self, group: &'a Group, rank: u32, tag: i32) -> Team<'a> {
+        Team::new(self.runtime(), group, rank, self.lane(Lane::Contexts)).tagged(tag)
+    }
+
+    fn split_team(&self, team: Team, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        self.ensure_intra("split")?;
+        let team = self.founders(team.group(), team.rank(), SPLIT_TAG);
+        let mine = Ballot {
+            context: self.runtime().new_context(),
+            colour: colour.map_or(-1, i64::from),
+            key: key.into(),
+        };
+        let ballots = self.block_on("split", team.allgather_pod(&[mine]))?;
+        if colour.is_none() {
+            return Ok(None);
+        }
+        let mut members: Vec<(u32, Ballot)> = (team.group().iter().zip(ballots))
+            .filter(|(_, ballot)| ballot.colour == mine.colour)
+            .collect();
+        members.sort_by_key(|(_, ballot)| ballot.key);
+        let group = Group::of(members.iter().map(|&(world_rank, _)| world_rank));
+        let context = members[0].1.context;
+        Ok(Some(Self::new(self.runtime(), group, None, context)))
+    }
+
+    fn create_on(&self, group: &Group, tag: i32) -> Result<Option<Self>> {
+        self.ensure_intra("create")?;
+        if let Some(stranger) = group.iter().find(|&member| !self.group().has(member)) {
+            return Err(error!(
+                Group,
+                "the group has world rank {stranger}, which is not in {self}"
+            ));
+        }
+        let runtime = self.runtime();
+        let Some(rank) = group.rank_of(runtime.rank()) else {
+            return Ok(None);
+        };
+        let team = self.founders(group, rank, tag);
+        let context = self.block_on("create", agree_on_context(team))?;
+        Ok(Some(Self::new(runtime, group.clone(), None, context)))
+    }
+}
+
+async fn agree_on_context(team: Team<'_>) -> Result<u64> {
+    let mut context = [0];
+    if team.rank() == 0 {
+        context = [team.runtime().new_context()];
+    }
+    team.broadcast_pod(&mut context, 0).await?;
+    Ok(context[0])
+}

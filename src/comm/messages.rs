@@ -1,0 +1,103 @@
+//! Point-to-point messages, addressed by a communicator's ranks.
+//!
+//! This checks ranks and tags, and translates; the engine matches and moves. A source or tag of
+//! `None` matches any.
+
+#![allow(unsafe_code)]
+
+use farside_datatype::Buffer;
+
+use super::{Comm, Lane};
+use crate::engine::{Claimed, Envelope, Pattern, Request, SendMode, Status};
+use crate::error::{Result, ensure, error};
+use crate::group::Group;
+
+impl Comm {
+    /// The group that ranks name in messages: of an intercommunicator, the other side.
+    #[inline]
+    pub fn peers(&self) -> &Group {
+        self.remote_group().unwrap_or(self.group())
+    }
+
+    /// Starts to send `data` to rank `to`.
+    ///
+    /// # Safety
+    /// `data` is readable, and unchanged, until the request completes.
+    pub unsafe fn send(&self, data: Buffer, to: u32, tag: i32, mode: SendMode) -> Result<Request> {
+        check_tag(tag)?;
+        let envelope = Envelope { context: self.lane(Lane::Messages), source: self.rank(), tag };
+        // SAFETY: the caller keeps `data` readable until the request completes.
+        unsafe { self.runtime().send(self.peer(to)?, envelope, data, mode) }
+    }
+
+    /// Starts to receive a message into `into`.
+    ///
+    /// # Safety
+    /// `into` is writable, and otherwise unused, until the request completes.
+    pub unsafe fn recv(
+        &self,
+        into: Buffer,
+        from: Option<u32>,
+        tag: Option<i32>,
+    ) -> Result<Request> {
+        // SAFETY: the caller keeps `into` writable until the request completes.
+        unsafe { self.runtime().recv(self.pattern(from, tag)?, into) }
+    }
+
+    /// Describes the message that a receive would match now, after making progress.
+    pub fn try_probe(&self, from: Option<u32>, tag: Option<i32>) -> Result<Option<Status>> {
+        let pattern = self.pattern(from, tag)?;
+        self.runtime().progress()?;
+        Ok(self.runtime().probe(pattern))
+    }
+
+    /// As [`try_probe`](Self::try_probe), and keeps the message from every other receive.
+    pub fn try_claim(&self, from: Option<u32>, tag: Option<i32>) -> Result<Option<Claimed>> {
+        let pattern = self.pattern(from, tag)?;
+        self.runtime().progress()?;
+        Ok(self.runtime().claim(pattern))
+    }
+
+    /// Waits for a message, and describes it.
+    pub fn probe(&self, from: Option<u32>, tag: Option<i32>) -> Result<Status> {
+        let pattern = self.pattern(from, tag)?;
+        self.wait_for(pattern, || self.runtime().probe(pattern))
+    }
+
+    /// Waits for a message, and keeps it from every other receive.
+    pub fn claim(&self, from: Option<u32>, tag: Option<i32>) -> Result<Claimed> {
+        let pattern = self.pattern(from, tag)?;
+        self.wait_for(pattern, || self.runtime().claim(pattern))
+    }
+
+    fn wait_for<T>(&self, pattern: Pattern, mut find: impl FnMut() -> Option<T>) -> Result<T> {
+        let Pattern { source, tag, .. } = pattern;
+        let what = format_args!("a probe for source {source:?} and tag {tag:?} on {self}");
+        let mut found = None;
+        self.runtime().wait_until(&what, || {
+            found = found.take().or_else(&mut find);
+            found.is_some()
+        })?;
+        Ok(found.expect("the wait ends when a message is found"))
+    }
+
+    fn pattern(&self, source: Option<u32>, tag: Option<i32>) -> Result<Pattern> {
+        source.map(|rank| self.peer(rank)).transpose()?;
+        tag.map(check_tag).transpose()?;
+        Ok(Pattern { context: self.lane(Lane::Messages), source, tag })
+    }
+
+    /// The world rank that `rank` names in a message.
+    pub(super) fn peer(&self, rank: u32) -> Result<u32> {
+        let peers = self.peers();
+        peers.world_rank(rank).ok_or_else(|| {
+            let size = peers.len();
+            error!(Rank, "there is no rank {rank} in a communicator of {size}")
+        })
+    }
+}
+
+pub(super) fn check_tag(tag: i32) -> Result<()> {
+    ensure!(tag >= 0, Tag, "the tag is {tag}, but must not be negative");
+    Ok(())
+}

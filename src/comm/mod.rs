@@ -1,0 +1,227 @@
+//! Communicators: a group, and a context that keeps its messages apart from all others.
+//!
+//! A context is four consecutive numbers, one for each [`Lane`]. Duplicates share everything
+//! but the context, so a communicator costs nothing per rank unless its group does.
+
+mod derive;
+mod inter;
+mod messages;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::collective::Team;
+use crate::engine::Runtime;
+use crate::error::{Result, ensure};
+use crate::group::{Group, Likeness};
+
+const WORLD_CONTEXT: u64 = 0;
+const SOLO_CONTEXT: u64 = 4;
+
+/// The kinds of traffic on a communicator, none of which may match another.
+#[derive(Clone, Copy)]
+enum Lane {
+    /// The application's messages.
+    Messages,
+    /// Collectives. Blocking ones have tag 0, and each nonblocking one has its own.
+    Collectives,
+    /// The making of communicators: `create_group` under the application's tag, and the other
+    /// calls under negative ones.
+    Contexts,
+    /// The leaders of a new intercommunicator, under the application's tag.
+    Leaders,
+}
+
+/// A group of ranks that exchange messages and run collectives.
+///
+/// All members call a communicator's collectives in the same order, and each from one thread at a
+/// time. Clones are the same communicator.
+#[derive(Clone)]
+pub struct Comm(Arc<Inner>);
+
+struct Inner {
+    members: Arc<Members>,
+    context: u64,
+    nonblocking_started: AtomicU32,
+}
+
+struct Members {
+    runtime: Runtime,
+    group: Group,
+    rank: u32,
+    /// The other side of an intercommunicator.
+    remote: Option<Group>,
+    host: OnceLock<Host>,
+}
+
+/// The members on this host, in the communicator's order.
+struct Host {
+    ranks: Box<[u32]>,
+    group: Group,
+    position: u32,
+}
+
+impl Comm {
+    /// The communicator of all ranks. Make it once, and clone it.
+    pub fn world(runtime: &Runtime) -> Self {
+        Self::new(runtime, Group::run(0..runtime.size()), None, WORLD_CONTEXT)
+    }
+
+    /// The communicator of this rank alone.
+    pub fn solo(runtime: &Runtime) -> Self {
+        Self::new(runtime, Group::of([runtime.rank()]), None, SOLO_CONTEXT)
+    }
+
+    fn new(runtime: &Runtime, group: Group, remote: Option<Group>, context: u64) -> Self {
+        let members = Members {
+            runtime: runtime.clone(),
+            rank: group.rank_of(runtime.rank()).expect("only a member makes a communicator"),
+            group,
+            remote,
+            host: OnceLock::new(),
+        };
+        Self::with_members(Arc::new(members), context)
+    }
+
+    fn with_members(members: Arc<Members>, context: u64) -> Self {
+        Self(Arc::new(Inner { members, context, nonblocking_started: AtomicU32::new(0) }))
+    }
+
+    /// This rank's engine.
+    #[inline]
+    pub fn runtime(&self) -> &Runtime {
+        &self.0.members.runtime
+    }
+
+    /// This rank's position in [`group`](Self::group).
+    #[inline]
+    pub fn rank(&self) -> u32 {
+        self.0.members.rank
+    }
+
+    /// The number of ranks in [`group`](Self::group).
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.group().len()
+    }
+
+    /// The members; of an intercommunicator, those on this side.
+    #[inline]
+    pub fn group(&self) -> &Group {
+        &self.0.members.group
+    }
+
+    /// The other side, if this is an intercommunicator.
+    #[inline]
+    pub fn remote_group(&self) -> Option<&Group> {
+        self.0.members.remote.as_ref()
+    }
+
+    /// Whether this joins two groups.
+    #[inline]
+    pub fn is_inter(&self) -> bool {
+        self.remote_group().is_some()
+    }
+
+    /// The number that all members know this communicator by.
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.0.context
+    }
+
+    /// The ranks on this host, ascending, this one included.
+    pub fn neighbours(&self) -> &[u32] {
+        &self.host().ranks
+    }
+
+    /// Compares the contexts, the members and their order.
+    pub fn compare(&self, other: &Self) -> Likeness {
+        let remote = match (self.remote_group(), other.remote_group()) {
+            _ if self.context() == other.context() => return Likeness::Identical,
+            (None, None) => Likeness::Identical,
+            (Some(ours), Some(theirs)) => ours.compare(theirs),
+            _ => Likeness::Unequal,
+        };
+        let local = self.group().compare(other.group());
+        local.max(remote).max(Likeness::Congruent)
+    }
+
+    fn host(&self) -> &Host {
+        self.0.members.host.get_or_init(|| {
+            let (group, on_host) = (self.group(), self.runtime().neighbours());
+            let mut ranks: Box<[u32]> = on_host.iter().filter_map(|&n| group.rank_of(n)).collect();
+            ranks.sort_unstable();
+            Host {
+                group: Group::of(ranks.iter().map(|&rank| group.member(rank))),
+                position: ranks.partition_point(|&rank| rank < self.rank()) as u32,
+                ranks,
+            }
+        })
+    }
+
+    #[inline]
+    fn lane(&self, lane: Lane) -> u64 {
+        self.context() + lane as u64
+    }
+
+    /// The member at `rank` of `group`, ready for a blocking collective among `group`.
+    fn team_of<'a>(&'a self, group: &'a Group, rank: u32) -> Team<'a> {
+        Team::new(self.runtime(), group, rank, self.lane(Lane::Collectives))
+    }
+
+    /// This side's members, ready for a blocking collective.
+    pub(crate) fn team(&self) -> Team<'_> {
+        self.team_of(self.group(), self.rank())
+    }
+
+    /// The members on this host, ready for a blocking collective.
+    pub(crate) fn host_team(&self) -> Team<'_> {
+        self.team_of(&self.host().group, self.host().position)
+    }
+
+    /// The tag of the next nonblocking collective, on which all members agree.
+    pub(crate) fn next_collective_tag(&self) -> i32 {
+        let started = self.0.nonblocking_started.fetch_add(1, Ordering::Relaxed);
+        (started % i32::MAX as u32) as i32 + 1
+    }
+
+    /// Refuses a `call` that Farside does not offer on intercommunicators.
+    pub(crate) fn ensure_intra(&self, call: &str) -> Result<()> {
+        ensure!(
+            !self.is_inter(),
+            Unsupported,
+            "{call} is not supported on an intercommunicator; merge it first"
+        );
+        Ok(())
+    }
+
+    /// Runs `future` to its end. `call` names it in reports of what each rank waits for.
+    pub(crate) fn block_on<T>(
+        &self,
+        call: &str,
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let what = format_args!("{call} on {self}");
+        self.runtime().block_on(&what, future)
+    }
+}
+
+impl fmt::Display for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.context() {
+            WORLD_CONTEXT => write!(f, "the world communicator"),
+            context => write!(f, "communicator {context:#x} of {} ranks", self.size()),
+        }
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm")
+            .field("context", &self.context())
+            .field("rank", &self.rank())
+            .field("group", self.group())
+            .finish_non_exhaustive()
+    }
+}
