@@ -91,7 +91,7 @@ impl Layout {
     }
 
     /// `None` if a byte's offset overflows.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(data: Placed, extent: isize, primitive: Option<Primitive>) -> Option<Self> {
         let (size, summary) = (data.shape.size(), data.shape.summary());
         let first = if size == 0 { 0 } else { data.offset };

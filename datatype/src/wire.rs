@@ -15,8 +15,6 @@
 
 use std::collections::BTreeMap;
 
-use smallvec::SmallVec;
-
 use crate::shape::{MAX_DEPTH, Node, Placed, Shape, View};
 use crate::{Error, Layout, Primitive};
 
@@ -56,7 +54,7 @@ impl Layout {
 
     /// Reads the layout that fills `bytes`.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut decoder = Decoder { rest: bytes, nodes: SmallVec::new() };
+        let mut decoder = Decoder { rest: bytes, nodes: Vec::new() };
         decoder
             .layout()
             .map_err(|problem| Error::Malformed { at: bytes.len() - decoder.rest.len(), problem })
@@ -159,10 +157,11 @@ const INVALID: &str = "a part is empty, too large or too deep";
 
 struct Decoder<'a> {
     rest: &'a [u8],
-    nodes: SmallVec<[Shape; 4]>,
+    nodes: Vec<Shape>,
 }
 
 impl Decoder<'_> {
+    #[inline(always)]
     fn layout(&mut self) -> Decoded<Layout> {
         let primitive = match self.byte()? {
             MIXED => None,
@@ -178,6 +177,7 @@ impl Decoder<'_> {
         Layout::new(Placed { offset, shape }, extent, primitive).ok_or(INVALID)
     }
 
+    #[inline(always)]
     fn shape(&mut self, depth: usize) -> Decoded<Shape> {
         match self.uint()? {
             0 if depth <= MAX_DEPTH => self.node(depth + 1),
@@ -216,7 +216,10 @@ impl Decoder<'_> {
             _ => return Err("unknown kind of part"),
         };
         let shape = shape.ok_or(INVALID)?;
-        self.nodes.push(shape.clone());
+        // Nothing can refer to the root.
+        if depth > 1 {
+            self.nodes.push(shape.clone());
+        }
         Ok(shape)
     }
 
@@ -232,6 +235,7 @@ impl Decoder<'_> {
         self.rest.split_off_first().copied().ok_or(TRUNCATED)
     }
 
+    #[inline]
     fn uint(&mut self) -> Decoded<usize> {
         let (mut value, mut shift) = (0, 0);
         loop {
@@ -247,6 +251,7 @@ impl Decoder<'_> {
         }
     }
 
+    #[inline]
     fn int(&mut self) -> Decoded<isize> {
         self.uint().map(|zigzag| (zigzag >> 1) as isize ^ -((zigzag & 1) as isize))
     }

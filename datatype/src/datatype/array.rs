@@ -90,8 +90,8 @@ impl Axis {
             return Some(whole);
         }
         let mut sequence = Sequence::with_capacity(2);
-        sequence.push(whole)?;
-        sequence.push(row.repeat(self.size - tail_start, stride)?.shift(bytes(tail_start)?)?)?;
+        sequence.push(&whole, 0)?;
+        sequence.push(&row.repeat(self.size - tail_start, stride)?, bytes(tail_start)?)?;
         sequence.finish()
     }
 }
@@ -165,10 +165,9 @@ impl Datatype {
             Some((axis.choose(row, stride)?, stride.checked_mul(axis.size as isize)?))
         });
         let elements: f64 = axes.iter().map(|axis| axis.size as f64).product();
-        self.derive(
-            whole.and_then(|(draft, extent)| draft.resize(0, extent)),
-            format_args!("an array of {elements:e} elements with extent {}", self.extent()),
-        )
+        self.derive(whole.and_then(|(draft, extent)| draft.resize(0, extent)), || {
+            format!("an array of {elements:e} elements with extent {}", self.extent())
+        })
     }
 }
 

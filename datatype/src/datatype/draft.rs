@@ -5,7 +5,7 @@
 use crate::shape::{ListBuilder, Placed, Shape};
 
 /// The lower and upper bound of a type.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Bounds {
     pub lower: isize,
     pub upper: isize,
@@ -97,10 +97,13 @@ impl Sequence {
         Self { list: ListBuilder::with_capacity(parts), bounds: None }
     }
 
-    #[inline]
-    pub fn push(&mut self, part: Draft) -> Option<()> {
-        self.bounds = self.bounds.into_iter().chain(part.bounds).reduce(Bounds::union);
-        self.list.push(part.data.offset, part.data.shape)
+    /// Appends `part`, shifted by `bytes`.
+    #[inline(always)]
+    pub fn push(&mut self, part: &Draft, bytes: isize) -> Option<()> {
+        let Some(bounds) = &part.bounds else { return Some(()) };
+        let bounds = bounds.spread(bytes, bytes)?;
+        self.bounds = Some(self.bounds.map_or(bounds, |so_far| so_far.union(bounds)));
+        self.list.push(part.data.offset.checked_add(bytes)?, part.data.shape.clone())
     }
 
     pub fn finish(self) -> Option<Draft> {

@@ -29,7 +29,7 @@ integers!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize);
 #[inline]
 pub(super) fn signed(what: &'static str, value: impl Integer) -> Result<isize, Error> {
     let value = value.widen();
-    isize::try_from(value).map_err(|_| super::overflow(format_args!("the {what} {value}")))
+    isize::try_from(value).map_err(|_| super::overflow(|| format!("the {what} {value}")))
 }
 
 /// The argument `what`, which must not be negative. The result fits in an `isize`.

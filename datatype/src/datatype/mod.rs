@@ -9,14 +9,12 @@ mod draft;
 mod integer;
 mod parse;
 
-use std::fmt;
-
 pub use array::{Distribution, Order};
 use draft::{Bounds, Draft, Sequence};
 pub use integer::Integer;
 use integer::{same_length, signed, unsigned};
 
-use crate::shape::Placed;
+use crate::shape::{Placed, Shape, Summary};
 use crate::{Error, Layout, Primitive};
 
 /// A description of data in memory, built as in MPI. It is immutable and cheap to clone.
@@ -44,8 +42,8 @@ pub struct Datatype {
 type Entry = Result<(usize, isize), Error>;
 
 #[cold]
-fn overflow(what: fmt::Arguments<'_>) -> Error {
-    Error::Overflow { what: what.to_string() }
+fn overflow(what: impl FnOnce() -> String) -> Error {
+    Error::Overflow { what: what() }
 }
 
 fn entry(len: impl Integer, displacement: impl Integer) -> Entry {
@@ -151,10 +149,9 @@ impl Datatype {
         inner: &Self,
     ) -> Result<Self, Error> {
         let (lower, extent) = (signed("lower bound", lower_bound)?, signed("extent", extent)?);
-        inner.derive(
-            inner.draft().resize(lower, extent),
-            format_args!("the upper bound {lower} + {extent}"),
-        )
+        inner.derive(inner.draft().resize(lower, extent), || {
+            format!("the upper bound {lower} + {extent}")
+        })
     }
 
     /// The same type again.
@@ -198,7 +195,7 @@ impl Datatype {
         self.layout.true_bounds().len() as isize
     }
 
-    #[inline]
+    #[inline(always)]
     fn draft(&self) -> Draft {
         let (lower, marked) = (self.lower_bound, self.marked);
         let bounds = Bounds { lower, upper: lower + self.extent(), marked };
@@ -209,37 +206,43 @@ impl Datatype {
     }
 
     /// One block of `len` copies.
-    #[inline]
+    #[inline(always)]
     fn block(&self, len: usize) -> Option<Draft> {
         self.draft().repeat(len, self.extent())
     }
 
     /// Finishes a type that was built from this one alone. `what` names it if it overflowed.
-    #[inline]
-    fn derive(&self, draft: Option<Draft>, what: fmt::Arguments<'_>) -> Result<Self, Error> {
+    fn derive(&self, draft: Option<Draft>, what: impl FnOnce() -> String) -> Result<Self, Error> {
         Self::finish(draft, self.layout.primitive(), self.align, self.nesting, what)
     }
 
-    #[inline]
     fn finish(
         draft: Option<Draft>,
         primitive: Option<Primitive>,
         align: u8,
         inner_nesting: u8,
-        what: fmt::Arguments<'_>,
+        what: impl FnOnce() -> String,
     ) -> Result<Self, Error> {
         if usize::from(inner_nesting) == Self::MAX_NESTING {
             return Err(Error::TooDeep);
         }
-        let finished = draft.and_then(|Draft { data, bounds }| {
-            let Bounds { lower, upper, marked } =
-                bounds.unwrap_or(Bounds { lower: 0, upper: 0, marked: false });
-            let layout = Layout::new(data, upper.checked_sub(lower)?, primitive)?;
-            Some(Self { layout, lower_bound: lower, marked, align, nesting: inner_nesting + 1 })
-        });
-        finished.ok_or_else(|| overflow(what))
+        if let Some(Draft { data, bounds }) = draft
+            && let Bounds { lower, upper, marked } = bounds.unwrap_or_default()
+            && let Some(extent) = upper.checked_sub(lower)
+            && let Some(layout) = Layout::new(data, extent, primitive)
+        {
+            return Ok(Self {
+                layout,
+                lower_bound: lower,
+                marked,
+                align,
+                nesting: inner_nesting + 1,
+            });
+        }
+        Err(overflow(what))
     }
 
+    #[inline]
     fn strided(
         &self,
         count: usize,
@@ -247,16 +250,48 @@ impl Datatype {
         stride: isize,
         unit: isize,
     ) -> Result<Self, Error> {
+        match self.strided_primitive(count, block_len, stride, unit) {
+            Some(vector) => Ok(vector),
+            None => self.strided_any(count, block_len, stride, unit),
+        }
+    }
+
+    /// A short cut for the types that array libraries build for every transfer. The bounds of a
+    /// vector of gapless primitives are those of its data.
+    #[inline(always)]
+    fn strided_primitive(
+        &self,
+        count: usize,
+        block_len: usize,
+        stride: isize,
+        unit: isize,
+    ) -> Option<Self> {
+        if self.nesting > 0 || !self.layout.is_gapless() {
+            return None;
+        }
+        let block =
+            Shape::block(isize::try_from(block_len.checked_mul(self.size())?).ok()? as usize);
+        let shape = Shape::repeat(count, stride.checked_mul(unit)?, &block)?;
+        let Summary { low, high, .. } = shape.summary();
+        let layout = Layout::new(Placed { offset: 0, shape }, high - low, self.layout.primitive())?;
+        Some(Self { layout, lower_bound: low, marked: false, align: self.align, nesting: 1 })
+    }
+
+    fn strided_any(
+        &self,
+        count: usize,
+        block_len: usize,
+        stride: isize,
+        unit: isize,
+    ) -> Result<Self, Error> {
         let bytes = if count > 1 { stride.checked_mul(unit) } else { Some(0) };
-        let draft = bytes.and_then(|bytes| self.block(block_len)?.repeat(count, bytes));
-        let (size, extent) = (self.size(), self.extent());
-        self.derive(
-            draft,
-            format_args!(
-                "a type of {count} x {block_len} copies of {size} bytes with extent {extent}, \
-                 at a stride of {stride} x {unit} bytes,"
-            ),
-        )
+        self.derive(bytes.and_then(|bytes| self.block(block_len)?.repeat(count, bytes)), || {
+            let (size, extent) = (self.size(), self.extent());
+            format!(
+                "a type of {count} x {block_len} copies of {size} bytes with extent {extent}, at a \
+                 stride of {stride} x {unit} bytes,"
+            )
+        })
     }
 
     fn listed(
@@ -296,12 +331,12 @@ impl Datatype {
                 (block_len, block) = (len, self.block(len));
             }
             at.checked_mul(unit)
-                .and_then(|bytes| sequence.push(block.clone()?.shift(bytes)?))
+                .and_then(|bytes| sequence.push(block.as_ref()?, bytes))
                 .ok_or_else(|| {
-                    overflow(format_args!("a block of {len} copies at {at} x {unit} bytes"))
+                    overflow(|| format!("a block of {len} copies at {at} x {unit} bytes"))
                 })?;
         }
-        self.derive(sequence.finish(), format_args!("the size or extent of {count} indexed blocks"))
+        self.derive(sequence.finish(), || format!("the size or extent of {count} indexed blocks"))
     }
 
     fn from_fields(
@@ -320,13 +355,13 @@ impl Datatype {
             }
             field
                 .block(len)
-                .and_then(|block| sequence.push(block.shift(at)?))
-                .ok_or_else(|| overflow(format_args!("a field of {len} copies at byte {at}")))?;
+                .and_then(|block| sequence.push(&block, at))
+                .ok_or_else(|| overflow(|| format!("a field of {len} copies at byte {at}")))?;
         }
         let align = align.max(1);
         let draft = sequence.finish().and_then(|draft| draft.pad(align.into()));
         let nesting = types.iter().map(|field| field.nesting).max().unwrap_or(0);
-        let what = format_args!("the size or extent of a struct of {} fields", types.len());
+        let what = || format!("the size or extent of a struct of {} fields", types.len());
         Self::finish(draft, primitive, align, nesting, what)
     }
 }

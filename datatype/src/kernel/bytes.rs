@@ -11,7 +11,10 @@ use super::mover::Ends;
 
 /// Below this length our own loop beats the C library's: it has no call and no ladder of sizes, and
 /// avoids `rep movsb`, which is slow when the two ends are aligned differently.
-pub(super) const VECTOR_LOOP: usize = if cfg!(target_arch = "x86_64") { 1 << 20 } else { 1 << 10 };
+pub(super) const VECTOR_LOOP: usize = if cfg!(target_arch = "x86_64") { 256 << 10 } else { 1 << 10 };
+
+/// From this length a single block repays the choice of a vector loop.
+const LONG_ENOUGH: usize = 2048;
 
 /// Copies `len` bytes from `src` to `dst`, which may overlap. Short copies are inlined.
 ///
@@ -26,7 +29,8 @@ pub unsafe fn copy_bytes(dst: *mut u8, src: *const u8, len: usize) {
             return both_ends::<u64>(ends, len);
         }
         match len {
-            33.. => Any::copy(ends, len),
+            LONG_ENOUGH.. => Any::copy(ends, len),
+            33.. => std::ptr::copy(src, dst, len),
             16.. => both_ends::<u128>(ends, len),
             4.. => both_ends::<u32>(ends, len),
             2.. => both_ends::<u16>(ends, len),
@@ -80,6 +84,27 @@ impl<const N: usize> Method for Twice<N> {
     }
 }
 
+/// For 32 bytes or more, but too few to repay aligning the stores.
+pub(super) struct Medium;
+
+impl Method for Medium {
+    #[inline(always)]
+    unsafe fn copy(ends: Ends, len: usize) {
+        let mut at = 0;
+        // SAFETY: every piece ends at or before `len`, which is at least 32.
+        unsafe {
+            while at + 64 < len {
+                Fixed::<64>::copy(ends.skip(at), 64);
+                at += 64;
+            }
+            if at + 32 < len {
+                Fixed::<32>::copy(ends.skip(at), 32);
+            }
+            Fixed::<32>::copy(ends.skip(len - 32), 32);
+        }
+    }
+}
+
 /// For more than 128 bytes: a loop of vectors whose stores are aligned.
 pub(super) struct Long;
 
@@ -115,7 +140,7 @@ impl Method for Any {
         // SAFETY: the caller vouches for the block, and only `ptr::copy` is given an overlap.
         unsafe {
             match len {
-                2048..VECTOR_LOOP if apart => cpu::dispatch(LongBlock(ends, len)),
+                LONG_ENOUGH..VECTOR_LOOP if apart => cpu::dispatch(LongBlock(ends, len)),
                 #[cfg(all(target_arch = "x86_64", not(miri)))]
                 streaming::FROM.. if apart => streaming::copy(ends, len),
                 _ => std::ptr::copy(ends.src, ends.dst, len),

@@ -4,7 +4,7 @@
 //! serve every length without a branch inside.
 #![allow(unsafe_code)]
 
-use super::bytes::{Fixed, Long, Method, Twice, VECTOR_LOOP, copy_bytes};
+use super::bytes::{Any, Fixed, Long, Medium, Method, Twice, VECTOR_LOOP, copy_bytes};
 use super::cpu::{self, Loop};
 use super::mover::{self, Axis, Ends, Field, Mover, Spacing, Step};
 use super::transpose;
@@ -153,9 +153,10 @@ impl<D: Places, S: Places> Loop for Blocks<D, S> {
         unsafe {
             match self.len {
                 ..=64 => self.each::<Twice<32>>(),
-                65..=128 => self.each::<Twice<64>>(),
-                129..VECTOR_LOOP => self.each::<Long>(),
-                _ => self.each::<super::bytes::Any>(),
+                65..=96 | 129..512 => self.each::<Medium>(),
+                97..=128 => self.each::<Twice<64>>(),
+                512..VECTOR_LOOP => self.each::<Long>(),
+                _ => self.each::<Any>(),
             }
         }
     }

@@ -22,10 +22,11 @@ use std::ops::Range;
 
 pub use bytes::copy_bytes;
 use copier::Copier;
-use mover::{Ends, Mover};
+use mover::{Axis, Ends, Mover, Step};
 use reducer::Reducer;
 use walk::{Packed, Walk};
 
+use crate::shape::View;
 use crate::{Layout, Op, Primitive};
 
 /// `count` copies of a layout in memory.
@@ -194,6 +195,9 @@ unsafe fn transfer(mover: impl Mover, dst: Buffer<'_>, src: Buffer<'_>, range: R
         (Packed::Src, dst)
     } else if dst.is_block() {
         (Packed::Dst, src)
+    } else if let Some((len, axis)) = as_one_row(dst, src, &range) {
+        // SAFETY: the row is `range` at both ends.
+        return unsafe { mover.row(ends, len, axis) };
     } else if dst.layout.shape().is_like(src.layout.shape())
         && (dst.layout.extent() == src.layout.extent() || range.end <= dst.layout.size())
     {
@@ -204,6 +208,22 @@ unsafe fn transfer(mover: impl Mover, dst: Buffer<'_>, src: Buffer<'_>, range: R
     };
     // SAFETY: over `range`, the end that is not `guide` is one block or has the same offsets.
     unsafe { Walk::new(mover, packed).buffer(guide, ends, range) }
+}
+
+/// The block length and axis of the commonest pair: two whole vectors of equal blocks.
+#[inline(always)]
+fn as_one_row(dst: Buffer<'_>, src: Buffer<'_>, range: &Range<usize>) -> Option<(usize, Axis)> {
+    let View::Repeat { count, stride: dst, inner: to } = dst.layout.view(dst.count) else {
+        return None;
+    };
+    let View::Repeat { stride: src, inner: from, .. } = src.layout.view(src.count) else {
+        return None;
+    };
+    (to.is_block()
+        && from.is_block()
+        && to.size() == from.size()
+        && *range == (0..count * to.size()))
+        .then_some((to.size(), Axis { count, step: Step { dst, src } }))
 }
 
 /// [`reduce`] for elements that straddle blocks, as `ShortInt` does. They are put together on the

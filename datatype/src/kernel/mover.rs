@@ -49,13 +49,6 @@ pub(super) struct Axis {
     pub step: Step,
 }
 
-impl Axis {
-    /// The first `count` places, and the others.
-    pub fn split(self, count: usize) -> (Self, Self) {
-        (Self { count, ..self }, Self { count: self.count - count, ..self })
-    }
-}
-
 /// How the blocks of one end are spaced.
 #[derive(Clone, Copy)]
 pub(super) enum Spacing<'a> {
@@ -120,24 +113,15 @@ pub(super) trait Mover: Copy {
     }
 }
 
-/// Rows shorter than this cost more to start than to run.
-const SHORT_ROW: usize = 8;
+/// An axis shorter than this costs more to start than to run.
+const SHORT_AXIS: usize = 8;
 
-/// Places taken at a time when a loop is turned inside out: few enough to stay in the first cache.
+const CACHE_LINE: usize = 64;
+
+/// Records taken at a time when they are moved field by field: few enough to stay in the first cache.
 const BATCH: usize = 64;
 
-/// Calls `visit` with each batch of the places along `axis`.
-#[inline(always)]
-fn in_batches(ends: Ends, axis: Axis, mut visit: impl FnMut(Ends, Axis)) {
-    for done in (0..axis.count).step_by(BATCH) {
-        visit(
-            ends.step(axis.step.times(done)),
-            Axis { count: BATCH.min(axis.count - done), ..axis },
-        );
-    }
-}
-
-/// [`Mover::grid`] by means of [`Mover::row`], along the outer axis if the inner one is short.
+/// [`Mover::grid`] by means of the mover's rows and records.
 pub(super) unsafe fn grid_by_rows(
     mover: impl Mover,
     ends: Ends,
@@ -145,16 +129,35 @@ pub(super) unsafe fn grid_by_rows(
     inner: Axis,
     outer: Axis,
 ) {
-    let rows = |ends: Ends, along: Axis, across: Axis| {
-        for i in 0..across.count {
-            // SAFETY: `along` and `across` are the grid's axes, or a batch of one of them.
-            unsafe { mover.row(ends.step(across.step.times(i)), len, along) }
-        }
+    // A few places along `across` make one record, which repeats along `along`.
+    let band = |ends: Ends, across: Axis, along: Axis| {
+        let fields: [_; SHORT_AXIS] =
+            std::array::from_fn(|i| Field { at: across.step.times(i), len });
+        // SAFETY: `across` and `along` are the grid's axes, or part of one of them.
+        unsafe { mover.records(ends, &fields[..across.count], along) }
     };
-    if inner.count < SHORT_ROW && inner.count < outer.count && len <= 64 {
-        in_batches(ends, outer, |ends, batch| rows(ends, batch, inner));
+    let share_lines = |inner: isize, outer: isize| {
+        outer.unsigned_abs() < CACHE_LINE && inner.unsigned_abs() > CACHE_LINE
+    };
+
+    if len < CACHE_LINE && inner.count < SHORT_AXIS && inner.count < outer.count {
+        band(ends, inner, outer);
+    } else if outer.count > 1
+        && (share_lines(inner.step.dst, outer.step.dst)
+            || share_lines(inner.step.src, outer.step.src))
+    {
+        for done in (0..outer.count).step_by(SHORT_AXIS) {
+            band(
+                ends.step(outer.step.times(done)),
+                Axis { count: SHORT_AXIS.min(outer.count - done), ..outer },
+                inner,
+            );
+        }
     } else {
-        rows(ends, inner, outer);
+        for i in 0..outer.count {
+            // SAFETY: this is row `i`.
+            unsafe { mover.row(ends.step(outer.step.times(i)), len, inner) }
+        }
     }
 }
 
@@ -165,10 +168,14 @@ pub(super) unsafe fn records_by_fields(
     fields: &[Field],
     axis: Axis,
 ) {
-    in_batches(ends, axis, |ends, batch| {
+    for done in (0..axis.count).step_by(BATCH) {
+        let (ends, batch) = (
+            ends.step(axis.step.times(done)),
+            Axis { count: BATCH.min(axis.count - done), ..axis },
+        );
         for field in fields {
             // SAFETY: this is one field of some of the records.
             unsafe { mover.row(ends.step(field.at), field.len, batch) }
         }
-    });
+    }
 }

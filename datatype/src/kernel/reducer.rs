@@ -230,6 +230,11 @@ unsafe fn block<R: Rule<T>, T>(ends: Ends, len: usize) {
 
 #[inline(never)]
 unsafe fn row<R: Rule<T>, T>(ends: Ends, len: usize, axis: Axis) {
+    if len == size_of::<T>() {
+        // SAFETY: each block is one element.
+        return (0..axis.count)
+            .for_each(|i| unsafe { element::<R, T>(ends.step(axis.step.times(i))) });
+    }
     let rows =
         Rows::<R, T> { ends, elements: len / size_of::<T>(), axis, rule: std::marker::PhantomData };
     // SAFETY: the caller vouches for the blocks.

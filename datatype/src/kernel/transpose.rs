@@ -6,8 +6,7 @@
 #![allow(unsafe_code)]
 
 use super::bytes::{Fixed, Method};
-use super::copier::Copier;
-use super::mover::{Axis, Ends, Step, grid_by_rows};
+use super::mover::{Axis, Ends, Step};
 
 /// Copies the grid if it is a transpose that has a loop here, and says whether it did.
 ///
@@ -29,11 +28,11 @@ pub(super) unsafe fn copy(ends: Ends, len: usize, inner: Axis, outer: Axis) -> b
         match len {
             #[cfg(target_arch = "x86_64")]
             4 | 8 if is_x86_feature_detected!("avx2") => avx2::copy(grid, len),
-            1 => grid.in_tiles(1, tile::<1>),
-            2 => grid.in_tiles(2, tile::<2>),
-            4 => grid.in_tiles(4, tile::<4>),
-            8 => grid.in_tiles(8, tile::<8>),
-            16 => grid.in_tiles(16, tile::<16>),
+            1 => grid.in_tiles(tile::<1>),
+            2 => grid.in_tiles(tile::<2>),
+            4 => grid.in_tiles(tile::<4>),
+            8 => grid.in_tiles(tile::<8>),
+            16 => grid.in_tiles(tile::<16>),
             _ => return false,
         }
     }
@@ -55,32 +54,19 @@ struct Transpose {
 impl Transpose {
     /// `tile` takes a tile's corner and the distance between its rows at each end.
     #[inline(always)]
-    unsafe fn in_tiles(self, len: usize, tile: unsafe fn(Ends, Step)) {
+    unsafe fn in_tiles(self, tile: unsafe fn(Ends, Step)) {
         let Self { ends, written, read } = self;
         let pitch = Step { dst: read.step.dst, src: written.step.src };
-        let (written_tiles, written_rest) = written.split(written.count / SIDE * SIDE);
-        let (read_tiles, read_rest) = read.split(read.count / SIDE * SIDE);
-        // SAFETY: the tiles and the two margins together are the grid.
-        unsafe {
-            for i in (0..read_tiles.count).step_by(SIDE) {
-                for j in (0..written_tiles.count).step_by(SIDE) {
-                    tile(ends.step(read.step.times(i)).step(written.step.times(j)), pitch);
-                }
+        // The last tile along an axis overlaps the one before it, so that there is no margin.
+        let corners = |axis: Axis| {
+            (0..axis.count.div_ceil(SIDE))
+                .map(move |tile| axis.step.times((tile * SIDE).min(axis.count - SIDE)))
+        };
+        for row in corners(read) {
+            for column in corners(written) {
+                // SAFETY: both axes have `SIDE` more places from this corner.
+                unsafe { tile(ends.step(row).step(column), pitch) }
             }
-            grid_by_rows(
-                Copier,
-                ends.step(written.step.times(written_tiles.count)),
-                len,
-                read_tiles,
-                written_rest,
-            );
-            grid_by_rows(
-                Copier,
-                ends.step(read.step.times(read_tiles.count)),
-                len,
-                written,
-                read_rest,
-            );
         }
     }
 }
@@ -108,7 +94,7 @@ mod avx2 {
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(grid: Transpose, len: usize) {
         // SAFETY: each tile is for blocks of that length.
-        unsafe { if len == 4 { grid.in_tiles(4, tile_of_4) } else { grid.in_tiles(8, tile_of_8) } }
+        unsafe { if len == 4 { grid.in_tiles(tile_of_4) } else { grid.in_tiles(tile_of_8) } }
     }
 
     /// Sixteen bytes from byte `at` of each of two source rows.

@@ -4,6 +4,7 @@
 //! is regular at both ends goes to the mover. Both cursors are always at the same position.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::Buffer;
@@ -12,8 +13,21 @@ use super::walk::{Packed, Walk};
 use crate::Cursor;
 use crate::shape::View;
 
-/// A block this long is worth a seek in the other shape, which then treats it as packed data.
+/// A block this long is packed data for the other shape, if that has much shorter blocks.
 const LONG_BLOCK: usize = 512;
+
+/// A turn that moves fewer bytes than this spends most of its time on the cursors.
+const WORTH_A_TURN: usize = 256;
+
+/// The same, for a turn after which the cursors must seek.
+const WORTH_A_SEEK: usize = 2048;
+
+/// So many short turns in a row show that the shapes have no rhythm in common.
+const PATIENCE: usize = 4;
+
+/// Bytes that then go through the stack at a time: a whole number of any primitive, and well within
+/// the first cache.
+const DETOUR: usize = 16 * 480;
 
 /// The regular stretch ahead of a cursor: `count` blocks of `len` bytes, spaced from `offset`.
 #[derive(Clone, Copy)]
@@ -106,20 +120,11 @@ struct Zip<'a, M> {
 ///
 /// # Safety
 /// Both buffers must be valid over `range` for what `mover` does.
+#[inline(never)]
 pub(super) unsafe fn zip(mover: impl Mover, dst: Buffer<'_>, src: Buffer<'_>, range: Range<usize>) {
     let firsts = Ends { dst: dst.first(), src: src.first() };
-    if range.start == 0
-        && let View::Repeat { count, stride: dst_stride, inner: block } = dst.layout.view(dst.count)
-        && let View::Repeat { stride: src_stride, inner: other, .. } = src.layout.view(src.count)
-        && block.is_block()
-        && block.is_like(other)
-        && range.end == count * block.size()
-    {
-        let step = Step { dst: dst_stride, src: src_stride };
-        // SAFETY: `range` is `count` blocks at each end.
-        return unsafe { mover.row(firsts, block.size(), Axis { count, step }) };
-    }
-    let back = Step { dst: dst.layout.first(), src: src.layout.first() }.times(usize::MAX);
+    let back =
+        Step { dst: dst.layout.first().wrapping_neg(), src: src.layout.first().wrapping_neg() };
     let mut zip = Zip {
         mover,
         bases: firsts.step(back),
@@ -127,19 +132,25 @@ pub(super) unsafe fn zip(mover: impl Mover, dst: Buffer<'_>, src: Buffer<'_>, ra
         src: Cursor::at(src.layout, src.count, range.start),
         end: range.end.min(dst.len()).min(src.len()),
     };
+    let mut short_turns = 0;
     while zip.dst.position() < zip.end {
-        let (to, from) = (Run::ahead(&zip.dst), Run::ahead(&zip.src));
+        let (start, to, from) = (zip.dst.position(), Run::ahead(&zip.dst), Run::ahead(&zip.src));
         // SAFETY: each of these moves bytes that lie ahead of both cursors, and before `end`.
-        unsafe {
-            if to.count > 1 && from.count > 1 && zip.grid(to, from).is_some() {
-                continue;
-            }
-            if to.len.max(from.len) >= LONG_BLOCK.max(2 * to.len.min(from.len)) {
+        let worthwhile = unsafe {
+            if short_turns == PATIENCE {
+                zip.through_stack(dst, src, firsts);
+                0
+            } else if to.count > 1 && from.count > 1 && zip.grid(to, from).is_some() {
+                WORTH_A_SEEK
+            } else if to.len.max(from.len) >= LONG_BLOCK.max(2 * to.len.min(from.len)) {
                 zip.long_block(dst, src, firsts);
+                WORTH_A_SEEK
             } else {
                 zip.row(to, from);
+                WORTH_A_TURN
             }
-        }
+        };
+        short_turns = if zip.dst.position() - start < worthwhile { short_turns + 1 } else { 0 };
     }
 }
 
@@ -173,6 +184,22 @@ impl<M: Mover> Zip<'_, M> {
             unsafe { self.mover.grid(ends, len, inner, outer) };
             self.skip(len * columns * rows);
         })
+    }
+
+    /// Packs a stretch of the source onto the stack, and moves it on from there. Two regular passes
+    /// are several times faster than one that stops at every block.
+    #[inline(never)]
+    unsafe fn through_stack(&mut self, dst: Buffer<'_>, src: Buffer<'_>, firsts: Ends) {
+        let mut room = MaybeUninit::<[u8; DETOUR]>::uninit();
+        let (start, len) = (self.dst.position(), DETOUR.min(self.left()));
+        let packed = room.as_mut_ptr().cast::<u8>();
+        // SAFETY: these bytes lie before `self.end`, and fit in `room`.
+        unsafe {
+            super::pack(src, start, packed, len);
+            let ends = Ends { src: packed.wrapping_sub(start), ..firsts };
+            Walk::new(self.mover, Packed::Src).buffer(dst, ends, start..start + len);
+        }
+        self.skip(len);
     }
 
     /// Moves the longer of the two current blocks, as packed data for the other end.

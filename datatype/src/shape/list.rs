@@ -24,6 +24,7 @@ impl ListBuilder {
     }
 
     /// Appends `shape` with its first byte at `offset`. `None` means overflow.
+    #[inline(always)]
     pub fn push(&mut self, offset: isize, shape: Shape) -> Option<()> {
         match self.parts.last_mut() {
             _ if shape.size == 0 => {}

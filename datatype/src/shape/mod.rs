@@ -104,6 +104,7 @@ impl Summary {
     }
 
     /// Accounts for a child that follows at `offset`.
+    #[inline(always)]
     fn append(&mut self, offset: isize, next: &Self) -> Option<()> {
         self.blocks = self.blocks.checked_add(next.blocks - usize::from(self.end == offset))?;
         self.low = self.low.min(offset.checked_add(next.low)?);
@@ -115,7 +116,12 @@ impl Summary {
     }
 }
 
-pub(crate) fn gcd(mut a: usize, mut b: usize) -> usize {
+#[inline]
+fn gcd(mut a: usize, mut b: usize) -> usize {
+    // A running divisor soon settles on a power of two, and then needs no more divisions.
+    if a.is_power_of_two() && b & (a - 1) == 0 {
+        return a;
+    }
     while a != 0 && a != b {
         (a, b) = (b % a, a);
     }
@@ -133,7 +139,7 @@ impl Shape {
     }
 
     /// `count` copies of `inner`, `stride` bytes apart.
-    #[inline]
+    #[inline(always)]
     pub fn repeat(count: usize, stride: isize, inner: &Self) -> Option<Self> {
         let size = isize::try_from(count.checked_mul(inner.size)?).ok()? as usize;
         if size == 0 {
@@ -147,6 +153,7 @@ impl Shape {
         }
     }
 
+    #[inline(always)]
     fn repeat_node(size: usize, count: usize, stride: isize, inner: &Self) -> Option<Self> {
         let one = inner.summary();
         let last = stride.checked_mul(count as isize - 1)?;
@@ -195,7 +202,7 @@ impl Shape {
         Self::node(size, summary, listed.len(), Kind::List(listed.into()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn node(size: usize, mut summary: Summary, children: usize, kind: Kind) -> Option<Self> {
         isize::try_from(size).ok()?;
         summary.high.checked_sub(summary.low)?;
@@ -204,11 +211,11 @@ impl Shape {
         }
         summary.depth += 1;
         summary.weight = summary.weight.saturating_add(children);
-        (summary.depth <= MAX_DEPTH).then(|| {
-            let node =
-                Node { kind, summary, encoded_len: OnceLock::new(), census: OnceLock::new() };
-            Self { size, node: Some(Arc::new(node)) }
-        })
+        if summary.depth > MAX_DEPTH {
+            return None;
+        }
+        let node = Node { kind, summary, encoded_len: OnceLock::new(), census: OnceLock::new() };
+        Some(Self { size, node: Some(Arc::new(node)) })
     }
 
     #[inline]
@@ -225,9 +232,12 @@ impl Shape {
         self.node.as_deref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn summary(&self) -> Summary {
-        self.node.as_ref().map_or(Summary::of_block(self.size), |node| node.summary)
+        match &self.node {
+            Some(node) => node.summary,
+            None => Summary::of_block(self.size),
+        }
     }
 
     #[inline]
@@ -243,7 +253,7 @@ impl Shape {
     }
 
     /// The view of `count` copies, `stride` bytes apart, whose total size fits in an `isize`.
-    #[inline]
+    #[inline(always)]
     pub fn repeated(&self, count: usize, stride: isize) -> View<'_> {
         match self.view() {
             view if count == 1 => view,
