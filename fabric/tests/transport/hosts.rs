@@ -48,6 +48,18 @@ impl Host {
         assert_eq!(status, 0);
     }
 
+    /// Makes this thread's `/sys` describe this host. UCX looks for NICs there.
+    pub fn mount_sysfs(&self) {
+        self.enter();
+        // SAFETY: this changes only the calling thread's view of the file systems.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+        for arguments in ["--make-rprivate /", "-t sysfs sysfs /sys"] {
+            // Mounting fails harmlessly if this host's sysfs is on top already.
+            let mounted = Command::new("mount").args(arguments.split(' ')).output().unwrap();
+            assert!(mounted.status.success() || arguments.contains("sysfs"), "{mounted:?}");
+        }
+    }
+
     pub fn ip(&self, arguments: &str) -> String {
         self.enter();
         let output = Command::new("ip").args(arguments.split(' ')).output();

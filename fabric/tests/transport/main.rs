@@ -5,9 +5,11 @@
 
 mod contract;
 mod hosts;
+mod network;
 mod ofi;
 mod side;
 mod sim;
+mod ucx;
 
 use farside_fabric::sim::Config;
 
@@ -44,9 +46,10 @@ macro_rules! contract {
 
 contract!(sim_emulated, sim::rails(Config::default()));
 contract!(sim_hardware, sim::rails(sim::HARDWARE));
-contract!(ofi_default, ofi::rails(None));
-contract!(ofi_rxm, ofi::rails(Some("tcp;ofi_rxm")));
-contract!(ofi_sockets, ofi::rails(Some("sockets")));
+contract!(ofi_default, network::rails("ofi"));
+contract!(ofi_rxm, network::rails("ofi:tcp;ofi_rxm"));
+contract!(ofi_sockets, network::rails("ofi:sockets"));
+contract!(ucx_default, network::rails("ucx"));
 
 /// Says that a test lacks a prerequisite, which is a failure in CI.
 fn skip<T>(reason: impl std::fmt::Display) -> Option<T> {
