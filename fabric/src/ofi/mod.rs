@@ -14,6 +14,7 @@ mod rail;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use crate::topology::Nic;
 use crate::transport::{Limits, RailInfo, Transport};
 use crate::{Error, Result};
 use info::Info;
@@ -127,7 +128,10 @@ fn devices(provider: &str) -> Result<Vec<Device>> {
     if let Some(best) = offers.first().map(|device| device.provider.clone()) {
         offers.retain(|device| device.provider == best);
     }
-    offers.sort_by_key(|device| (device.nic.clone(), !matches!(device.ip, Some(IpAddr::V4(_)))));
+    // An interface's further addresses may belong to a service that moves between hosts.
+    offers.sort_by_cached_key(|Device { nic, ip, .. }| {
+        (nic.clone(), *ip != Nic::interface(nic).ip, !matches!(ip, Some(IpAddr::V4(_))))
+    });
     offers.dedup_by(|later, first| later.nic == first.nic);
     Ok(offers)
 }

@@ -53,7 +53,8 @@ fn every_operation_ends_however_a_peer_goes_away() {
         }
         // UCX 1.13 fails an assertion of its own if a peer closes in the midst of a handshake.
         if farside_fabric::ucx::version().unwrap().starts_with("1.13.") {
-            let hello = |(from, _, link): &(usize, usize, Rdma)| (*from, Work::Read(part(*link, 0, 1)));
+            let hello =
+                |(from, _, link): &(usize, usize, Rdma)| (*from, Work::Read(part(*link, 0, 1)));
             for (from, work) in links.iter().map(hello) {
                 sides[from].offer(work);
             }
