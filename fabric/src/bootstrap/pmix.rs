@@ -69,11 +69,7 @@ impl Info {
         let mut data = Data { whole: [0; 3] };
         data.flag = true;
         let value = Value { kind: BOOL, data };
-        Self {
-            key,
-            flags: 0,
-            value,
-        }
+        Self { key, flags: 0, value }
     }
 }
 
@@ -127,10 +123,7 @@ impl Client {
         })?;
         let mut client = Self {
             calls,
-            me: Proc {
-                namespace: [0; 256],
-                rank: 0,
-            },
+            me: Proc { namespace: [0; 256], rank: 0 },
             size: 0,
             application: 0,
             neighbours: Vec::new(),
@@ -160,10 +153,7 @@ impl Client {
         }
         // SAFETY: the call returns a static string for every status.
         let why = unsafe { CStr::from_ptr((self.calls.error_string)(status)) };
-        Err(Error::Bootstrap(format!(
-            "PMIx cannot {action}: {}",
-            why.to_string_lossy()
-        )))
+        Err(Error::Bootstrap(format!("PMIx cannot {action}: {}", why.to_string_lossy())))
     }
 
     fn number(&self, rank: u32, key: &CStr) -> Result<u32> {
@@ -186,16 +176,12 @@ impl Client {
             libc::free(value.cast());
             let (bytes, allocation) = match kind {
                 UINT32 => (data.uint32.to_ne_bytes().to_vec(), null_mut()),
-                STRING if !data.string.is_null() => (
-                    CStr::from_ptr(data.string).to_bytes().to_vec(),
-                    data.string.cast(),
-                ),
+                STRING if !data.string.is_null() => {
+                    (CStr::from_ptr(data.string).to_bytes().to_vec(), data.string.cast())
+                }
                 BYTE_OBJECT if !data.bytes.start.is_null() => {
                     let Bytes { start, size } = data.bytes;
-                    (
-                        std::slice::from_raw_parts(start, size).to_vec(),
-                        start.cast(),
-                    )
+                    (std::slice::from_raw_parts(start, size).to_vec(), start.cast())
                 }
                 _ => (Vec::new(), null_mut()),
             };
@@ -229,14 +215,8 @@ impl Bootstrap for Client {
     }
 
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
-        let bytes = Bytes {
-            start: value.as_ptr().cast_mut(),
-            size: value.len(),
-        };
-        let mut value = Value {
-            kind: BYTE_OBJECT,
-            data: Data { bytes },
-        };
+        let bytes = Bytes { start: value.as_ptr().cast_mut(), size: value.len() };
+        let mut value = Value { kind: BYTE_OBJECT, data: Data { bytes } };
         // SAFETY: the key and the bytes outlive the call, which only copies them.
         let status = unsafe { (self.calls.put)(SCOPE_GLOBAL, our_key(key).as_ptr(), &mut value) };
         self.check(status, &format!("put `{key}`"))
@@ -245,16 +225,10 @@ impl Bootstrap for Client {
     fn fence(&mut self) -> Result<()> {
         // SAFETY: the library is initialised.
         self.check(unsafe { (self.calls.commit)() }, "commit")?;
-        let everyone = Proc {
-            rank: RANK_WILDCARD,
-            ..self.me
-        };
+        let everyone = Proc { rank: RANK_WILDCARD, ..self.me };
         let collect = Info::flag("pmix.collect");
         // SAFETY: each pointer is to the one element that its count says.
-        self.check(
-            unsafe { (self.calls.fence)(&everyone, 1, &collect, 1) },
-            "fence",
-        )
+        self.check(unsafe { (self.calls.fence)(&everyone, 1, &collect, 1) }, "fence")
     }
 
     fn get(&mut self, rank: u32, key: &str) -> Result<Vec<u8>> {
@@ -262,6 +236,8 @@ impl Bootstrap for Client {
     }
 
     fn finalize(&mut self) -> Result<()> {
+        // Under `mpirun`, a get from a host whose ranks have all left never returns.
+        self.fence()?;
         // SAFETY: the list of attributes is empty.
         self.check(unsafe { (self.calls.finalize)(null(), 0) }, "finalize")
     }

@@ -16,10 +16,8 @@ pub fn threads(hosts: &[u32]) -> Vec<Box<dyn Bootstrap>> {
     for (rank, &host) in (0..).zip(hosts) {
         residents.entry(host).or_default().push(rank);
     }
-    let residents: HashMap<u32, Arc<[u32]>> = residents
-        .into_iter()
-        .map(|(host, ranks)| (host, ranks.into()))
-        .collect();
+    let residents: HashMap<u32, Arc<[u32]>> =
+        residents.into_iter().map(|(host, ranks)| (host, ranks.into())).collect();
     let job = Arc::new(Job::default());
     let member = |(rank, host)| -> Box<dyn Bootstrap> {
         Box::new(Member {
@@ -120,15 +118,13 @@ impl Bootstrap for Member {
     fn abort(&mut self, status: i32, reason: &str) {
         let rank = self.rank;
         announce_abort(rank, status, reason);
-        self.job
-            .break_off(format!("rank {rank} aborted the job: {reason}"));
+        self.job.break_off(format!("rank {rank} aborted the job: {reason}"));
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.job
-            .break_off(format!("rank {} has left the job", self.rank));
+        self.job.break_off(format!("rank {} has left the job", self.rank));
     }
 }
 
@@ -156,10 +152,9 @@ mod tests {
 
     #[test]
     fn a_member_that_leaves_or_aborts_fails_the_fence_of_the_others() {
-        for (aborts, expected) in [
-            (false, "rank 1 has left the job"),
-            (true, "rank 1 aborted the job: no memory"),
-        ] {
+        for (aborts, expected) in
+            [(false, "rank 1 has left the job"), (true, "rank 1 aborted the job: no memory")]
+        {
             let mut members = threads(&[0, 0]);
             let mut waiter = members.remove(0);
             let waiter = thread::spawn(move || [waiter.fence(), waiter.fence()]);

@@ -67,14 +67,9 @@ impl Client {
 
     fn connect(socket: UnixStream, rank: u32, size: u32) -> Result<Self> {
         if rank >= size {
-            return Err(Error::Bootstrap(format!(
-                "PMI_RANK={rank} is not below PMI_SIZE={size}"
-            )));
+            return Err(Error::Bootstrap(format!("PMI_RANK={rank} is not below PMI_SIZE={size}")));
         }
-        let mut server = Server {
-            socket: BufReader::new(socket),
-            line: Vec::new(),
-        };
+        let mut server = Server { socket: BufReader::new(socket), line: Vec::new() };
         let hello = server.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let reports = hello.find("reports");
         let reports = reports.map(|list| list.split(',').filter_map(report_named).collect());
@@ -146,8 +141,7 @@ impl Bootstrap for Client {
             let room = (room.min(self.max_value).saturating_sub(2) / 2).max(1);
             let (now, later) = value.split_at(room.min(value.len()));
             let mark = if later.is_empty() { 'e' } else { 'm' };
-            self.server
-                .ask(&format!("{head}{mark}{}", to_hex(now)), "put_result")?;
+            self.server.ask(&format!("{head}{mark}{}", to_hex(now)), "put_result")?;
             value = later;
             if value.is_empty() {
                 break;
@@ -187,8 +181,7 @@ impl Bootstrap for Client {
         loop {
             let (now, later) = rest.split_at(rest.len().min(MAX_LINE / 4));
             let (more, body) = (u8::from(!later.is_empty()), to_hex(now));
-            self.server
-                .tell(&format!("report kind={kind} more={more} body={body}"))?;
+            self.server.tell(&format!("report kind={kind} more={more} body={body}"))?;
             if later.is_empty() {
                 return Ok(());
             }
@@ -204,21 +197,13 @@ impl Bootstrap for Client {
         let request = format!("abort exitcode={status}");
         if self.reports.is_some() {
             let start = to_hex(&reason.as_bytes()[..reason.len().min(MAX_LINE / 4)]);
-            if self
-                .server
-                .tell(&format!("{request} reason={start}"))
-                .is_ok()
-            {
+            if self.server.tell(&format!("{request} reason={start}")).is_ok() {
                 return;
             }
         }
         announce_abort(self.rank, status, reason);
         // An exit that overtakes the request would be taken for a crash, with another status.
-        let _ = self
-            .server
-            .socket
-            .get_ref()
-            .set_read_timeout(Some(ABORT_PATIENCE));
+        let _ = self.server.socket.get_ref().set_read_timeout(Some(ABORT_PATIENCE));
         let _ = self.server.ask(&request, "");
     }
 }
@@ -264,18 +249,13 @@ fn piece_key(rank: u32, key: &str, piece: u32) -> String {
         b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'_' | b'.' => char::from(byte).into(),
         _ => format!("%{byte:02x}"),
     };
-    format!(
-        "{rank}.{piece}.{}",
-        key.bytes().map(spell).collect::<String>()
-    )
+    format!("{rank}.{piece}.{}", key.bytes().map(spell).collect::<String>())
 }
 
 fn variable<T: FromStr>(name: &str) -> Result<T> {
     let text = std::env::var(name).unwrap_or_default();
     text.parse().map_err(|_| {
-        Error::Bootstrap(format!(
-            "the launcher set {name} to `{text}`, which is not a number"
-        ))
+        Error::Bootstrap(format!("the launcher set {name} to `{text}`, which is not a number"))
     })
 }
 
@@ -331,18 +311,12 @@ mod tests {
             assert_eq!(client.get(0, "odd key=\n").unwrap(), value);
         }
         let error = client.get(0, "absent").unwrap_err().to_string();
-        assert!(
-            error.starts_with("cannot get `absent` of rank 0"),
-            "{error}"
-        );
+        assert!(error.starts_with("cannot get `absent` of rank 0"), "{error}");
     }
 
     #[test]
     fn a_launcher_that_goes_away_is_an_error() {
         let error = Client::connect(strict_server(2), 0, 1).err().unwrap();
-        assert!(
-            error.to_string().starts_with("lost the connection"),
-            "{error}"
-        );
+        assert!(error.to_string().starts_with("lost the connection"), "{error}");
     }
 }

@@ -55,13 +55,9 @@ mod tests {
 
     #[test]
     fn a_map_that_places_no_rank_or_overflows_is_refused() {
-        for text in [
-            "",
-            "(vector)",
-            "(vector,(0,0,1))",
-            "(vector,(0,1))",
-            "(vector,(4294967295,1,1))",
-        ] {
+        for text in
+            ["", "(vector)", "(vector,(0,0,1))", "(vector,(0,1))", "(vector,(4294967295,1,1))"]
+        {
             assert_eq!(hosts(text, 2), None, "{text}");
         }
     }

@@ -23,10 +23,9 @@ impl<'a> Message<'a> {
         };
         let text = str::from_utf8(line).map_err(|_| malformed())?.trim_ascii();
         match fields(text).next() {
-            Some(("cmd", command)) if !command.is_empty() && line.len() <= MAX_LINE => Ok(Self {
-                line: text,
-                command,
-            }),
+            Some(("cmd", command)) if !command.is_empty() && line.len() <= MAX_LINE => {
+                Ok(Self { line: text, command })
+            }
             _ => Err(malformed()),
         }
     }
@@ -45,18 +44,14 @@ impl<'a> Message<'a> {
     pub fn get<T: FromStr>(&self, name: &str) -> Result<T> {
         let value = self.find(name).and_then(|value| value.parse().ok());
         value.ok_or_else(|| {
-            Error::Bootstrap(format!(
-                "the PMI message `{:.80}` has no valid `{name}`",
-                self.line
-            ))
+            Error::Bootstrap(format!("the PMI message `{:.80}` has no valid `{name}`", self.line))
         })
     }
 }
 
 /// Words without `=` are skipped: servers put spaces into their error texts.
 fn fields(line: &str) -> impl Iterator<Item = (&str, &str)> {
-    line.split_ascii_whitespace()
-        .filter_map(|word| word.split_once('='))
+    line.split_ascii_whitespace().filter_map(|word| word.split_once('='))
 }
 
 /// Spells bytes so that they can be the value of a field.

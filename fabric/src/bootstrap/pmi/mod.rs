@@ -14,11 +14,8 @@ pub use message::{MAX_LINE, Message, from_hex, to_hex};
 use super::Report;
 
 /// Every kind of report, with its name in the protocol.
-const REPORTS: [(Report, &str); 3] = [
-    (Report::Stats, "stats"),
-    (Report::Trace, "trace"),
-    (Report::Waiting, "waiting"),
-];
+const REPORTS: [(Report, &str); 3] =
+    [(Report::Stats, "stats"), (Report::Trace, "trace"), (Report::Waiting, "waiting")];
 
 /// The protocol's name for a kind of report.
 pub fn report_name(kind: Report) -> &'static str {

@@ -46,17 +46,10 @@ impl Connection {
     pub fn open(host: &Host, rsh: Option<&str>) -> Result<Self> {
         let mut command = agent_command(host, rsh)?;
         let program = Path::new(command.get_program()).to_owned();
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
             let why = os::describe(&error);
-            anyhow!(
-                "cannot reach {}: cannot run {}: {why}",
-                host.name,
-                program.display()
-            )
+            anyhow!("cannot reach {}: cannot run {}: {why}", host.name, program.display())
         })?;
         let carrier = match program.file_name() {
             Some(name) if !host.local => name.display().to_string(),
@@ -106,19 +99,13 @@ impl Connection {
     pub fn next_event(&mut self) -> Result<Option<Event>> {
         while self.phase == Phase::Connecting {
             let Some(line) = self.events.take_line() else {
-                ensure!(
-                    self.events.bytes().len() < CHUNK,
-                    "the login shell prints without end"
-                );
+                ensure!(self.events.bytes().len() < CHUNK, "the login shell prints without end");
                 return Ok(None);
             };
             let line = String::from_utf8_lossy(line).into_owned();
             if let Some(version) = line.strip_prefix(GREETING) {
                 let version = version.trim_end_matches('\n');
-                ensure!(
-                    version == VERSION,
-                    "it runs Farside {version:?}, not {VERSION:?}"
-                );
+                ensure!(version == VERSION, "it runs Farside {version:?}, not {VERSION:?}");
                 self.phase = Phase::Running;
             } else if !line.trim().is_empty() {
                 self.remark(line.as_bytes());
@@ -147,10 +134,7 @@ impl Connection {
             (None, signal) => (1, format!("was killed by {}", os::signal_name(signal))),
         };
         let said = self.remarks.trim_ascii_end();
-        let start = said
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |end| end + 1);
+        let start = said.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
         let last = String::from_utf8_lossy(&said[start..]).into_owned();
         self.remarks.truncate(start);
         let colon = if last.is_empty() { "" } else { ": " };
@@ -205,13 +189,7 @@ fn agent_command(host: &Host, rsh: Option<&str>) -> Result<Command> {
     if rsh.is_none() && env::var_os("SLURM_JOB_ID").is_some() {
         let mut command = Command::new("srun");
         command
-            .args([
-                "--nodes=1",
-                "--ntasks=1",
-                "--ntasks-per-node=1",
-                "--whole",
-                "--overlap",
-            ])
+            .args(["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--whole", "--overlap"])
             .args(["--mpi=none", "--cpu-bind=none", "--nodelist", &host.name])
             .args([farside.as_os_str(), AGENT_FLAG.as_ref()])
             // srun takes Ctrl-C for itself even if told to ignore it.
@@ -224,9 +202,7 @@ fn agent_command(host: &Host, rsh: Option<&str>) -> Result<Command> {
     };
     let (program, options) = (words.as_deref().and_then(<[_]>::split_first))
         .with_context(|| format!("--rsh `{}` is not a command", rsh.unwrap_or_default()))?;
-    let farside = farside
-        .to_str()
-        .context("the path of this program is not UTF-8")?;
+    let farside = farside.to_str().context("the path of this program is not UTF-8")?;
     let mut command = Command::new(program);
     command.args(options).arg(&host.name);
     command.arg(format!("exec {} {AGENT_FLAG}", shlex::try_quote(farside)?));

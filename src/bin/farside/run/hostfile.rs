@@ -61,9 +61,7 @@ fn add(entry: &str, entries: &mut Vec<Entry>) -> Result<(), String> {
         let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
         let allowed = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c);
         if !starts_well || !name.chars().all(allowed) || name.len() > MAX_NAME {
-            return Err(bad(
-                "expected a host name of letters, digits, `.`, `_` and `-`",
-            ));
+            return Err(bad("expected a host name of letters, digits, `.`, `_` and `-`"));
         }
         entries.push(Entry { name, slots });
     }
@@ -119,21 +117,13 @@ mod tests {
 
     fn shown(entries: Result<Vec<Entry>, String>) -> String {
         let show = |entry: &Entry| format!("{}:{}", entry.name, entry.slots);
-        entries
-            .unwrap()
-            .iter()
-            .map(show)
-            .collect::<Vec<_>>()
-            .join(" ")
+        entries.unwrap().iter().map(show).collect::<Vec<_>>().join(" ")
     }
 
     #[test]
     fn files_are_read_as_people_write_them() {
         let file = b"\xef\xbb\xbfa\r\n# caf\xe9\r\n\r\n\tb:4 # big\nc\tslots=2\rme@n[08-10]:2\na";
-        assert_eq!(
-            shown(parse_file(file)),
-            "a:1 b:4 c:2 me@n08:2 me@n09:2 me@n10:2 a:1"
-        );
+        assert_eq!(shown(parse_file(file)), "a:1 b:4 c:2 me@n08:2 me@n09:2 me@n10:2 a:1");
     }
 
     #[test]

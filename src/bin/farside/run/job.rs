@@ -17,13 +17,8 @@ const PEER_TIMEOUT: &str = "FARSIDE_PEER_TIMEOUT";
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Prefixes of variables that describe the launcher's own host, and stay there.
-const HOST_VARIABLES: [&str; 5] = [
-    "HOSTNAME=",
-    "HOST=",
-    "SSH_",
-    "SLURMD_NODENAME=",
-    "SLURM_NODEID=",
-];
+const HOST_VARIABLES: [&str; 5] =
+    ["HOSTNAME=", "HOST=", "SSH_", "SLURMD_NODENAME=", "SLURM_NODEID="];
 
 /// Prefixes of variables through which another launcher speaks to this one.
 const LAUNCHER_VARIABLES: [&str; 2] = ["PMI_", "PMIX_"];
@@ -68,9 +63,7 @@ impl Job {
         }
 
         let exported = shared.iter().rfind(|(name, _)| name == PEER_TIMEOUT);
-        let patience = exported
-            .map(|(_, value)| value.clone())
-            .or(env::var_os(PEER_TIMEOUT));
+        let patience = exported.map(|(_, value)| value.clone()).or(env::var_os(PEER_TIMEOUT));
         let patience = match patience.filter(|text| !text.is_empty()) {
             None => DEFAULT_PEER_TIMEOUT,
             Some(text) => seconds(&text.to_string_lossy())
@@ -89,20 +82,14 @@ impl Job {
             size,
             mapping: pmi::mapping::describe(&counts),
             programs,
-            directory: env::current_dir()
-                .context("cannot find the working folder")?
-                .into(),
+            directory: env::current_dir().context("cannot find the working folder")?.into(),
             environment: Vec::new(),
             bind: options.placement.bind_to == Binding::Core,
             reports: reports.join(","),
             heartbeat: (patience / 8).min(Duration::from_secs(1)),
             prompts: size == 1 || rustix::termios::isatty(std::io::stdin()),
         };
-        Ok(Self {
-            hosts,
-            patience,
-            common,
-        })
+        Ok(Self { hosts, patience, common })
     }
 
     pub fn size(&self) -> u32 {
@@ -134,20 +121,10 @@ impl Job {
 fn exports(options: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
     let mut variables = Vec::new();
     for option in options {
-        let mut parts = option
-            .as_bytes()
-            .splitn(2, |&byte| byte == b'=')
-            .map(OsStr::from_bytes);
+        let mut parts = option.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
         let name = parts.next().unwrap_or_default();
-        ensure!(
-            !name.is_empty(),
-            "-x needs NAME or NAME=VALUE, not `{}`",
-            option.display()
-        );
-        let value = parts
-            .next()
-            .map(OsString::from)
-            .or_else(|| env::var_os(name));
+        ensure!(!name.is_empty(), "-x needs NAME or NAME=VALUE, not `{}`", option.display());
+        let value = parts.next().map(OsString::from).or_else(|| env::var_os(name));
         variables.extend(value.map(|value| (name.into(), value)));
     }
     Ok(variables)

@@ -88,10 +88,7 @@ impl Options {
                 )
             })?);
         }
-        anyhow::ensure!(
-            !sections[0].command.is_empty(),
-            "there is no program before `:`"
-        );
+        anyhow::ensure!(!sections[0].command.is_empty(), "there is no program before `:`");
         Ok(sections)
     }
 }

@@ -68,9 +68,7 @@ pub fn this_program() -> anyhow::Result<PathBuf> {
 /// The CPUs that this process may run on, in ascending order.
 pub fn allowed_cpus() -> Vec<usize> {
     let mask = sched_getaffinity(None).unwrap_or_default();
-    (0..CpuSet::MAX_CPU)
-        .filter(|&cpu| mask.is_set(cpu))
-        .collect()
+    (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect()
 }
 
 /// Raises the limit on descriptors if `count` of them would not fit. Children inherit the limit,
@@ -92,9 +90,7 @@ pub fn prepare_remote_shell(command: &mut Command) {
             // SAFETY: ignoring a signal installs no code.
             unsafe { libc::signal(signal, SIG_IGN) };
         }
-        Ok(process::set_parent_process_death_signal(Some(
-            Signal::TERM,
-        ))?)
+        Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?)
     };
     // SAFETY: the closure only makes system calls; it takes no lock and does not allocate.
     unsafe { command.pre_exec(prepare) };
@@ -109,9 +105,7 @@ pub fn prepare_rank(command: &mut Command, pmi: RawFd, cpus: Option<CpuSet>) {
         if let Some(cpus) = &cpus {
             sched_setaffinity(None, cpus)?;
         }
-        Ok(process::set_parent_process_death_signal(Some(
-            Signal::KILL,
-        ))?)
+        Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
     };
     // SAFETY: the closure only makes system calls; it takes no lock and does not allocate.
     unsafe { command.pre_exec(prepare) };

@@ -25,11 +25,7 @@ impl Inbox {
     pub fn new(fd: impl Into<OwnedFd>) -> io::Result<Self> {
         let fd = fd.into();
         ioctl_fionbio(&fd, true)?;
-        Ok(Self {
-            fd: Some(fd),
-            bytes: Vec::new(),
-            taken: 0,
-        })
+        Ok(Self { fd: Some(fd), bytes: Vec::new(), taken: 0 })
     }
 
     pub fn is_open(&self) -> bool {
@@ -91,10 +87,7 @@ impl Outbox {
     pub fn new(fd: impl Into<OwnedFd>) -> io::Result<Self> {
         let fd = fd.into();
         ioctl_fionbio(&fd, true)?;
-        Ok(Self {
-            fd: Some(fd),
-            bytes: VecDeque::new(),
-        })
+        Ok(Self { fd: Some(fd), bytes: VecDeque::new() })
     }
 
     pub fn is_open(&self) -> bool {

@@ -25,13 +25,7 @@ pub struct Placement {
     pub hosts: Option<String>,
 
     /// A file with one HOST, HOST:SLOTS or HOST slots=SLOTS a line
-    #[arg(
-        short = 'f',
-        long,
-        alias = "machinefile",
-        value_name = "FILE",
-        conflicts_with = "hosts"
-    )]
+    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
     pub hostfile: Option<PathBuf>,
 
     /// Give every host this many slots
@@ -76,20 +70,14 @@ pub struct Host {
 impl Placement {
     /// Places `ranks` ranks, or one in each slot.
     pub(super) fn place(&self, ranks: Option<u64>) -> Result<Vec<Host>> {
-        let me = rustix::system::uname()
-            .nodename()
-            .to_string_lossy()
-            .into_owned();
+        let me = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let mut hosts = merge(self.entries(&me)?, &me);
         if let Some(ppn) = self.ppn {
             hosts.iter_mut().for_each(|(_, slots)| *slots = ppn.into());
         }
         let slots: u64 = hosts.iter().map(|(_, slots)| slots).sum();
         let ranks = ranks.unwrap_or(slots);
-        ensure!(
-            ranks <= MAX_RANKS.into(),
-            "a job has at most {MAX_RANKS} ranks, not {ranks}"
-        );
+        ensure!(ranks <= MAX_RANKS.into(), "a job has at most {MAX_RANKS} ranks, not {ranks}");
         ensure!(
             self.ppn.is_none() || ranks <= slots,
             "--ppn leaves room for {slots} ranks, not {ranks}; raise it or add hosts"
@@ -122,10 +110,7 @@ impl Placement {
         } else if let Ok(nodes) = env::var("SLURM_JOB_NODELIST") {
             allocation(&nodes, env::var("SLURM_TASKS_PER_NODE").ok())
         } else {
-            Ok(vec![Entry {
-                name: me.into(),
-                slots: 1,
-            }])
+            Ok(vec![Entry { name: me.into(), slots: 1 }])
         }
     }
 }
@@ -138,9 +123,7 @@ fn allocation(nodes: &str, tasks: Option<String>) -> Result<Vec<Entry>> {
         return Ok(entries);
     };
     let group = |text: &str| {
-        let repeated = text
-            .strip_suffix(')')
-            .and_then(|text| text.split_once("(x"));
+        let repeated = text.strip_suffix(')').and_then(|text| text.split_once("(x"));
         let (slots, hosts) = repeated.unwrap_or((text, "1"));
         let slots = slots.parse::<u32>().ok().filter(|&slots| slots > 0)?;
         Some(std::iter::repeat_n(slots, hosts.parse().ok()?))
@@ -171,9 +154,7 @@ fn merge(entries: Vec<Entry>, me: &str) -> Vec<(String, u64)> {
 
 fn is_local(name: &str, me: &str) -> bool {
     let short = me.split('.').next().unwrap_or(me);
-    ["localhost", "127.0.0.1", me, short]
-        .iter()
-        .any(|own| own.eq_ignore_ascii_case(name))
+    ["localhost", "127.0.0.1", me, short].iter().any(|own| own.eq_ignore_ascii_case(name))
 }
 
 #[cfg(test)]
@@ -181,18 +162,9 @@ mod tests {
     use super::*;
 
     fn place(hosts: &str, ppn: Option<u32>, ranks: Option<u64>) -> Result<String> {
-        let placement = Placement {
-            hosts: Some(hosts.into()),
-            ppn,
-            ..Placement::default()
-        };
+        let placement = Placement { hosts: Some(hosts.into()), ppn, ..Placement::default() };
         let show = |host: &Host| format!("{}={:?}", host.name, host.ranks);
-        Ok(placement
-            .place(ranks)?
-            .iter()
-            .map(show)
-            .collect::<Vec<_>>()
-            .join(" "))
+        Ok(placement.place(ranks)?.iter().map(show).collect::<Vec<_>>().join(" "))
     }
 
     #[test]
@@ -220,10 +192,7 @@ mod tests {
     #[test]
     fn an_allocation_gives_each_node_its_tasks() {
         let entries = allocation("n[1-2],gpu", Some("4(x2),1".into())).unwrap();
-        let slots: Vec<_> = entries
-            .iter()
-            .map(|entry| (&*entry.name, entry.slots))
-            .collect();
+        let slots: Vec<_> = entries.iter().map(|entry| (&*entry.name, entry.slots)).collect();
         assert_eq!(slots, [("n1", 4), ("n2", 4), ("gpu", 1)]);
         assert!(allocation("n1", Some("4(x".into())).is_err());
     }

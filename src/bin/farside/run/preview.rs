@@ -36,12 +36,7 @@ fn preview(job: &mut dyn Bootstrap) -> Result<()> {
         nics => nics?.join(","),
     };
     let host = env::var("FARSIDE_JOB_HOST").unwrap_or_default();
-    let row = [
-        job.rank().to_string(),
-        host,
-        ranges(&os::allowed_cpus()),
-        nics,
-    ];
+    let row = [job.rank().to_string(), host, ranges(&os::allowed_cpus()), nics];
     job.put("row", &serde_json::to_vec(&row)?)?;
     job.fence()?;
     if job.rank() == 0 {

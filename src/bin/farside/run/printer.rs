@@ -42,24 +42,14 @@ impl Printer {
         let mut page = Page::new(stdout, tagged)?;
         let (queue, texts) = mpsc::channel::<(Author, Stream, Vec<u8>)>();
         let (sender, receipts) = mpsc::channel();
-        thread::Builder::new()
-            .name("printer".into())
-            .spawn(move || {
-                for (author, stream, text) in texts {
-                    let outcome = page.print(author, stream, &text);
-                    let _ = sender.send(Receipt {
-                        author,
-                        length: text.len(),
-                        outcome,
-                    });
-                    let _ = waker.write(&[0]);
-                }
-            })?;
-        Ok(Self {
-            queue,
-            receipts,
-            pending: 0,
-        })
+        thread::Builder::new().name("printer".into()).spawn(move || {
+            for (author, stream, text) in texts {
+                let outcome = page.print(author, stream, &text);
+                let _ = sender.send(Receipt { author, length: text.len(), outcome });
+                let _ = waker.write(&[0]);
+            }
+        })?;
+        Ok(Self { queue, receipts, pending: 0 })
     }
 
     pub fn print(&mut self, author: Author, stream: Stream, text: Vec<u8>) {
@@ -70,11 +60,7 @@ impl Printer {
 
     /// Prints one line of the launcher's own.
     pub fn say(&mut self, message: &str) {
-        self.print(
-            Author::Launcher,
-            Stream::Err,
-            format!("farside: {message}\n").into(),
-        );
+        self.print(Author::Launcher, Stream::Err, format!("farside: {message}\n").into());
     }
 
     pub fn receipt(&mut self) -> Option<Receipt> {
@@ -100,12 +86,7 @@ impl Page {
         let files = [stdout, io::stderr().as_fd().try_clone_to_owned()?].map(File::from);
         let identity = |file: &File| file.metadata().map(|file| (file.dev(), file.ino()));
         let joined = identity(&files[0])? == identity(&files[1])?;
-        Ok(Self {
-            files,
-            joined,
-            tagged,
-            unfinished: [None; 2],
-        })
+        Ok(Self { files, joined, tagged, unfinished: [None; 2] })
     }
 
     fn print(&mut self, author: Author, stream: Stream, text: &[u8]) -> io::Result<()> {

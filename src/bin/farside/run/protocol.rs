@@ -110,9 +110,7 @@ pub struct Setup {
 impl Setup {
     /// The program that `rank` runs, and its number.
     pub fn program(&self, rank: u32) -> (usize, &Program) {
-        let number = self
-            .programs
-            .partition_point(|program| program.ranks.end <= rank);
+        let number = self.programs.partition_point(|program| program.ranks.end <= rank);
         (number, &self.programs[number])
     }
 }

@@ -65,14 +65,10 @@ impl Reports {
     }
 
     fn accept(&mut self, rank: u32, kind: &str, body: &[u8]) -> Result<()> {
-        ensure!(
-            body.len() <= MAX_REPORT,
-            "it has more than {MAX_REPORT} bytes"
-        );
+        ensure!(body.len() <= MAX_REPORT, "it has more than {MAX_REPORT} bytes");
         match (pmi::report_named(kind), &mut self.trace_file) {
             (Some(Report::Stats), _) => {
-                self.stats
-                    .insert(rank, Value::Object(serde_json::from_slice(body)?));
+                self.stats.insert(rank, Value::Object(serde_json::from_slice(body)?));
             }
             (Some(Report::Trace), Some(file)) => {
                 if !serde_json::from_slice::<Vec<IgnoredAny>>(body)?.is_empty() {
@@ -120,16 +116,11 @@ struct Output {
 impl Output {
     fn create(path: &Path) -> Result<Self> {
         let file = File::create(path).map_err(|error| cannot_write(path, &error))?;
-        Ok(Self {
-            path: path.into(),
-            file,
-        })
+        Ok(Self { path: path.into(), file })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file
-            .write_all(bytes)
-            .map_err(|error| cannot_write(&self.path, &error))
+        self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
     }
 }
 

@@ -8,14 +8,8 @@ use serde_json::Value;
 
 use crate::table;
 
-const PATHS: [&str; 6] = [
-    "mapped",
-    "cross-memory",
-    "rdma",
-    "pack-rdma",
-    "active-message",
-    "pack-active-message",
-];
+const PATHS: [&str; 6] =
+    ["mapped", "cross-memory", "rdma", "pack-rdma", "active-message", "pack-active-message"];
 
 /// How many pairs of ranks are listed.
 const BUSIEST: usize = 10;
@@ -56,18 +50,8 @@ macro_rules! row {
 
 pub fn report(ranks: Vec<Value>) -> serde_json::Result<String> {
     let ranks: Vec<Rank> = serde_json::from_value(ranks.into())?;
-    let parts = [
-        by_path,
-        by_rank,
-        by_nic,
-        busiest_pairs,
-        other_counters,
-        explain_zeros,
-    ];
-    let parts = parts
-        .iter()
-        .map(|part| part(&ranks))
-        .filter(|text| !text.is_empty());
+    let parts = [by_path, by_rank, by_nic, busiest_pairs, other_counters, explain_zeros];
+    let parts = parts.iter().map(|part| part(&ranks)).filter(|text| !text.is_empty());
     Ok(parts.map(|text| format!("\n{text}")).collect())
 }
 
@@ -97,11 +81,7 @@ fn by_path(ranks: &[Rank]) -> String {
         row![path, traffic.operations, traffic.bytes]
     };
     let rows: Vec<_> = paths.into_iter().map(row).collect();
-    section(
-        "By path, counted at the origin",
-        ["path", "operations", "bytes"],
-        &rows,
-    )
+    section("By path, counted at the origin", ["path", "operations", "bytes"], &rows)
 }
 
 fn by_rank(ranks: &[Rank]) -> String {
@@ -117,20 +97,8 @@ fn by_rank(ranks: &[Rank]) -> String {
             rank.largest_message
         ]
     };
-    let header = [
-        "rank",
-        "host",
-        "operations",
-        "bytes",
-        "RDMA out",
-        "RDMA in",
-        "largest message",
-    ];
-    section(
-        "By rank",
-        header,
-        &ranks.iter().map(row).collect::<Vec<_>>(),
-    )
+    let header = ["rank", "host", "operations", "bytes", "RDMA out", "RDMA in", "largest message"];
+    section("By rank", header, &ranks.iter().map(row).collect::<Vec<_>>())
 }
 
 fn by_nic(ranks: &[Rank]) -> String {
@@ -142,33 +110,20 @@ fn by_nic(ranks: &[Rank]) -> String {
             sum.bytes_in = sum.bytes_in.saturating_add(nic.bytes_in);
         }
     }
-    let rows = nics
-        .iter()
-        .map(|((host, name), nic)| row![host, name, nic.bytes_out, nic.bytes_in]);
-    section(
-        "By NIC",
-        ["host", "NIC", "bytes out", "bytes in"],
-        &rows.collect::<Vec<_>>(),
-    )
+    let rows = nics.iter().map(|((host, name), nic)| row![host, name, nic.bytes_out, nic.bytes_in]);
+    section("By NIC", ["host", "NIC", "bytes out", "bytes in"], &rows.collect::<Vec<_>>())
 }
 
 fn busiest_pairs(ranks: &[Rank]) -> String {
     let mut pairs = Vec::new();
     for origin in ranks {
-        let active = origin
-            .peers
-            .iter()
-            .filter(|(_, traffic)| traffic.operations > 0);
+        let active = origin.peers.iter().filter(|(_, traffic)| traffic.operations > 0);
         pairs.extend(active.map(|(target, traffic)| (origin.rank, target, traffic)));
     }
     pairs.sort_by_key(|(_, _, traffic)| Reverse((traffic.bytes, traffic.operations)));
     let rows = pairs.iter().take(BUSIEST);
     let rows = rows.map(|(origin, target, t)| row![origin, target, t.operations, t.bytes]);
-    section(
-        "Busiest pairs",
-        ["origin", "target", "operations", "bytes"],
-        &rows.collect::<Vec<_>>(),
-    )
+    section("Busiest pairs", ["origin", "target", "operations", "bytes"], &rows.collect::<Vec<_>>())
 }
 
 fn other_counters(ranks: &[Rank]) -> String {
@@ -188,10 +143,7 @@ fn explain_zeros(ranks: &[Rank]) -> String {
     let mut without_rdma = BTreeMap::<String, Vec<String>>::new();
     for rank in ranks.iter().filter(|rank| rank.rdma_out == 0) {
         if let Some(paths) = paths_taken(std::slice::from_ref(rank)) {
-            without_rdma
-                .entry(paths)
-                .or_default()
-                .push(rank.rank.to_string());
+            without_rdma.entry(paths).or_default().push(rank.rank.to_string());
         }
     }
     let mut text = String::new();

@@ -103,9 +103,7 @@ impl Supervisor<'_> {
             self.stop(SIGTERM);
         }
         if self.stopping || !self.any_in(&[Phase::Connecting, Phase::Running]) {
-            let left = self
-                .farewell
-                .map_or(FAREWELL, |left| left.saturating_sub(listened));
+            let left = self.farewell.map_or(FAREWELL, |left| left.saturating_sub(listened));
             self.farewell = Some(left);
         }
         for connection in &mut self.connections {
@@ -113,8 +111,7 @@ impl Supervisor<'_> {
             if self.farewell == Some(Duration::ZERO) {
                 connection.close();
             }
-            self.printer
-                .print(Author::Launcher, Stream::Err, connection.take_remarks());
+            self.printer.print(Author::Launcher, Stream::Err, connection.take_remarks());
         }
         Ok(())
     }
@@ -124,16 +121,12 @@ impl Supervisor<'_> {
     fn wait(&self) -> io::Result<(Ready, Duration)> {
         let mut interest = Interest::default();
         interest.readable(self.signals.get_read());
-        self.connections
-            .iter()
-            .for_each(|connection| connection.watch(&mut interest));
+        self.connections.iter().for_each(|connection| connection.watch(&mut interest));
         if let Some(stdin) = self.stdin.as_ref().filter(|stdin| self.wants_input(stdin)) {
             interest.readable(stdin);
         }
         let start = Instant::now();
-        let time_left = self
-            .time_limit
-            .map(|(_, end)| end.saturating_duration_since(start));
+        let time_left = self.time_limit.map(|(_, end)| end.saturating_duration_since(start));
         let limits = [self.farewell, time_left].into_iter().flatten();
         let timeout = limits.fold(self.job.heartbeat(), Duration::min);
         let ready = interest.wait(timeout)?;
@@ -162,8 +155,7 @@ impl Supervisor<'_> {
             }
             Err(error) => {
                 let why = os::describe(&error);
-                self.verdict
-                    .fail(1, format!("cannot write the job's output: {why}"));
+                self.verdict.fail(1, format!("cannot write the job's output: {why}"));
             }
         }
     }
@@ -194,11 +186,7 @@ impl Supervisor<'_> {
             // The next turn may be a heartbeat away, which would be too late.
             None if connection.silence + self.job.heartbeat() > patience => {
                 let seconds = patience.as_secs_f64();
-                self.lose(
-                    host,
-                    1,
-                    format!("no answer within {seconds} s (FARSIDE_PEER_TIMEOUT)"),
-                );
+                self.lose(host, 1, format!("no answer within {seconds} s (FARSIDE_PEER_TIMEOUT)"));
             }
             None => {}
         }
@@ -207,9 +195,7 @@ impl Supervisor<'_> {
     fn lose(&mut self, host: usize, status: u8, why: String) {
         let name = &self.job.hosts[host].name;
         match self.connections[host].phase {
-            Phase::Connecting => self
-                .verdict
-                .fail(status, format!("cannot reach {name}: {why}")),
+            Phase::Connecting => self.verdict.fail(status, format!("cannot reach {name}: {why}")),
             Phase::Running => self.verdict.fail(status, format!("lost {name}: {why}")),
             Phase::Done | Phase::Closed => {}
         }
@@ -220,13 +206,8 @@ impl Supervisor<'_> {
         let name = &self.job.hosts[host].name;
         match event {
             Event::Alive => {}
-            Event::Output {
-                rank,
-                stream,
-                bytes,
-            } => {
-                self.printer
-                    .print(Author::Rank { host, rank }, stream, bytes);
+            Event::Output { rank, stream, bytes } => {
+                self.printer.print(Author::Rank { host, rank }, stream, bytes);
             }
             Event::InputTaken => self.input_in_flight = false,
             Event::Initialised(sessions) => self.verdict.initialised(sessions),
@@ -238,23 +219,13 @@ impl Supervisor<'_> {
                     self.broadcast(&Order::Release(pairs));
                 }
             }
-            Event::Report {
-                rank,
-                kind,
-                bytes,
-                more,
-            } => {
+            Event::Report { rank, kind, bytes, more } => {
                 self.reports.receive(rank, kind, bytes, more);
             }
             Event::Status { rank, text } => {
-                self.statuses
-                    .insert(rank, format!("rank {rank} on {name} {text}"));
+                self.statuses.insert(rank, format!("rank {rank} on {name} {text}"));
             }
-            Event::Aborted {
-                rank,
-                status,
-                reason,
-            } => {
+            Event::Aborted { rank, status, reason } => {
                 self.verdict.aborted(rank, name, status, &reason);
             }
             Event::Exited(exit) => self.verdict.exited(exit, name),
@@ -302,61 +273,41 @@ impl Supervisor<'_> {
                 Phase::Running => "is on a host that does not answer",
                 Phase::Done | Phase::Closed => "has exited",
             };
-            let status = |rank| {
-                (
-                    rank,
-                    format!("rank {rank} on {} {until_it_answers}", host.name),
-                )
-            };
+            let status = |rank| (rank, format!("rank {rank} on {} {until_it_answers}", host.name));
             self.statuses.extend(host.ranks.clone().map(status));
         }
         self.broadcast(&Order::Inquire);
-        let message = format!(
-            "the job was ended after {} s (--timeout)",
-            limit.as_secs_f64()
-        );
+        let message = format!("the job was ended after {} s (--timeout)", limit.as_secs_f64());
         self.verdict.fail(TIMED_OUT, message);
     }
 
     fn stop(&mut self, signal: i32) {
         if !std::mem::replace(&mut self.stopping, true) {
             self.broadcast(&Order::Stop(signal));
-            let connecting = self
-                .connections
-                .iter_mut()
-                .filter(|c| c.phase == Phase::Connecting);
+            let connecting = self.connections.iter_mut().filter(|c| c.phase == Phase::Connecting);
             connecting.for_each(Connection::close);
         }
     }
 
     fn broadcast(&mut self, order: &Order) {
         let frame = protocol::frame(order);
-        self.connections
-            .iter_mut()
-            .for_each(|connection| connection.orders.push(&frame));
+        self.connections.iter_mut().for_each(|connection| connection.orders.push(&frame));
     }
 
     fn any_in(&self, phases: &[Phase]) -> bool {
-        self.connections
-            .iter()
-            .any(|connection| phases.contains(&connection.phase))
+        self.connections.iter().any(|connection| phases.contains(&connection.phase))
     }
 
     /// Prints the launcher's own last words, and returns the job's status.
     fn conclude(mut self) -> Result<u8> {
-        self.statuses
-            .values()
-            .for_each(|status| self.printer.say(status));
+        self.statuses.values().for_each(|status| self.printer.say(status));
         if let Err(error) = self.reports.finish(self.job.size(), &mut self.printer) {
             self.printer.say(&format!("{error:#}"));
             self.verdict.fail(1, String::new());
         }
         // Even the last write can fail, and so become the cause.
         self.wait_for_printer()?;
-        let Some(Cause {
-            status, message, ..
-        }) = self.verdict.cause.take()
-        else {
+        let Some(Cause { status, message, .. }) = self.verdict.cause.take() else {
             return Ok(0);
         };
         if !message.is_empty() {
@@ -370,9 +321,7 @@ impl Supervisor<'_> {
     fn wait_for_printer(&mut self) -> io::Result<()> {
         let mut give_up = None;
         loop {
-            self.signals
-                .pending()
-                .for_each(|signal| self.on_signal(signal));
+            self.signals.pending().for_each(|signal| self.on_signal(signal));
             while let Some(receipt) = self.printer.receipt() {
                 self.on_receipt(receipt);
             }

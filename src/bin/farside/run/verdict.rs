@@ -72,9 +72,7 @@ impl Verdict {
             Ending::Status(status) => {
                 if status != 0 {
                     let when = match exit {
-                        Exit {
-                            in_session: true, ..
-                        } => " without finalising",
+                        Exit { in_session: true, .. } => " without finalising",
                         _ if exit.sessions < self.sessions => " before initialising",
                         _ => "",
                     };
@@ -83,11 +81,7 @@ impl Verdict {
                     let message = format!("{name} exited with status {status}{when}");
                     self.blame(status, message, exit.in_session.then_some(exit.rank));
                 }
-                if self
-                    .earliest
-                    .as_ref()
-                    .is_none_or(|(fewest, _)| exit.sessions < *fewest)
-                {
+                if self.earliest.as_ref().is_none_or(|(fewest, _)| exit.sessions < *fewest) {
                     self.earliest = Some((exit.sessions, name));
                 }
                 self.initialised(self.sessions);
@@ -96,11 +90,7 @@ impl Verdict {
     }
 
     fn blame(&mut self, status: u8, message: String, gave_up: Option<u32>) {
-        self.cause.get_or_insert(Cause {
-            status,
-            message,
-            gave_up,
-        });
+        self.cause.get_or_insert(Cause { status, message, gave_up });
     }
 }
 
@@ -109,19 +99,11 @@ mod tests {
     use super::*;
 
     fn exit(rank: u32, ending: Ending, sessions: u32, in_session: bool) -> Exit {
-        Exit {
-            rank,
-            ending,
-            sessions,
-            in_session,
-        }
+        Exit { rank, ending, sessions, in_session }
     }
 
     fn outcome(verdict: &Verdict) -> Option<(u8, &str)> {
-        verdict
-            .cause
-            .as_ref()
-            .map(|cause| (cause.status, &*cause.message))
+        verdict.cause.as_ref().map(|cause| (cause.status, &*cause.message))
     }
 
     #[test]
@@ -132,10 +114,7 @@ mod tests {
             verdict.exited(exit(1, Ending::Status(0), 0, false), "b");
             assert_eq!(verdict.fatal, !exits_first);
             verdict.initialised(1);
-            assert_eq!(
-                outcome(&verdict),
-                Some((1, "rank 1 on b exited before initialising"))
-            );
+            assert_eq!(outcome(&verdict), Some((1, "rank 1 on b exited before initialising")));
         }
     }
 
@@ -149,10 +128,7 @@ mod tests {
         assert_eq!(outcome(&verdict).unwrap().0, 1);
         verdict.exited(exit(1, Ending::Signal(SIGKILL), 1, true), "b");
         verdict.exited(exit(4, Ending::Signal(SIGSEGV), 1, true), "b");
-        assert_eq!(
-            outcome(&verdict),
-            Some((137, "rank 1 on b was killed by SIGKILL"))
-        );
+        assert_eq!(outcome(&verdict), Some((137, "rank 1 on b was killed by SIGKILL")));
     }
 
     #[test]

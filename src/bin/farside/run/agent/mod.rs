@@ -167,16 +167,9 @@ impl Agent<'_> {
         if let Err(failure) = self.pmi.serve(&ready, &mut self.link) {
             self.fail(failure);
         }
-        for signal in self
-            .signals
-            .pending()
-            .filter(|signal| os::ENDING.contains(signal))
-        {
+        for signal in self.signals.pending().filter(|signal| os::ENDING.contains(signal)) {
             let (host, name) = (&self.setup.host, os::signal_name(signal));
-            self.fail((
-                os::signal_status(signal),
-                format!("lost {host}: its agent got {name}"),
-            ));
+            self.fail((os::signal_status(signal), format!("lost {host}: its agent got {name}")));
         }
         self.reap();
         Ok(())
@@ -210,11 +203,8 @@ impl Agent<'_> {
         interest.inbox(&self.link.orders);
         interest.outbox(&self.link.events);
         self.input.iter().for_each(|input| interest.outbox(input));
-        self.pmi
-            .watch(&mut interest, self.link.events.backlog() < MAX_BACKLOG);
-        let mut wake = self
-            .kill_at
-            .map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
+        self.pmi.watch(&mut interest, self.link.events.backlog() < MAX_BACKLOG);
+        let mut wake = self.kill_at.map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
         if self.window.has_room() {
             for output in self.ranks.iter().flat_map(|rank| &rank.outputs) {
                 output.watch(&mut interest, &mut wake);
@@ -243,10 +233,7 @@ impl Agent<'_> {
                         true => self.pmi.status(index),
                         false => "has exited".into(),
                     };
-                    self.link.send(Event::Status {
-                        rank: rank.number,
-                        text,
-                    });
+                    self.link.send(Event::Status { rank: rank.number, text });
                 }
             }
             Order::Signal(signal) => self.signal(signal),

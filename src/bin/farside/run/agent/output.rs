@@ -39,13 +39,7 @@ pub struct Output {
 
 impl Output {
     pub fn new(rank: u32, stream: Stream, pipe: Inbox, shows_prompts: bool) -> Self {
-        Self {
-            rank,
-            stream,
-            pipe,
-            shows_prompts,
-            prompt_due: None,
-        }
+        Self { rank, stream, pipe, shows_prompts, prompt_due: None }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -80,10 +74,7 @@ impl Output {
 
     fn send_lines(&mut self, window: &mut Window, link: &mut Link) {
         let bytes = self.pipe.bytes();
-        let lines = bytes
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |end| end + 1);
+        let lines = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
         let everything = self.has_ended() || bytes.len() - lines >= MAX_LINE;
         self.send(if everything { bytes.len() } else { lines }, window, link);
     }
@@ -91,11 +82,7 @@ impl Output {
     fn send(&mut self, length: usize, window: &mut Window, link: &mut Link) {
         if length > 0 {
             let bytes = self.pipe.take(length).to_vec();
-            link.send(Event::Output {
-                rank: self.rank,
-                stream: self.stream,
-                bytes,
-            });
+            link.send(Event::Output { rank: self.rank, stream: self.stream, bytes });
             window.0 += length;
         }
         let may_be_prompt = self.shows_prompts && !self.pipe.bytes().is_empty();

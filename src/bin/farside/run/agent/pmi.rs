@@ -27,10 +27,7 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
-        Ok(Self {
-            requests: Inbox::new(socket.try_clone()?)?,
-            answers: Outbox::new(socket)?,
-        })
+        Ok(Self { requests: Inbox::new(socket.try_clone()?)?, answers: Outbox::new(socket)? })
     }
 
     fn answer(&mut self, answer: &str) {
@@ -89,9 +86,7 @@ impl<'a> Server<'a> {
     }
 
     pub fn flush(&mut self) {
-        self.clients
-            .iter_mut()
-            .for_each(|client| client.socket.answers.flush());
+        self.clients.iter_mut().for_each(|client| client.socket.answers.flush());
     }
 
     pub fn serve(&mut self, ready: &Ready, link: &mut Link) -> Result<(), Failure> {
@@ -121,18 +116,8 @@ impl<'a> Server<'a> {
     ) -> Result<Exit, Failure> {
         self.clients[index].socket.requests.drain();
         self.serve_client(index, link)?;
-        let Client {
-            rank,
-            sessions,
-            in_session,
-            ..
-        } = self.clients[index];
-        Ok(Exit {
-            rank,
-            ending,
-            sessions,
-            in_session,
-        })
+        let Client { rank, sessions, in_session, .. } = self.clients[index];
+        Ok(Exit { rank, ending, sessions, in_session })
     }
 
     /// What a running rank is doing, as the rest of a sentence.
@@ -141,18 +126,16 @@ impl<'a> Server<'a> {
             Client { sessions: 0, .. } => {
                 "is not waiting in Farside: it has not initialised".into()
             }
-            Client {
-                in_session: false, ..
-            } => "is not waiting in Farside: it has finalised".into(),
+            Client { in_session: false, .. } => {
+                "is not waiting in Farside: it has finalised".into()
+            }
             Client { in_fence: true, .. } => {
                 "is waiting for the others at the launcher's fence".into()
             }
-            Client {
-                waiting: (text, _), ..
-            } if text.is_empty() => "is not waiting in Farside".into(),
-            Client {
-                waiting: (text, _), ..
-            } => {
+            Client { waiting: (text, _), .. } if text.is_empty() => {
+                "is not waiting in Farside".into()
+            }
+            Client { waiting: (text, _), .. } => {
                 format!("is waiting: {}", String::from_utf8_lossy(text).trim_end())
             }
         }
@@ -163,27 +146,16 @@ impl<'a> Server<'a> {
             let client = &mut self.clients[index];
             client.socket.requests.close();
             let (rank, host) = (client.rank, &self.setup.host);
-            (
-                1,
-                format!("rank {rank} on {host} broke the PMI protocol: {error}"),
-            )
+            (1, format!("rank {rank} on {host} broke the PMI protocol: {error}"))
         })
     }
 
     fn serve_lines(&mut self, index: usize, link: &mut Link) -> Result<()> {
-        while let Some(line) = self.clients[index]
-            .socket
-            .requests
-            .take_line()
-            .map(<[u8]>::to_vec)
-        {
+        while let Some(line) = self.clients[index].socket.requests.take_line().map(<[u8]>::to_vec) {
             self.handle(index, Message::parse(&line)?, link)?;
         }
         let unfinished = self.clients[index].socket.requests.bytes().len();
-        ensure!(
-            unfinished <= MAX_LINE,
-            "a line has more than {MAX_LINE} bytes"
-        );
+        ensure!(unfinished <= MAX_LINE, "a line has more than {MAX_LINE} bytes");
         Ok(())
     }
 
@@ -207,10 +179,7 @@ impl<'a> Server<'a> {
             "put" => {
                 let (key, value): (String, String) = (request.get("key")?, request.get("value")?);
                 self.staged_bytes += size_of::<(String, String)>() + key.len() + value.len();
-                ensure!(
-                    self.staged_bytes <= MAX_STAGED,
-                    "its host put over {MAX_STAGED} bytes"
-                );
+                ensure!(self.staged_bytes <= MAX_STAGED, "its host put over {MAX_STAGED} bytes");
                 self.staged.push((key, value));
                 "put_result rc=0".into()
             }
@@ -227,11 +196,7 @@ impl<'a> Server<'a> {
             "abort" => {
                 let reason = from_hex(request.find("reason").unwrap_or_default())?;
                 let reason = String::from_utf8_lossy(&reason).into();
-                link.send(Event::Aborted {
-                    rank,
-                    status: request.get("exitcode")?,
-                    reason,
-                });
+                link.send(Event::Aborted { rank, status: request.get("exitcode")?, reason });
                 return Ok(());
             }
             unknown => bail!("`cmd={unknown:.40}` is not supported"),
@@ -257,12 +222,7 @@ impl Client {
         let more = request.get::<u8>("more")? != 0;
         let bytes = from_hex(request.find("body").unwrap_or_default())?;
         if pmi::report_named(&kind) != Some(Report::Waiting) {
-            link.send(Event::Report {
-                rank: self.rank,
-                kind,
-                bytes,
-                more,
-            });
+            link.send(Event::Report { rank: self.rank, kind, bytes, more });
         } else if std::mem::replace(&mut self.waiting.1, more) {
             let room = MAX_LINE.saturating_sub(self.waiting.0.len());
             self.waiting.0.extend(bytes.iter().take(room));

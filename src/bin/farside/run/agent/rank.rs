@@ -44,19 +44,9 @@ impl Rank {
             started => started,
         };
         started.map_err(|error| {
-            let status = if error.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            };
+            let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
             let (name, why) = (name.display(), os::describe(&error));
-            (
-                status,
-                format!(
-                    "cannot start {name} as rank {number} on {}: {why}",
-                    setup.host
-                ),
-            )
+            (status, format!("cannot start {name} as rank {number} on {}: {why}", setup.host))
         })
     }
 
@@ -79,23 +69,14 @@ impl Rank {
             .env("PMI_SIZE", setup.size.to_string())
             .env("FARSIDE_JOB_HOST", &setup.host)
             .env("FARSIDE_JOB_CPUS", job_cpus)
-            .env(
-                "FARSIDE_JOB_LOCAL_RANK",
-                (number - setup.ranks.start).to_string(),
-            )
-            .stdin(if number == 0 {
-                Stdio::piped()
-            } else {
-                Stdio::null()
-            })
+            .env("FARSIDE_JOB_LOCAL_RANK", (number - setup.ranks.start).to_string())
+            .stdin(if number == 0 { Stdio::piped() } else { Stdio::null() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
         let mask = cpus.map(|cpus| {
             let mut mask = CpuSet::new();
-            cpus.iter()
-                .filter(|&&cpu| cpu < CpuSet::MAX_CPU)
-                .for_each(|&cpu| mask.set(cpu));
+            cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| mask.set(cpu));
             mask
         });
         os::prepare_rank(&mut command, theirs.as_raw_fd(), mask);
@@ -103,26 +84,12 @@ impl Rank {
 
         let output = |stream, pipe| Output::new(number, stream, pipe, setup.prompts && number == 0);
         let outputs = [
-            output(
-                Stream::Out,
-                Inbox::new(child.stdout.take().expect("it is piped"))?,
-            ),
-            output(
-                Stream::Err,
-                Inbox::new(child.stderr.take().expect("it is piped"))?,
-            ),
+            output(Stream::Out, Inbox::new(child.stdout.take().expect("it is piped"))?),
+            output(Stream::Err, Inbox::new(child.stderr.take().expect("it is piped"))?),
         ];
         let input = child.stdin.take().map(Outbox::new).transpose()?;
         let pid = Some(Pid::from_child(&child));
-        Ok((
-            Self {
-                number,
-                pid,
-                outputs,
-            },
-            Socket::new(ours)?,
-            input,
-        ))
+        Ok((Self { number, pid, outputs }, Socket::new(ours)?, input))
     }
 
     pub fn is_running(&self) -> bool {

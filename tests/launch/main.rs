@@ -1,0 +1,11 @@
+//! `farside run`, with real processes, on this host and across hosts made of namespaces.
+
+mod bootstrap;
+mod endings;
+mod harness;
+mod hosts;
+mod ranks;
+mod reports;
+mod streams;
+#[path = "../support/mod.rs"]
+pub mod support;

@@ -1,0 +1,91 @@
+//! `--stats`, `--stats-json`, `--trace` and `--timeout`.
+
+use std::fs;
+use std::path::Path;
+
+use farside_fabric::bootstrap::Report;
+use serde_json::{Value, json};
+
+use crate::harness::{Site, as_rank, run};
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn counters_are_written_in_rank_order_and_summed_in_the_report() {
+    let counters = |rank: u32| {
+        let mapped = json!({"operations": rank, "bytes": 100});
+        json!({"rank": rank, "host": "h", "paths": {"mapped": mapped}, "new_counter": 5})
+    };
+    as_rank(|job| job.report(Report::Stats, &counters(job.rank()).to_string()).unwrap());
+    for site in Site::all() {
+        let folder = tempfile::tempdir().unwrap();
+        let outcome = run(site.this_test(&["--stats", "--stats-json", "s"]).current_dir(&folder));
+        let expected = json!({"version": 1, "ranks": ([0, 1, 2, 3].map(counters))});
+        assert_eq!(read_json(&folder.path().join("s")), expected);
+        let report = outcome.err.split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(report.contains("mapped 6 400") && report.contains("new_counter 20"), "{report}");
+    }
+}
+
+#[test]
+fn traces_are_merged_into_one_timeline() {
+    let events = |rank: u32| {
+        (0..rank * 2000).map(move |ts| json!({"name": "put", "ph": "i", "pid": rank, "ts": ts}))
+    };
+    as_rank(|job| {
+        let array: Value = events(job.rank()).collect();
+        job.report(Report::Trace, &array.to_string()).unwrap();
+    });
+    for site in Site::all() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert_eq!(run(&mut site.this_test(&["--trace", file.path().to_str().unwrap()])).status, 0);
+        let mut merged = read_json(file.path())["traceEvents"].as_array().unwrap().clone();
+        merged.sort_by_key(|event| event["pid"].as_u64());
+        assert!(merged == (0..4).flat_map(events).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn missing_and_malformed_reports_are_named_and_leave_valid_files() {
+    as_rank(|job| {
+        if job.rank() == 2 {
+            job.report(Report::Trace, "[{").unwrap();
+        }
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Site::local().this_test(&["--stats-json", "s", "--trace", "t"]);
+    let outcome = run(command.current_dir(&folder));
+    assert_eq!(outcome.status, 1);
+    assert!(outcome.err.contains("0 of 4 ranks reported counters"), "{outcome:?}");
+    assert!(outcome.err.contains("the trace report of rank 2 is lost"), "{outcome:?}");
+    assert_eq!(read_json(&folder.path().join("s")), json!({"version": 1, "ranks": []}));
+    assert_eq!(read_json(&folder.path().join("t")), json!({"traceEvents": []}));
+}
+
+#[test]
+fn a_timeout_says_what_each_rank_is_waiting_for() {
+    as_rank(|job| {
+        job.report(Report::Waiting, "flush of window 1").unwrap();
+        match job.rank() {
+            0 => job.report(Report::Waiting, "lock of rank 1, held by rank 2").unwrap(),
+            1 => job.report(Report::Waiting, "").unwrap(),
+            2 => job.fence().unwrap(),
+            _ => return,
+        }
+        loop {
+            std::thread::park();
+        }
+    });
+    let site = Site::cluster().unwrap_or_else(Site::local);
+    let (first, last) = (&site.first, &site.last);
+    let expected = format!(
+        "rank 0 on {first} is waiting: lock of rank 1, held by rank 2\n\
+         farside: rank 1 on {first} is not waiting in Farside\n\
+         farside: rank 2 on {last} is waiting for the others at the launcher's fence\n\
+         farside: rank 3 on {last} has exited\n\
+         farside: the job was ended after 8 s (--timeout)"
+    );
+    run(&mut site.this_test(&["--timeout", "8"])).assert_failed(124, &expected);
+}
