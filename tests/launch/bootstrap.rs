@@ -56,6 +56,7 @@ fn a_process_is_a_job_of_one_rank_unless_a_launcher_says_otherwise() {
     };
     assert_eq!(start(&[]), "rank 0 of 1\n");
     assert!(start(&[("SLURM_STEP_NUM_TASKS", "4")]).contains("srun --mpi=pmi2"));
+    assert_eq!(start(&[("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PTY_PORT", "1")]), "rank 0 of 1\n");
     let stale = start(&[("PMI_FD", "1"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
     assert!(stale.contains("PMI_FD=1 is not an open socket"), "{stale}");
 }

@@ -20,7 +20,9 @@ pub fn detect() -> Result<Box<dyn Bootstrap>> {
         return Ok(Box::new(pmix::Client::connect()?));
     }
     // Many jobs of one rank each would give wrong answers without a word.
-    for name in ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+    // The shell of `srun --pty` is no such case, whatever its step's size.
+    let size_variables = ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+    for name in size_variables.into_iter().filter(|_| !is_set("SLURM_PTY_PORT")) {
         if let Ok(size @ 2..) = env::var(name).unwrap_or_default().parse::<u32>() {
             return Err(Error::Bootstrap(format!(
                 "this process is one of {size} ({name}), but its launcher offers neither PMI_FD \

@@ -20,9 +20,6 @@ const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 const HOST_VARIABLES: [&str; 5] =
     ["HOSTNAME=", "HOST=", "SSH_", "SLURMD_NODENAME=", "SLURM_NODEID="];
 
-/// Prefixes of variables through which another launcher speaks to this one.
-const LAUNCHER_VARIABLES: [&str; 2] = ["PMI_", "PMIX_"];
-
 pub struct Job {
     pub hosts: Vec<Host>,
     /// How long a host may be silent.
@@ -83,7 +80,7 @@ impl Job {
             mapping: pmi::mapping::describe(&counts),
             programs,
             directory: env::current_dir().context("cannot find the working folder")?.into(),
-            environment: Vec::new(),
+            environment: env::vars_os().filter(|(name, _)| travels(name)).collect(),
             bind: options.placement.bind_to == Binding::Core,
             reports: reports.join(","),
             heartbeat: (patience / 8).min(Duration::from_secs(1)),
@@ -103,18 +100,13 @@ impl Job {
 
     /// What the agent on `host` is told.
     pub fn setup(&self, host: &Host) -> Setup {
-        let travels = |(name, _): &(OsString, OsString)| {
-            let name = format!("{}=", name.display());
-            let among = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-            !among(&LAUNCHER_VARIABLES) && !among(&HOST_VARIABLES)
-        };
-        Setup {
-            host: host.name.clone(),
-            ranks: host.ranks.clone(),
-            environment: env::vars_os().filter(travels).collect(),
-            ..self.common.clone()
-        }
+        Setup { host: host.name.clone(), ranks: host.ranks.clone(), ..self.common.clone() }
     }
+}
+
+fn travels(name: &OsStr) -> bool {
+    let name = format!("{}=", name.display());
+    !HOST_VARIABLES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// The variables that `-x` options set. A bare name that is not set here sets nothing.

@@ -1,5 +1,6 @@
 //! The process of one rank. It leads a process group, so signals reach what a wrapper script starts.
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -59,11 +60,13 @@ impl Rank {
     ) -> io::Result<Started> {
         let (_, program) = setup.program(number);
         let (ours, theirs) = UnixStream::pair()?;
-        let variables = setup.environment.iter().chain(&program.exports);
+        let inherited = std::env::vars_os().chain(setup.environment.iter().cloned());
+        let variables = inherited.filter(|(name, _)| !is_from_another_launcher(name));
         let mut command = Command::new(path);
         command
             .args(&program.command[1..])
-            .envs(variables.map(|(name, value)| (name, value)))
+            .env_clear()
+            .envs(variables.chain(program.exports.iter().cloned()))
             .env("PMI_FD", theirs.as_raw_fd().to_string())
             .env("PMI_RANK", number.to_string())
             .env("PMI_SIZE", setup.size.to_string())
@@ -101,4 +104,9 @@ impl Rank {
             let _ = kill_process_group(pid, signal);
         }
     }
+}
+
+/// `farside run` may itself have been started by `srun`, whose PMI is not for the ranks.
+fn is_from_another_launcher(name: &OsStr) -> bool {
+    name.to_str().is_some_and(|name| name.starts_with("PMI_") || name.starts_with("PMIX_"))
 }
