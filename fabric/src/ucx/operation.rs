@@ -21,12 +21,21 @@ pub(super) struct Scratch {
     pub reply: u64,
 }
 
+/// What an operation does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Work {
+    Send,
+    /// A write or a read.
+    Transfer,
+    /// An atomic on a word of this many bytes.
+    Atomic(usize),
+}
+
 /// One send, write, read or atomic.
 pub(super) struct Operation {
     pub token: Token,
     pub peer: Endpoint,
-    /// The width of the word that an atomic fetches.
-    pub fetches: Option<usize>,
+    pub work: Work,
     /// The first error of any of its requests.
     pub status: sys::ucs_status_t,
     /// The requests that have not ended.
@@ -43,14 +52,8 @@ pub(super) struct Operations {
 
 impl Operations {
     /// Takes a slot for an operation that has no request yet.
-    pub fn begin(
-        &mut self,
-        mailbox: &Mailbox,
-        peer: Endpoint,
-        token: Token,
-        fetches: Option<usize>,
-    ) -> usize {
-        let operation = Operation { token, peer, fetches, status: sys::UCS_OK, requests: 0 };
+    pub fn begin(&mut self, mailbox: &Mailbox, peer: Endpoint, token: Token, work: Work) -> usize {
+        let operation = Operation { token, peer, work, status: sys::UCS_OK, requests: 0 };
         let slot = self.table.insert(operation);
         while self.scratch.len() <= slot {
             self.scratch.push(Box::into_raw(Box::new(Scratch {
@@ -98,6 +101,11 @@ impl Operations {
         let operation = &mut self.table[slot];
         operation.requests -= 1;
         operation.note(status);
+    }
+
+    /// Whether a peer still has to answer a write, a read or an atomic.
+    pub fn await_answers(&self) -> bool {
+        self.table.iter().any(|(_, operation)| operation.work != Work::Send)
     }
 
     /// Frees `slot` if its operation has no request left. Its scratch is intact until the next

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::null;
+use std::time::{Duration, Instant};
 
 use farside_ucx_sys as sys;
 use slab::Slab;
@@ -15,7 +16,7 @@ use slab::Slab;
 use super::context::Context;
 use super::mailbox::{Buffer, Notice};
 use super::memory::Memory;
-use super::operation::{Operation, Operations};
+use super::operation::{Operation, Operations, Work};
 use super::wire::Address;
 use super::worker::{MESSAGE_ID, Worker};
 use crate::probe::{Beacon, Probe};
@@ -28,6 +29,10 @@ use crate::{Error, Result};
 
 /// The most operations in flight to one peer.
 const DEPTH: usize = 128;
+
+/// How long a closing rail waits for the answers to its writes and reads. Where UCX emulates
+/// them, it aborts a target whose answer meets a closed connection.
+const LINGER: Duration = Duration::from_millis(250);
 
 /// The fields are dropped in the order that UCX needs: memory, worker, operations.
 pub(super) struct Rail {
@@ -94,23 +99,23 @@ impl Rail {
         }
     }
 
-    fn begin(&mut self, to: Endpoint, token: Token, fetches: Option<usize>) -> usize {
+    fn begin(&mut self, to: Endpoint, token: Token, work: Work) -> usize {
         self.peers[to.0 as usize].in_flight += 1;
-        self.operations.begin(&self.worker.mailbox, to, token, fetches)
+        self.operations.begin(&self.worker.mailbox, to, token, work)
     }
 
     /// The event of the operation in `slot`, if all its requests have ended.
     fn finish(&mut self, slot: usize) -> Option<Event> {
-        let Operation { token, peer, fetches, status, .. } = self.operations.finish(slot)?;
+        let Operation { token, peer, work, status, .. } = self.operations.finish(slot)?;
         self.peers[peer.0 as usize].in_flight -= 1;
         if status != sys::UCS_OK {
             return Some(Event::Failed(token, self.failure(peer, status)));
         }
         // SAFETY: the scratch is live, and UCX has let go of it.
         let reply = unsafe { (*self.operations.scratch(slot)).reply };
-        Some(match fetches {
-            Some(width) => Event::Fetched(token, from_leading_bytes(reply, width)),
-            None => Event::Completed(token),
+        Some(match work {
+            Work::Atomic(width) => Event::Fetched(token, from_leading_bytes(reply, width)),
+            Work::Send | Work::Transfer => Event::Completed(token),
         })
     }
 
@@ -153,7 +158,7 @@ impl Rail {
         let (remote, key) =
             unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
         let region = rdma.region.map(|region| self.memory.handle(region)).transpose()?;
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, None));
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Transfer));
         let plain = self.operations.parameters(slot);
         let mut params = plain;
         if let Some(region) = region {
@@ -262,7 +267,7 @@ impl Transport for Rail {
         let Some(endpoint) = self.admit(to)? else {
             return Ok(Posted::WouldBlock);
         };
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, None));
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Send));
         let mut params = self.operations.parameters(slot);
         params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
         params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
@@ -323,7 +328,7 @@ impl Transport for Rail {
             AtomicOp::Swap(value) => (sys::UCP_ATOMIC_OP_SWAP, value, 0),
             AtomicOp::CompareSwap { expected, new } => (sys::UCP_ATOMIC_OP_CSWAP, expected, new),
         };
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Some(width)));
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Atomic(width)));
         let scratch = self.operations.scratch(slot);
         let mut params = self.operations.parameters(slot);
         params.op_attr_mask |=
@@ -374,6 +379,15 @@ impl Transport for Rail {
 
 impl Drop for Rail {
     fn drop(&mut self) {
+        let start = Instant::now();
+        while self.info.limits.emulated
+            && self.operations.await_answers()
+            && start.elapsed() < LINGER
+        {
+            if let Ok(None) = self.poll() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
         for buffer in self.lent.drain() {
             self.worker.release(buffer);
         }

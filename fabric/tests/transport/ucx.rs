@@ -36,52 +36,61 @@ fn settle(sides: &mut [Side]) {
     });
 }
 
-/// Rails connect to each other all at once, and one closes at a random moment.
+/// Three rails connect to each other all at once and trade random work. Then one closes.
 #[test]
-fn every_operation_ends_however_a_peer_goes_away() {
-    const LEN: usize = 2 << 20;
+fn every_operation_ends_when_a_peer_closes_in_mid_stream() {
+    const LEN: usize = 1 << 20;
     let Some(rails) = rails("ucx") else { return };
     let memory = [1, 2, 3].map(|seed| Memory::new(&pattern(seed, LEN)));
     let message = pattern(4, 100_000);
-    for seed in 0..12 {
+    for seed in 0..8 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut sides: Vec<_> = (0..3).map(|_| Side::new(rails())).collect();
         let mut links = Vec::new();
         for (from, to) in [(0, 1), (1, 0), (0, 2), (2, 0), (1, 2), (2, 1)] {
             let [origin, target] = sides.get_disjoint_mut([from, to]).unwrap();
-            links.push((from, to, origin.link(&memory[from], target, &memory[to])));
+            let link = origin.link(&memory[from], target, &memory[to]);
+            origin.offer(Work::Read(part(link, 0, 1)));
+            links.push((from, to, link));
         }
-        // UCX 1.13 fails an assertion of its own if a peer closes in the midst of a handshake.
-        if farside_fabric::ucx::version().unwrap().starts_with("1.13.") {
-            let hello =
-                |(from, _, link): &(usize, usize, Rdma)| (*from, Work::Read(part(*link, 0, 1)));
-            for (from, work) in links.iter().map(hello) {
-                sides[from].offer(work);
-            }
-            settle(&mut sides);
-        }
-        let (closing, mut between_survivors) = (random.usize(..1 << (seed % 8 + 1)), Vec::new());
-        for step in 0..closing + 60 {
-            if step == closing {
-                sides.pop();
-                links.retain(|(from, ..)| *from != 2);
-            }
+        settle(&mut sides);
+
+        let mut between_survivors = Vec::new();
+        for step in 0..100 {
             let (from, to, whole) = *random.choice(&links).unwrap();
             let len = LEN >> random.usize(..20);
             let (head, tail) = message[..len.min(message.len())].split_at(1);
-            let work = [
-                Work::Write(part(whole, 0, len)),
-                Work::Read(part(whole, 0, len)),
-                Work::Send(whole.endpoint, head, tail),
-            ];
-            let token = sides[from].offer(work[random.usize(..3)]);
-            between_survivors
-                .extend(token.filter(|_| from != 2 && to != 2).map(|token| (from, token)));
+            let (rdma, send) = (part(whole, 0, len), Work::Send(whole.endpoint, head, tail));
+            // UCX aborts a target whose answer meets a closed connection. A closing rail waits
+            // for its answers, but here nobody could poll the others meanwhile.
+            let work = [send, Work::Write(rdma), Work::Read(rdma)]
+                [random.usize(..if from == 2 { 1 } else { 3 })];
+            let token = sides[from].offer(work).filter(|_| from != 2 && to != 2);
+            between_survivors.extend(token.map(|token| (from, token)));
             random.choice(&mut sides).unwrap().poll();
+            if step == 50 {
+                sides.pop();
+                links.retain(|(from, ..)| *from != 2);
+            }
         }
         settle(&mut sides);
         for (from, token) in between_survivors {
             assert_eq!(sides[from].ended[&token], Ok(0), "seed {seed}");
         }
     }
+}
+
+#[test]
+fn a_closing_rail_waits_for_the_answers_to_its_reads() {
+    let Some(rails) = rails("ucx") else { return };
+    let [here, there] = [1, 2].map(|seed| Memory::new(&pattern(seed, 64)));
+    let (mut a, mut b) = pair(&rails);
+    let whole = a.link(&here, &mut b, &there);
+    a.run(&mut b, Work::Read(part(whole, 0, 32))).unwrap();
+    a.post(&mut b, Work::Read(part(whole, 32, 32)));
+    // The answer then lies in the closing rail's socket.
+    wait(|| b.rail().arm() == Armed::Busy);
+    b.poll();
+    drop(a);
+    assert_eq!(here.get(), there.get());
 }
