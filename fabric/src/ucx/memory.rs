@@ -21,6 +21,7 @@ pub(super) struct Memory {
 }
 
 struct Local {
+    /// Null for a source that UCX refused.
     handle: sys::ucp_mem_h,
     base: u64,
     len: u64,
@@ -70,19 +71,24 @@ impl Memory {
         // SAFETY: the context is live, and the caller vouches for the memory.
         let status = unsafe { self.ucp.ucp_mem_map(self.context, &params, &mut handle) };
         let action = format_args!("register {len} bytes at {base:p} (check `ulimit -l`)");
-        self.ucp.check(status, Error::Memory, action)?;
+        match self.ucp.check(status, Error::Memory, action) {
+            // UCX asks a device for leave to write whatever it is told, so read-only pages fail.
+            Err(_) if access == Access::Source => handle = null_mut(),
+            outcome => outcome?,
+        }
         let region = Local { handle, base: base.addr() as u64, len: len as u64, access };
         Ok(Region(self.regions.insert(region) as u32))
     }
 
     pub fn deregister(&mut self, region: Region) {
-        if let Some(region) = self.regions.try_remove(region.0 as usize) {
+        let region = self.regions.try_remove(region.0 as usize);
+        if let Some(region) = region.filter(|region| !region.handle.is_null()) {
             // SAFETY: the handle is live, and has left the table.
             unsafe { self.ucp.ucp_mem_unmap(self.context, region.handle) };
         }
     }
 
-    /// UCX's handle of a region.
+    /// UCX's handle of a region. It is null if the region must be copied to be sent.
     pub fn handle(&self, region: Region) -> Result<sys::ucp_mem_h> {
         let local = self.regions.get(region.0 as usize).map(|local| local.handle);
         local.ok_or_else(|| Error::Violation(format!("{region:?} is not registered")))

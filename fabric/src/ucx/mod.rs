@@ -2,6 +2,7 @@
 //! one NIC.
 
 mod context;
+mod gather;
 mod library;
 mod mailbox;
 mod memory;

@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use farside_ucx_sys as sys;
 use slab::Slab;
 
+use super::gather::Parts;
 use super::mailbox::{self, Mailbox, Ticket};
 use crate::transport::{Endpoint, Token};
 
@@ -14,7 +15,7 @@ use crate::transport::{Endpoint, Token};
 pub(super) struct Scratch {
     ticket: Ticket,
     /// The head and the tail of a message.
-    pub parts: [sys::ucp_dt_iov; 2],
+    pub parts: Parts,
     /// An atomic's operand, in its first bytes.
     pub operand: u64,
     /// An atomic's result, in its first bytes.
@@ -38,6 +39,8 @@ pub(super) struct Operation {
     pub work: Work,
     /// The first error of any of its requests.
     pub status: sys::ucs_status_t,
+    /// The copy that a write is made from, if its source could not be registered.
+    staged: Vec<u8>,
     /// The requests that have not ended.
     requests: u8,
 }
@@ -53,7 +56,8 @@ pub(super) struct Operations {
 impl Operations {
     /// Takes a slot for an operation that has no request yet.
     pub fn begin(&mut self, mailbox: &Mailbox, peer: Endpoint, token: Token, work: Work) -> usize {
-        let operation = Operation { token, peer, work, status: sys::UCS_OK, requests: 0 };
+        let operation =
+            Operation { token, peer, work, status: sys::UCS_OK, staged: Vec::new(), requests: 0 };
         let slot = self.table.insert(operation);
         while self.scratch.len() <= slot {
             self.scratch.push(Box::into_raw(Box::new(Scratch {
@@ -69,6 +73,13 @@ impl Operations {
     /// The memory that the operation in `slot` may lend to UCX.
     pub fn scratch(&self, slot: usize) -> *mut Scratch {
         self.scratch[slot]
+    }
+
+    /// Keeps a copy of `bytes` until the operation in `slot` has ended, and returns its address.
+    pub fn stage(&mut self, slot: usize, bytes: &[u8]) -> *mut u8 {
+        let staged = &mut self.table[slot].staged;
+        staged.extend_from_slice(bytes);
+        staged.as_mut_ptr()
     }
 
     /// The parameters that make a request report its end to `slot`.

@@ -14,6 +14,7 @@ use farside_ucx_sys as sys;
 use slab::Slab;
 
 use super::context::Context;
+use super::gather::Gather;
 use super::mailbox::{Buffer, Notice};
 use super::memory::Memory;
 use super::operation::{Operation, Operations, Work};
@@ -30,15 +31,20 @@ use crate::{Error, Result};
 /// The most operations in flight to one peer.
 const DEPTH: usize = 128;
 
+/// Up to this many bytes, UCX copies a message into the request to the device.
+const SHORT: usize = 64;
+
 /// How long a closing rail waits for the answers to its writes and reads. Where UCX emulates
 /// them, it aborts a target whose answer meets a closed connection.
 const LINGER: Duration = Duration::from_millis(250);
 
-/// The fields are dropped in the order that UCX needs: memory, worker, operations.
+/// The fields are dropped in the order that UCX needs: memory, the worker, then what it used.
 pub(super) struct Rail {
     memory: Memory,
     worker: Worker,
     operations: Operations,
+    /// What messages are sent as, on an RDMA device.
+    gather: Option<Gather>,
     info: RailInfo,
     address: Address,
     beacon: Option<Beacon>,
@@ -73,6 +79,7 @@ impl Rail {
             address: Address::local(nic.ip, port, worker.address()?),
             beacon,
             memory: Memory::new(&worker.context),
+            gather: (nic.kind == Kind::Rdma).then(|| Gather::new(worker.ucp)).transpose()?,
             worker,
             operations: Operations::default(),
             info,
@@ -149,7 +156,7 @@ impl Rail {
     /// # Safety
     /// As for [`Transport::write`] if `write`, and else as for [`Transport::read`].
     unsafe fn transfer(&mut self, write: bool, rdma: Rdma, token: Token) -> Result<Posted> {
-        let Rdma { endpoint: to, local, len, .. } = rdma;
+        let Rdma { endpoint: to, mut local, len, .. } = rdma;
         self.check_size("a transfer", len, self.info.limits.max_rdma)?;
         let Some(endpoint) = self.admit(to)? else {
             return Ok(Posted::WouldBlock);
@@ -161,9 +168,17 @@ impl Rail {
         let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Transfer));
         let plain = self.operations.parameters(slot);
         let mut params = plain;
-        if let Some(region) = region {
-            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
-            params.memh = region;
+        match region {
+            Some(region) if !region.is_null() => {
+                params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
+                params.memh = region;
+            }
+            Some(_) if write => {
+                // SAFETY: the caller vouches for the local bytes.
+                local =
+                    self.operations.stage(slot, unsafe { std::slice::from_raw_parts(local, len) });
+            }
+            _ => {}
         }
         // SAFETY: the caller vouches for the local bytes, and `locate` for the remote ones.
         unsafe {
@@ -269,23 +284,25 @@ impl Transport for Rail {
         };
         let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Send));
         let mut params = self.operations.parameters(slot);
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_DATATYPE;
         params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
         // SAFETY: the caller keeps both parts valid, and the list of them lies in the scratch,
         // which only this operation uses.
         let request = unsafe {
-            let (data, count) = match (head, tail) {
-                (whole, []) | ([], whole) => (whole.as_ptr().cast(), whole.len()),
-                _ => {
-                    let parts = &raw mut (*self.operations.scratch(slot)).parts;
-                    parts.write([head, tail].map(|part| sys::ucp_dt_iov {
-                        buffer: part.as_ptr().cast_mut().cast(),
-                        length: part.len(),
-                    }));
-                    params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
-                    params.datatype = sys::UCP_DATATYPE_IOV.into();
-                    (parts.cast_const().cast(), 2)
+            let parts = &raw mut (*self.operations.scratch(slot)).parts;
+            parts.write([head, tail].map(|part| sys::ucp_dt_iov {
+                buffer: part.as_ptr().cast_mut().cast(),
+                length: part.len(),
+            }));
+            let (data, count);
+            (data, count, params.datatype) = match (&self.gather, head, tail) {
+                (Some(gather), ..) if head.len() + tail.len() > SHORT || !tail.is_empty() => {
+                    (parts.cast_const().cast(), 1, gather.datatype)
                 }
+                (_, whole, []) | (_, [], whole) => {
+                    (whole.as_ptr().cast(), whole.len(), contiguous(1))
+                }
+                _ => (parts.cast_const().cast(), 2, sys::UCP_DATATYPE_IOV.into()),
             };
             ucp.ucp_am_send_nbx(endpoint, MESSAGE_ID, null(), 0, data, count, &params)
         };
@@ -333,7 +350,7 @@ impl Transport for Rail {
         let mut params = self.operations.parameters(slot);
         params.op_attr_mask |=
             sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
-        params.datatype = (width as u64) << sys::UCP_DATATYPE_SHIFT;
+        params.datatype = contiguous(width);
         // SAFETY: both words lie in the scratch, which only this operation uses.
         let request = unsafe {
             (*scratch).operand = to_leading_bytes(operand, width);
@@ -393,6 +410,11 @@ impl Drop for Rail {
         }
         self.worker.close_endpoints();
     }
+}
+
+/// The datatype of elements of `size` bytes.
+fn contiguous(size: usize) -> sys::ucp_datatype_t {
+    (size as u64) << sys::UCP_DATATYPE_SHIFT
 }
 
 /// How far up a `u64` its first `width` bytes lie.

@@ -352,6 +352,44 @@ impl Default for ucp_dt_iov {
 }
 pub type ucp_dt_iov_t = ucp_dt_iov;
 #[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ucp_generic_dt_ops {
+    pub start_pack: ::core::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::core::ffi::c_void,
+            buffer: *const ::core::ffi::c_void,
+            count: usize,
+        ) -> *mut ::core::ffi::c_void,
+    >,
+    pub start_unpack: ::core::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::core::ffi::c_void,
+            buffer: *mut ::core::ffi::c_void,
+            count: usize,
+        ) -> *mut ::core::ffi::c_void,
+    >,
+    pub packed_size:
+        ::core::option::Option<unsafe extern "C" fn(state: *mut ::core::ffi::c_void) -> usize>,
+    pub pack: ::core::option::Option<
+        unsafe extern "C" fn(
+            state: *mut ::core::ffi::c_void,
+            offset: usize,
+            dest: *mut ::core::ffi::c_void,
+            max_length: usize,
+        ) -> usize,
+    >,
+    pub unpack: ::core::option::Option<
+        unsafe extern "C" fn(
+            state: *mut ::core::ffi::c_void,
+            offset: usize,
+            src: *const ::core::ffi::c_void,
+            length: usize,
+        ) -> ucs_status_t,
+    >,
+    pub finish: ::core::option::Option<unsafe extern "C" fn(state: *mut ::core::ffi::c_void)>,
+}
+pub type ucp_generic_dt_ops_t = ucp_generic_dt_ops;
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ucp_params {
     pub field_mask: u64,
@@ -651,6 +689,12 @@ pub struct Library {
     pub ucp_request_check_status:
         unsafe extern "C" fn(request: *mut ::core::ffi::c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::core::ffi::c_void),
+    pub ucp_dt_create_generic: unsafe extern "C" fn(
+        ops: *const ucp_generic_dt_ops_t,
+        context: *mut ::core::ffi::c_void,
+        datatype_p: *mut ucp_datatype_t,
+    ) -> ucs_status_t,
+    pub ucp_dt_destroy: unsafe extern "C" fn(datatype: ucp_datatype_t),
 }
 impl Library {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -676,9 +720,8 @@ impl Library {
         let ucp_worker_create = __library.get(b"ucp_worker_create\0").map(|sym| *sym)?;
         let ucp_worker_destroy = __library.get(b"ucp_worker_destroy\0").map(|sym| *sym)?;
         let ucp_worker_query = __library.get(b"ucp_worker_query\0").map(|sym| *sym)?;
-        let ucp_worker_release_address = __library
-            .get(b"ucp_worker_release_address\0")
-            .map(|sym| *sym)?;
+        let ucp_worker_release_address =
+            __library.get(b"ucp_worker_release_address\0").map(|sym| *sym)?;
         let ucp_worker_progress = __library.get(b"ucp_worker_progress\0").map(|sym| *sym)?;
         let ucp_worker_get_efd = __library.get(b"ucp_worker_get_efd\0").map(|sym| *sym)?;
         let ucp_worker_arm = __library.get(b"ucp_worker_arm\0").map(|sym| *sym)?;
@@ -688,23 +731,22 @@ impl Library {
         let ucp_mem_map = __library.get(b"ucp_mem_map\0").map(|sym| *sym)?;
         let ucp_mem_unmap = __library.get(b"ucp_mem_unmap\0").map(|sym| *sym)?;
         let ucp_rkey_pack = __library.get(b"ucp_rkey_pack\0").map(|sym| *sym)?;
-        let ucp_rkey_buffer_release = __library
-            .get(b"ucp_rkey_buffer_release\0")
-            .map(|sym| *sym)?;
+        let ucp_rkey_buffer_release =
+            __library.get(b"ucp_rkey_buffer_release\0").map(|sym| *sym)?;
         let ucp_ep_rkey_unpack = __library.get(b"ucp_ep_rkey_unpack\0").map(|sym| *sym)?;
         let ucp_rkey_destroy = __library.get(b"ucp_rkey_destroy\0").map(|sym| *sym)?;
-        let ucp_worker_set_am_recv_handler = __library
-            .get(b"ucp_worker_set_am_recv_handler\0")
-            .map(|sym| *sym)?;
+        let ucp_worker_set_am_recv_handler =
+            __library.get(b"ucp_worker_set_am_recv_handler\0").map(|sym| *sym)?;
         let ucp_am_send_nbx = __library.get(b"ucp_am_send_nbx\0").map(|sym| *sym)?;
         let ucp_am_data_release = __library.get(b"ucp_am_data_release\0").map(|sym| *sym)?;
         let ucp_put_nbx = __library.get(b"ucp_put_nbx\0").map(|sym| *sym)?;
         let ucp_get_nbx = __library.get(b"ucp_get_nbx\0").map(|sym| *sym)?;
         let ucp_atomic_op_nbx = __library.get(b"ucp_atomic_op_nbx\0").map(|sym| *sym)?;
-        let ucp_request_check_status = __library
-            .get(b"ucp_request_check_status\0")
-            .map(|sym| *sym)?;
+        let ucp_request_check_status =
+            __library.get(b"ucp_request_check_status\0").map(|sym| *sym)?;
         let ucp_request_free = __library.get(b"ucp_request_free\0").map(|sym| *sym)?;
+        let ucp_dt_create_generic = __library.get(b"ucp_dt_create_generic\0").map(|sym| *sym)?;
+        let ucp_dt_destroy = __library.get(b"ucp_dt_destroy\0").map(|sym| *sym)?;
         Ok(Library {
             __library,
             ucs_status_string,
@@ -739,6 +781,8 @@ impl Library {
             ucp_atomic_op_nbx,
             ucp_request_check_status,
             ucp_request_free,
+            ucp_dt_create_generic,
+            ucp_dt_destroy,
         })
     }
     pub unsafe fn ucs_status_string(&self, status: ucs_status_t) -> *const ::core::ffi::c_char {
@@ -779,13 +823,7 @@ impl Library {
         config: *const ucp_config_t,
         context_p: *mut ucp_context_h,
     ) -> ucs_status_t {
-        (self.ucp_init_version)(
-            api_major_version,
-            api_minor_version,
-            params,
-            config,
-            context_p,
-        )
+        (self.ucp_init_version)(api_major_version, api_minor_version, params, config, context_p)
     }
     pub unsafe fn ucp_cleanup(&self, context_p: ucp_context_h) -> () {
         (self.ucp_cleanup)(context_p)
@@ -955,5 +993,16 @@ impl Library {
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::core::ffi::c_void) -> () {
         (self.ucp_request_free)(request)
+    }
+    pub unsafe fn ucp_dt_create_generic(
+        &self,
+        ops: *const ucp_generic_dt_ops_t,
+        context: *mut ::core::ffi::c_void,
+        datatype_p: *mut ucp_datatype_t,
+    ) -> ucs_status_t {
+        (self.ucp_dt_create_generic)(ops, context, datatype_p)
+    }
+    pub unsafe fn ucp_dt_destroy(&self, datatype: ucp_datatype_t) -> () {
+        (self.ucp_dt_destroy)(datatype)
     }
 }
