@@ -107,6 +107,18 @@ impl From<farside_fabric::Error> for Error {
     }
 }
 
+impl From<farside_datatype::Error> for Error {
+    fn from(error: farside_datatype::Error) -> Self {
+        use farside_datatype::Error as Datatype;
+        let class = match error {
+            Datatype::Negative { .. } => ErrorClass::Count,
+            Datatype::Argument(_) => ErrorClass::Argument,
+            _ => ErrorClass::Type,
+        };
+        Self::new(class, error.to_string())
+    }
+}
+
 /// Builds an [`Error`] from a class name and a format string.
 macro_rules! error {
     ($class:ident, $($message:tt)+) => {

@@ -9,7 +9,7 @@ use crossbeam_utils::CachePadded;
 use super::atomic::Ordering::{Relaxed, SeqCst};
 use super::atomic::{AtomicU32, fence};
 
-/// The low bit of the futex word: somebody sleeps on it, or is about to.
+/// The low bit of the futex word: somebody may sleep on it who has not been woken.
 const ASLEEP: u32 = 1;
 
 /// Whom the caller has to wake.
@@ -31,6 +31,8 @@ pub struct Bell {
     pollers: CachePadded<AtomicU32>,
     /// Counts wake-ups above the [`ASLEEP`] bit, so that no sleeper misses one.
     pub futex: AtomicU32,
+    /// Application threads that sleep, or are about to.
+    sleepers: AtomicU32,
     /// Set while the progress thread wants to be woken.
     armed: AtomicU32,
 }
@@ -54,15 +56,21 @@ impl Bell {
 
     /// Whether an application thread is inside a wait, awake or not.
     pub fn is_attended(&self) -> bool {
-        self.is_polled() || self.futex.load(Relaxed) & ASLEEP != 0
+        self.is_polled() || self.sleepers.load(Relaxed) != 0
     }
 
     /// Announces a sleeper and returns the value to sleep on. The caller then looks for work,
-    /// sleeps, calls [`take_sleepers`](Self::take_sleepers), and looks for work again.
+    /// sleeps, starts polling, and calls [`end_sleep`](Self::end_sleep).
     pub fn announce_sleep(&self) -> u32 {
+        self.sleepers.fetch_add(1, Relaxed);
         let value = self.futex.fetch_or(ASLEEP, Relaxed) | ASLEEP;
         fence(SeqCst);
         value
+    }
+
+    /// A sleeper is awake again.
+    pub fn end_sleep(&self) {
+        self.sleepers.fetch_sub(1, Relaxed);
     }
 
     /// Asks for the progress thread to be woken. It must then look for work before it sleeps.
@@ -78,6 +86,7 @@ impl Bell {
         let value = self.futex.load(Relaxed);
         // If the exchange fails, another waker has taken them.
         value & ASLEEP != 0
+            && self.sleepers.load(Relaxed) != 0
             && self.futex.compare_exchange(value, value.wrapping_add(1), SeqCst, SeqCst).is_ok()
     }
 

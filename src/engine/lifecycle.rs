@@ -1,0 +1,149 @@
+//! How a rank joins its job and leaves it.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use farside_fabric::bootstrap::{self, Bootstrap, Report};
+use farside_fabric::shm::cross_memory;
+use farside_fabric::transport::Transport;
+use serde::Serialize;
+
+use super::link::Net;
+use super::{Core, Engine, Envelope, Node, Pattern, Runtime, SendMode, lock, thread};
+use crate::error::error;
+use crate::settings::Settings;
+use crate::{Error, Result, Stats, memory, trace};
+
+/// The context of the closing barrier. Communicators use multiples of 4 and the numbers after them.
+const FAREWELL: u64 = u64::MAX;
+
+#[derive(Serialize)]
+struct RankStats<'a> {
+    rank: u32,
+    host: &'a str,
+    #[serde(flatten)]
+    stats: Stats,
+}
+
+impl Runtime {
+    /// Joins the job that the launcher describes, or makes a job of one rank. Call it once.
+    pub fn start() -> Result<Self> {
+        let (settings, unknown) = Settings::from_environment()?;
+        let mut bootstrap = bootstrap::detect()?;
+        trace::install(settings.log.clone(), bootstrap.wants(Report::Trace), bootstrap.rank());
+        let mut rails = Vec::new();
+        if bootstrap.neighbours().len() > 1 {
+            cross_memory::admit_neighbours();
+        }
+        if bootstrap.neighbours().len() < bootstrap.size() as usize {
+            let netmap = settings.netmap.as_ref();
+            rails = farside_fabric::rails::open(&mut *bootstrap, &settings.fabric, netmap)?;
+        }
+        let runtime = Self::start_with(Node::new(bootstrap, settings)?, rails)?;
+        for name in unknown.iter().filter(|_| runtime.rank() == 0) {
+            runtime.node().warn(format_args!("{name} is not a setting, and has no effect"));
+        }
+        Ok(runtime)
+    }
+
+    pub(super) fn start_with(node: Node, rails: Vec<Box<dyn Transport>>) -> Result<Self> {
+        let net = Net::new(&node, rails)?;
+        let node = Arc::new(node);
+        let runtime = Self(Arc::new(Engine {
+            core: Mutex::new(Core::new(Arc::clone(&node), net)),
+            node,
+            tasks: super::request::Tasks::default(),
+            thread: Mutex::new(None),
+            allocations: Mutex::default(),
+        }));
+        *lock(&runtime.0.thread) = Some(thread::spawn(runtime.clone())?);
+        Ok(runtime)
+    }
+
+    /// Leaves the job, together with every other rank. Later waits fail.
+    pub fn finish(&self) -> Result<()> {
+        self.node().health()?;
+        self.core().settle();
+        self.wait_until(&"finalize: outstanding operations", || self.core().is_drained())?;
+        self.farewell()?;
+        // Nobody needs an answer now, but the barrier's last messages must still get out.
+        self.core().net.expect_losses();
+        let stats = RankStats { rank: self.rank(), host: self.host(), stats: self.stats() };
+        let mut bootstrap = lock(&self.node().bootstrap);
+        report(&mut **bootstrap, Report::Stats, || serde_json::to_string(&stats).ok())?;
+        report(&mut **bootstrap, Report::Trace, trace::take)?;
+        bootstrap.fence()?;
+        drop(bootstrap);
+        if self.node().spans_hosts() {
+            // Some libraries abort if they are polled while a peer closes.
+            self.stop_thread();
+            lock(&self.node().bootstrap).fence()?;
+        }
+        self.shut_down(error!(Other, "rank {} has finalized", self.rank()));
+        Ok(lock(&self.node().bootstrap).finalize()?)
+    }
+
+    /// A barrier, after which no peer is met for the first time.
+    fn farewell(&self) -> Result<()> {
+        let (rank, size) = (u64::from(self.rank()), u64::from(self.size()));
+        for tag in (0..).take_while(|round| 1 << round < size) {
+            let to = ((rank + (1 << tag)) % size) as u32;
+            let from = (rank + size - (1 << tag)) % size;
+            let envelope = Envelope { context: FAREWELL, source: self.rank(), tag };
+            let pattern = Pattern { context: FAREWELL, source: None, tag: Some(tag) };
+            // SAFETY: the buffers are empty.
+            let arrival = unsafe {
+                self.send(to, envelope, memory::nothing(), SendMode::Standard)?;
+                self.recv(pattern, memory::nothing())?
+            };
+            self.wait(&format_args!("finalize: rank {from} or one before it"), &arrival)?;
+        }
+        Ok(())
+    }
+
+    /// Stops the engine and its thread. Every wait then ends with `reason`.
+    pub(super) fn shut_down(&self, reason: Error) {
+        self.stop_thread();
+        self.core().fail(reason);
+    }
+
+    fn stop_thread(&self) {
+        self.node().stopping.store(true, Relaxed);
+        self.node().inbox.wake_progress_thread();
+        if let Some(thread) = lock(&self.0.thread).take() {
+            let _ = thread.join();
+        }
+    }
+
+    /// Ends the whole job with `status`.
+    pub fn abort(&self, status: i32, reason: &str) -> ! {
+        if self.node().simulated {
+            panic!("rank {} aborted with status {status}: {reason}", self.rank());
+        }
+        let _ = std::io::Write::flush(&mut std::io::stdout());
+        // SAFETY: a null stream means all of C's streams.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        // The thread that holds the launcher's connection may be waiting on it for ever.
+        for _ in 0..100 {
+            if let Ok(mut bootstrap) = self.node().bootstrap.try_lock() {
+                bootstrap.abort(status, reason);
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        // SAFETY: this ends the process, without exit handlers that could wait for the job.
+        unsafe { libc::_exit(status) }
+    }
+}
+
+fn report(
+    bootstrap: &mut dyn Bootstrap,
+    kind: Report,
+    body: impl FnOnce() -> Option<String>,
+) -> Result<()> {
+    match bootstrap.wants(kind).then(body).flatten() {
+        Some(body) => Ok(bootstrap.report(kind, &body)?),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,150 @@
+//! Carries a link to a neighbour through its mailbox, and reads this rank's own.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use farside_fabric::shm::{MAX_LETTER, Mailbox};
+
+use super::{BULK, Carrier, Core, Node};
+use crate::{Result, memory};
+
+/// Set beside the sender's seat on a letter whose receipt it waits for.
+const AWAITED: u32 = 1 << 31;
+/// The letters that one step of progress reads.
+const LETTERS: usize = 16;
+/// Half a ring, so that replies are packed straight into it.
+pub const REPLY_WINDOW: usize = 256 << 10;
+
+/// The most bytes in a frame.
+pub fn capacity(node: &Node) -> usize {
+    node.settings.max_msg_size.map_or(MAX_LETTER, |limit| limit.min(MAX_LETTER))
+}
+
+/// Several chunks even for a short stream, so that both cores work at once.
+#[inline]
+pub fn chunk(remaining: usize) -> usize {
+    (remaining / 4).clamp(8 << 10, 32 << 10) & !63
+}
+
+pub struct RingLink {
+    mailbox: Arc<Mailbox>,
+    inbox: Arc<Mailbox>,
+    /// This rank's seat, and the peer's.
+    seat: usize,
+    peer_seat: usize,
+    /// Frames that found the ring full, each with the sender word of its letter.
+    backlog: VecDeque<(u32, Vec<u8>)>,
+    /// The frames of the other direction that have been applied.
+    received: u64,
+}
+
+impl RingLink {
+    pub fn new(node: &Node, peer_seat: usize) -> Result<Self> {
+        let (mailbox, inbox) = (Arc::clone(node.mailbox(peer_seat)?), Arc::clone(&node.inbox));
+        let backlog = VecDeque::new();
+        Ok(Self { mailbox, inbox, seat: node.seat, peer_seat, backlog, received: 0 })
+    }
+
+    #[inline]
+    pub fn has_applied(&self, mark: u64) -> bool {
+        self.inbox.receipt(self.peer_seat).load(Acquire) >= mark
+    }
+
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// A long record waits for room in the ring, which saves copying it through the backlog.
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.backlog.is_empty() && (len < BULK || self.ring_has_room(len))
+    }
+
+    fn ring_has_room(&self, len: usize) -> bool {
+        let room = self.mailbox.ring().has_room(len);
+        if !room {
+            self.mailbox.summon();
+        }
+        room
+    }
+
+    #[inline]
+    fn push(&self, sender: u32, frame: &[u8]) -> bool {
+        // SAFETY: the ring hands out as many bytes as the frame has.
+        let fill = |to| unsafe { memory::copy_bytes(to, frame.as_ptr(), frame.len()) };
+        self.mailbox.ring().push(sender, frame.len(), fill).is_ok()
+    }
+
+    /// Sends `frame` and leaves it empty. Returns whether it had to be held back.
+    #[inline]
+    pub fn send(&mut self, frame: &mut Vec<u8>, awaited: bool, urgent: bool) -> bool {
+        let sender = self.seat as u32 | if awaited { AWAITED } else { 0 };
+        let held_back = self.is_backed_up() || !self.push(sender, frame);
+        if held_back {
+            self.backlog.push_back((sender, frame.clone()));
+        }
+        frame.clear();
+        if urgent || held_back {
+            self.mailbox.summon();
+        } else {
+            self.mailbox.wake_sleepers();
+        }
+        held_back
+    }
+
+    /// Sends a frame that `fill` writes straight into the ring, if there is room.
+    pub fn send_in_place(&mut self, len: usize, fill: &mut dyn FnMut(*mut u8)) -> bool {
+        let sent =
+            !self.is_backed_up() && self.mailbox.ring().push(self.seat as u32, len, fill).is_ok();
+        self.mailbox.summon();
+        sent
+    }
+
+    #[inline]
+    pub fn pump(&mut self) -> bool {
+        let before = self.backlog.len();
+        while self.backlog.front().is_some_and(|(sender, frame)| self.push(*sender, frame)) {
+            self.backlog.pop_front();
+        }
+        if before > 0 {
+            self.mailbox.summon();
+        }
+        self.backlog.len() < before
+    }
+}
+
+impl Core {
+    /// Applies the letters in this rank's mailbox. Returns whether there were any.
+    #[inline]
+    pub(in crate::engine) fn read_inbox(&mut self) -> bool {
+        (0..LETTERS).take_while(|_| self.read_letter()).count() > 0
+    }
+
+    #[inline]
+    fn read_letter(&mut self) -> bool {
+        let Some(letter) = self.node.inbox.ring().peek() else { return false };
+        let rank = self.node.neighbours[(letter.sender & !AWAITED) as usize];
+        let peer = match self.peer(rank) {
+            Ok(peer) => peer,
+            Err(error) => {
+                self.fail(error);
+                return false;
+            }
+        };
+        // SAFETY: the core's lock makes this thread the reader, and the letter stays until popped.
+        self.apply_frame(peer, unsafe { std::slice::from_raw_parts(letter.data, letter.len) });
+        if let Carrier::Ring(ring) = &mut self.peers[peer.0].link.carrier {
+            ring.received += 1;
+            if letter.sender & AWAITED != 0 {
+                ring.mailbox.receipt(ring.seat).store(ring.received, Release);
+                ring.mailbox.wake_sleepers();
+            }
+        }
+        self.node.inbox.ring().pop();
+        self.seal(peer, false);
+        true
+    }
+}

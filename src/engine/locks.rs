@@ -1,0 +1,169 @@
+//! Takes a window's lock on behalf of origins on other hosts.
+//!
+//! An origin sends its first operations right behind its request. If the lock is not free, they
+//! are parked, so that the rest of the link keeps moving, and applied just before the grant.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use farside_datatype::Layout;
+
+use super::access::MAX_PARKED;
+use super::core::PeerId;
+use super::{Core, WindowKey};
+use crate::part::{LockKind, Ticket};
+use crate::wire::{Extent, HEADER, Header, Kind, Malformed, Record};
+
+/// The requests of one window that hold tickets. The lock's word can count only so many.
+const TICKETS: usize = 1024;
+/// After so long, an origin is told who has the lock.
+const LONG_WAIT: Duration = Duration::from_millis(50);
+
+struct Parked {
+    kind: Kind,
+    header: Header,
+    extent: Extent,
+    payload: Box<[u8]>,
+    /// Its slot may hold another by the time that it is applied.
+    layout: Layout,
+}
+
+pub struct LockRequest {
+    access: u32,
+    kind: LockKind,
+    ticket: Option<Ticket>,
+    since: Instant,
+    told_holder: Option<u32>,
+    parked: Vec<Parked>,
+    parked_bytes: usize,
+}
+
+impl LockRequest {
+    pub fn park(&mut self, record: &Record<'_>, layout: &Layout) -> Result<(), Malformed> {
+        let Record { kind, header, extent, payload } = *record;
+        self.parked_bytes += HEADER + payload.len();
+        if self.parked_bytes > 2 * MAX_PARKED {
+            return Err(Malformed("too much behind a lock request"));
+        }
+        self.parked.push(Parked {
+            kind,
+            header,
+            extent,
+            payload: payload.into(),
+            layout: layout.clone(),
+        });
+        Ok(())
+    }
+}
+
+impl Core {
+    pub(super) fn request_lock(
+        &mut self,
+        peer: PeerId,
+        key: WindowKey,
+        header: Header,
+    ) -> Result<(), Malformed> {
+        let state = &mut self.windows[key];
+        if state.holders.contains_key(&peer.0) || state.requests.contains_key(&peer.0) {
+            return Err(Malformed("a second lock request"));
+        }
+        let kind = if header.op == 1 { LockKind::Exclusive } else { LockKind::Shared };
+        let mut ticket = None;
+        if state.queue.len() < TICKETS {
+            ticket = state.exposure.part.control.lock().request(kind);
+            if ticket.is_none() {
+                self.grant(peer, key, kind, header.id, Vec::new());
+                return Ok(());
+            }
+        }
+        let (access, since, parked) = (header.id, Instant::now(), Vec::new());
+        let request =
+            LockRequest { access, kind, ticket, since, told_holder: None, parked, parked_bytes: 0 };
+        state.requests.insert(peer.0, request);
+        state.queue.push_back(peer);
+        if !self.windows.contended.contains(&key) {
+            self.windows.contended.push(key);
+        }
+        Ok(())
+    }
+
+    fn grant(
+        &mut self,
+        peer: PeerId,
+        key: WindowKey,
+        kind: LockKind,
+        access: u32,
+        parked: Vec<Parked>,
+    ) {
+        let state = &mut self.windows[key];
+        state.holders.insert(peer.0, kind);
+        state.exposure.part.control.holder().store(self.peers[peer.0].rank, Relaxed);
+        let grant = Header::new(Kind::Grant, state.exposure.id, access);
+        for Parked { kind, header, extent, payload, layout } in parked {
+            let record = Record { kind, header, extent, payload: &payload };
+            if let Err(Malformed(reason)) = self.serve_access(peer, key, &record, &layout) {
+                tracing::debug!(reason, "dropped a parked record");
+            }
+        }
+        self.send_record(peer, grant, &[], false);
+    }
+
+    pub(super) fn release_lock(&mut self, peer: PeerId, key: WindowKey) -> Result<(), Malformed> {
+        let state = &mut self.windows[key];
+        let kind = state.holders.remove(&peer.0).ok_or(Malformed("an unlock without a lock"))?;
+        if state.exposure.part.control.lock().release(kind) {
+            state.exposure.neighbours.iter().for_each(|mailbox| mailbox.wake_sleepers());
+        }
+        Ok(())
+    }
+
+    /// Grants what can be granted, and returns whether anything was.
+    #[inline]
+    pub(super) fn retry_lock_requests(&mut self) -> bool {
+        let mut granted = false;
+        for index in (0..self.windows.contended.len()).rev() {
+            let key = self.windows.contended[index];
+            granted |= self.retry_queue(key, Instant::now());
+            if self.windows[key].queue.is_empty() {
+                self.windows.contended.swap_remove(index);
+            }
+        }
+        granted
+    }
+
+    fn retry_queue(&mut self, key: WindowKey, now: Instant) -> bool {
+        let (mut index, mut granted) = (0, false);
+        while let state = &mut self.windows[key]
+            && index < TICKETS
+            && let Some(&peer) = state.queue.get(index)
+            && let Some(request) = state.requests.get_mut(&peer.0)
+        {
+            let (control, waited) = (state.exposure.part.control, now - request.since);
+            let held = match request.ticket {
+                Some(ticket) => control.lock().retry(ticket, waited),
+                None => {
+                    request.ticket = control.lock().request(request.kind);
+                    request.ticket.is_none()
+                }
+            };
+            let holder = control.holder().load(Relaxed);
+            if held && let Some(request) = state.requests.remove(&peer.0) {
+                state.queue.remove(index);
+                self.grant(peer, key, request.kind, request.access, request.parked);
+                self.seal(peer, false);
+                granted = true;
+                continue;
+            }
+            index += 1;
+            if let Some(request) = state.requests.get_mut(&peer.0)
+                && waited > LONG_WAIT
+                && request.told_holder.is_none()
+            {
+                request.told_holder = Some(holder);
+                let header = Header::new(Kind::Queued, state.exposure.id, request.access);
+                self.send_record(peer, Header { len: holder, ..header }, &[], false);
+            }
+        }
+        granted
+    }
+}

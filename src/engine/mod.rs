@@ -1,0 +1,136 @@
+//! The engine: everything that moves messages and RDMA between ranks.
+//!
+//! Each pair of ranks shares one reliable, ordered [link](link) of records, whatever carries it.
+//! Order is what keeps the rest simple: a lock, its operations and the unlock can travel together,
+//! accumulates cannot overtake each other, and an acknowledgement means "applied".
+//!
+//! All mutable state lies in one [`Core`] behind one mutex, which nobody holds while waiting.
+//! Mapped operations never come here.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use farside_fabric::shm::{Block, Share};
+
+use crate::error::error;
+use crate::{Result, Stats};
+
+mod access;
+mod core;
+mod layouts;
+mod lifecycle;
+mod link;
+mod locks;
+mod mail;
+mod node;
+mod ops;
+mod rdma;
+mod request;
+mod serve;
+mod simulation;
+mod stream;
+mod tally;
+mod thread;
+mod wait;
+mod windows;
+
+pub(crate) use access::{AccessId, Flush};
+pub(crate) use core::{Core, Locked};
+pub(crate) use layouts::fits_cache;
+pub use mail::{Claimed, Envelope, Pattern, SendMode};
+pub(crate) use node::Node;
+pub use request::{Request, Status};
+pub use simulation::Simulation;
+pub(crate) use stream::{Transfer, Verb};
+pub(crate) use tally::MappedTally;
+pub(crate) use windows::{Exposure, WindowKey, out_of_bounds};
+
+/// One rank's engine. Clones share it.
+#[derive(Clone)]
+pub struct Runtime(Arc<Engine>);
+
+struct Engine {
+    node: Arc<Node>,
+    core: Mutex<Core>,
+    tasks: request::Tasks,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    /// What [`Runtime::alloc_mem`] has handed out, by address.
+    allocations: Mutex<BTreeMap<usize, Arc<Block>>>,
+}
+
+/// Locks a mutex. A panic elsewhere ends the job, so poison carries no news.
+#[inline]
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Runtime {
+    /// This process's rank in the job.
+    pub fn rank(&self) -> u32 {
+        self.0.node.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> u32 {
+        self.0.node.size
+    }
+
+    /// Which program of a `prog1 : prog2` launch this rank runs.
+    pub fn application(&self) -> u32 {
+        self.0.node.application
+    }
+
+    /// The name of this host.
+    pub fn host(&self) -> &str {
+        &self.0.node.host
+    }
+
+    /// The ranks on this host, in ascending order, this one included.
+    pub fn neighbours(&self) -> &[u32] {
+        &self.0.node.neighbours
+    }
+
+    /// The counters of this rank.
+    pub fn stats(&self) -> Stats {
+        self.core().stats()
+    }
+
+    /// A number, at least 16 and a multiple of 4, that no other call in the job returns.
+    pub fn new_context(&self) -> u64 {
+        self.0.node.new_context()
+    }
+
+    /// Allocates zeroed memory over which a window is mapped by its neighbours.
+    pub fn alloc_mem(&self, len: usize) -> Result<*mut u8> {
+        let block = self.0.node.heap.allocate(len)?;
+        let base = block.base();
+        lock(&self.0.allocations).insert(base.addr(), Arc::new(block));
+        Ok(base)
+    }
+
+    /// Frees what [`alloc_mem`](Self::alloc_mem) returned, once no window lies over it.
+    pub fn free_mem(&self, base: *mut u8) -> Result<()> {
+        let block = lock(&self.0.allocations).remove(&base.addr());
+        block.map(drop).ok_or_else(|| error!(Base, "{base:p} is not the start of allocated memory"))
+    }
+
+    /// The allocation that holds all `len` bytes from `base`, and how a neighbour maps them.
+    pub(crate) fn shareable(&self, base: *mut u8, len: usize) -> Option<(Arc<Block>, Share)> {
+        let allocations = lock(&self.0.allocations);
+        let (start, block) = allocations.range(..=base.addr()).next_back()?;
+        let offset = base.addr() - start;
+        (offset.checked_add(len)? <= block.size())
+            .then(|| (Arc::clone(block), block.share().advanced(offset)))
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    #[inline]
+    pub(crate) fn core(&self) -> Locked<'_> {
+        Locked::new(lock(&self.0.core))
+    }
+}

@@ -1,0 +1,208 @@
+//! Operations that outlive their calls, and the queue of those that are not yet wholly issued.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::access::AccessId;
+use super::core::PeerId;
+use super::rdma::{RdmaJob, RdmaState};
+use super::stream::StreamJob;
+use super::{Core, Request, Status};
+use crate::memory::{self, Held};
+use crate::wire::{HEADER, Header, Kind, Malformed};
+use crate::{Error, Result};
+
+/// The transfers that may queue for one peer.
+const MAX_JOBS: usize = 256;
+/// What each awaited reply counts for beyond its bytes.
+const REPLY_COST: usize = 2 * HEADER;
+
+/// A position in [`Core::ops`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpId(pub u32);
+
+impl OpId {
+    /// Stands in a record that has no operation waiting on it.
+    pub const NONE: Self = Self(u32::MAX);
+}
+
+/// An operation whose buffers are still in use.
+pub struct Op {
+    pub peer: PeerId,
+    /// Its access, and its generation there. A receive has none.
+    pub access: Option<(AccessId, u64)>,
+    /// The bytes that are still to move, plus one while it has a job.
+    pub remaining: usize,
+    /// Where fetched bytes go. Replies come in order, so these are the packed bytes asked for and
+    /// not yet here.
+    pub sink: Option<Held>,
+    pub expected: Range<usize>,
+    pub request: Option<(Request, Result<Status>)>,
+    pub rdma: Option<Box<RdmaState>>,
+}
+
+/// The part of a transfer that is still to be issued.
+pub enum Job {
+    Stream(StreamJob),
+    Rdma(RdmaJob),
+    /// Fetches `len` bytes of the peer's send number `send`.
+    Pull {
+        op: OpId,
+        send: i64,
+        len: usize,
+    },
+}
+
+/// How far a job got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Advance {
+    Stuck,
+    Moved,
+    Done,
+}
+
+impl Core {
+    /// Starts an operation of `access` that is complete after `remaining` bytes.
+    #[inline]
+    pub(super) fn begin_op(
+        &mut self,
+        id: AccessId,
+        remaining: usize,
+        sink: Option<Held>,
+        request: Option<&Request>,
+    ) -> OpId {
+        let access = &mut self.accesses[id.0];
+        OpId(self.ops.insert(Op {
+            peer: access.peer,
+            access: Some((id, access.generations.join())),
+            remaining,
+            sink,
+            expected: 0..0,
+            request: request.map(|request| (request.clone(), Ok(Status::default()))),
+            rdma: None,
+        }) as u32)
+    }
+
+    /// `bytes` more of an operation have moved.
+    #[inline]
+    pub(super) fn advance_op(&mut self, id: OpId, bytes: usize) {
+        let op = &mut self.ops[id.0 as usize];
+        op.remaining -= bytes;
+        if op.remaining > 0 {
+            return;
+        }
+        let op = self.ops.remove(id.0 as usize);
+        if let Some((access, generation)) = op.access {
+            if let Some(rdma) = op.rdma {
+                self.end_rdma(access, *rdma);
+            }
+            self.accesses[access.0].generations.leave(generation);
+        }
+        if let Some((request, outcome)) = op.request {
+            request.complete(outcome);
+        }
+    }
+
+    /// Whether `peer` may be asked for a reply of `len` more bytes.
+    #[inline]
+    pub(super) fn may_await(&self, peer: PeerId, len: usize) -> bool {
+        let peer = &self.peers[peer.0];
+        peer.awaited == 0 || peer.awaited + len <= peer.link.reply_window()
+    }
+
+    /// The peer is being asked for the next `len` bytes of an operation.
+    #[inline]
+    pub(super) fn expect_reply(&mut self, id: OpId, len: usize) {
+        let op = &mut self.ops[id.0 as usize];
+        op.expected.end += len;
+        self.peers[op.peer.0].awaited += len + REPLY_COST;
+    }
+
+    /// Takes the next `len` bytes of a fetch: their values, or the reason that they do not come.
+    #[inline]
+    pub(super) fn take_reply(
+        &mut self,
+        peer: PeerId,
+        id: OpId,
+        len: usize,
+        bytes: Result<&[u8], Error>,
+    ) -> Result<(), Malformed> {
+        let op = self.ops.get_mut(id.0 as usize);
+        let op = op.filter(|op| op.peer == peer && (1..=op.expected.len()).contains(&len));
+        let op = op.ok_or(Malformed("a reply that was not asked for"))?;
+        match (bytes, &op.sink, &mut op.request) {
+            // SAFETY: no more was asked for than the sink holds, and it is valid until completion.
+            (Ok(bytes), Some(sink), _) => unsafe {
+                memory::scatter(sink.buffer(), op.expected.start, bytes);
+            },
+            (Err(error), _, Some((_, outcome))) => *outcome = Err(error),
+            (Err(error), _, None) => {
+                if let Some((access, _)) = op.access {
+                    self.accesses[access.0].fault.get_or_insert(error);
+                }
+            }
+            (Ok(_), None, _) => {}
+        }
+        op.expected.start += len;
+        let awaited = &mut self.peers[peer.0].awaited;
+        *awaited = awaited.saturating_sub(len + REPLY_COST);
+        self.advance_op(id, len);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn may_queue(&self, peer: PeerId) -> bool {
+        self.peers[peer.0].jobs.len() < MAX_JOBS
+    }
+
+    /// Queues `job`, and issues as much of the queue as there is room for.
+    pub(super) fn queue(&mut self, peer: PeerId, job: Job) {
+        self.peers[peer.0].jobs.push_back(job);
+        self.advance_jobs(peer);
+        self.seal(peer, false);
+        self.activate(peer);
+    }
+
+    /// Returns whether anything was issued.
+    #[inline]
+    pub(super) fn advance_jobs(&mut self, peer: PeerId) -> bool {
+        let mut moved = false;
+        while let Some(mut job) = self.peers[peer.0].jobs.pop_front() {
+            let advance = match &mut job {
+                Job::Stream(job) => self.advance_stream(peer, job),
+                Job::Rdma(job) => self.advance_rdma(peer, job),
+                Job::Pull { op, send, len } => self.advance_pull(peer, *op, *send, *len),
+            };
+            moved |= advance != Advance::Stuck;
+            if advance != Advance::Done {
+                self.peers[peer.0].jobs.push_front(job);
+                break;
+            }
+        }
+        moved
+    }
+
+    fn advance_pull(&mut self, peer: PeerId, op: OpId, send: i64, len: usize) -> Advance {
+        let mut advance = Advance::Stuck;
+        while let remaining @ 1.. = len - self.ops[op.0 as usize].expected.end {
+            let link = &self.peers[peer.0].link;
+            let chunk = remaining.min(link.chunk(remaining)).min(link.capacity() - HEADER);
+            if !self.has_room(peer, HEADER) || !self.may_await(peer, chunk) {
+                return advance;
+            }
+            let header =
+                Header { offset: send, len: chunk as u32, ..Header::new(Kind::Pull, 0, op.0) };
+            self.expect_reply(op, chunk);
+            self.send_record(peer, header, &[], true);
+            advance = Advance::Moved;
+        }
+        self.send_record(
+            peer,
+            Header { offset: send, ..Header::new(Kind::Taken, 0, 0) },
+            &[],
+            false,
+        );
+        self.advance_op(op, 1);
+        Advance::Done
+    }
+}

@@ -1,0 +1,151 @@
+//! The progress thread, which serves peers while the application computes.
+//!
+//! With nothing to do it sleeps on the mailbox and the rails, with no timer. While an application
+//! thread polls, it stays off the rails and the core, and only checks once a tick that this is
+//! still so.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use farside_fabric::transport::Armed;
+use rustix::thread::CpuSet;
+
+use super::{Runtime, lock};
+use crate::Result;
+use crate::error::error;
+
+/// How long a batch or an acknowledgement may be put off.
+const TICK: Duration = Duration::from_millis(1);
+/// The sleep between tries at work that raises no event.
+const NAP: Duration = Duration::from_micros(50);
+/// The timer runs on for so many ticks after the last use, to spare the next use a system call.
+const LINGER: u32 = 8;
+
+/// The CPUs that the job may use on this host: the launcher's list, or else this thread's.
+pub fn job_cpus() -> CpuSet {
+    let mut cpus = CpuSet::new();
+    let listed = std::env::var("FARSIDE_JOB_CPUS").unwrap_or_default();
+    let listed = listed.split(',').filter_map(|cpu| cpu.parse().ok());
+    listed.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| cpus.set(cpu));
+    if cpus.count() > 0 {
+        return cpus;
+    }
+    // Another launcher may have bound this rank to one core; its daemon has them all.
+    let daemon = rustix::thread::sched_getaffinity(rustix::process::getppid());
+    daemon.or_else(|_| rustix::thread::sched_getaffinity(None)).unwrap_or(cpus)
+}
+
+pub fn spawn(runtime: Runtime) -> Result<JoinHandle<()>> {
+    let thread = std::thread::Builder::new().name("farside".into()).stack_size(1 << 20);
+    let started = thread.spawn(move || {
+        prepare();
+        let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&runtime)));
+        if served.is_err() {
+            runtime.core().fail(error!(Internal, "the progress thread panicked"));
+        }
+    });
+    started.map_err(|cause| error!(Other, "cannot start the progress thread: {cause}"))
+}
+
+/// Leaves signals to the application, and asks to get a core at once when woken.
+fn prepare() {
+    let _ = rustix::thread::sched_setaffinity(None, &job_cpus());
+    // SAFETY: zeros are a valid `sigset_t` and `sched_attr`, and each call gets its right size.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigfillset(&raw mut signals);
+        for fault in [libc::SIGSEGV, libc::SIGBUS] {
+            libc::sigdelset(&raw mut signals, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
+
+        // Since Linux 6.12, a thread with a short slice preempts one that computes.
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+fn serve(runtime: &Runtime) {
+    let (node, inbox) = (runtime.node(), &runtime.node().inbox);
+    let mut watched = vec![inbox.descriptor().as_raw_fd()];
+    let (mut rung, mut uses, mut linger, mut last_tick) = (false, 0, 0, Instant::now());
+    while !node.stopping.load(Relaxed) {
+        watched.truncate(1);
+        let limit = if inbox.bell().is_polled() && (rung || linger > 0) {
+            node.tick_due.store(true, Relaxed);
+            if !node.spans_hosts() && !node.busy.load(Relaxed) {
+                linger = linger.max(1) - 1;
+            }
+            // A ring that came to nothing silences the bell for a tick.
+            if rung || !arm_bell(runtime) { Some(TICK) } else { Some(Duration::ZERO) }
+        } else {
+            let ended = !runtime.0.tasks.is_empty() && runtime.0.tasks.drive();
+            let mut core = lock(&runtime.0.core);
+            let mut worked = ended | core.progress();
+            if last_tick.elapsed() >= TICK {
+                core.tick();
+                worked |= core.progress();
+                (last_tick, linger) = (Instant::now(), linger.max(1) - 1);
+            }
+            if core.uses != uses || core.is_busy() || !runtime.0.tasks.is_empty() {
+                (uses, linger) = (core.uses, LINGER);
+            }
+            node.busy.store(core.is_busy(), Relaxed);
+            if worked {
+                drop(core);
+                inbox.wake_sleepers();
+                continue;
+            }
+            let armed = core.net.arm(&mut watched);
+            let letters = arm_bell(runtime) && !core.is_stopped();
+            match armed {
+                _ if letters => continue,
+                Armed::Busy => Some(Duration::ZERO),
+                Armed::Nap if core.is_busy() => Some(NAP),
+                Armed::Sleep if core.is_stalled() => Some(NAP),
+                Armed::Sleep if linger == 0 => {
+                    node.dozing.store(true, Relaxed);
+                    None
+                }
+                _ => Some(TICK),
+            }
+        };
+        rung = sleep(&watched, limit);
+        if rung {
+            inbox.clear_descriptor();
+        }
+        if limit.is_none() {
+            node.dozing.store(false, Relaxed);
+            linger = 1;
+        }
+    }
+}
+
+/// Asks neighbours to wake this thread, and returns whether a letter is there that nobody reads.
+fn arm_bell(runtime: &Runtime) -> bool {
+    let inbox = &runtime.node().inbox;
+    inbox.bell().arm();
+    inbox.ring().peek().is_some() && !inbox.bell().is_polled()
+}
+
+/// Sleeps until a descriptor is readable, and returns whether the first is.
+///
+/// Another thread may close a rail meanwhile. That only ends the sleep early, or leaves a wrong
+/// descriptor watched until that thread's work rouses this one.
+fn sleep(descriptors: &[RawFd], limit: Option<Duration>) -> bool {
+    let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    let mut list: smallvec::SmallVec<[_; 8]> = descriptors.iter().map(watch).collect();
+    let limit =
+        limit.map(|limit| libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() });
+    let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the list has as many entries as stated, and the limit is null or valid.
+    unsafe { libc::ppoll(list.as_mut_ptr(), list.len() as _, limit, std::ptr::null()) };
+    list[0].revents != 0
+}

@@ -1,0 +1,218 @@
+//! How an application thread waits: it does the engine's work itself, then yields, then sleeps.
+
+use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use farside_fabric::bootstrap::Report;
+
+use super::request::poll;
+use super::{Locked, Request, Runtime, Status, lock};
+use crate::Result;
+
+/// The steps that one test call takes while messages keep arriving.
+const TEST_STEPS: usize = 32;
+/// Sleeps grow between these, so that a condition on the clock is met in proportion.
+const FIRST_SLEEP: Duration = Duration::from_millis(1);
+const LAST_SLEEP: Duration = Duration::from_millis(128);
+
+/// How long a waiter keeps its core after the last sign of life.
+#[derive(Clone, Copy)]
+struct Patience {
+    /// The polls between two looks at the clock.
+    polls: u32,
+    spin: Duration,
+    yielding: Duration,
+}
+
+impl Patience {
+    const fn new(polls: u32, spin_micros: u64, yield_micros: u64) -> Self {
+        let (spin, yielding) =
+            (Duration::from_micros(spin_micros), Duration::from_micros(yield_micros));
+        Self { polls, spin, yielding }
+    }
+}
+
+/// The rank that must answer probably needs this very core.
+const CROWDED: Patience = Patience::new(1, 0, 200);
+const ONE_HOST: Patience = Patience::new(64, 10, 2000);
+/// A poll is a system call here, and an answer takes tens of microseconds.
+const MANY_HOSTS: Patience = Patience::new(1, 30, 2000);
+
+impl Runtime {
+    /// One step of progress, unless another thread is taking one. Returns whether anything happened.
+    #[inline]
+    fn step(&self) -> bool {
+        let node = self.node();
+        let mut worked = false;
+        if (node.spans_hosts() || node.busy.load(Relaxed) || node.inbox.ring().peek().is_some())
+            && let Ok(core) = self.0.core.try_lock()
+        {
+            worked = Self::step_core(Locked::new(core));
+        }
+        if !self.0.tasks.is_empty() {
+            worked |= self.0.tasks.drive();
+        }
+        if worked {
+            node.inbox.wake_sleepers();
+        }
+        worked
+    }
+
+    fn step_core(mut core: Locked<'_>) -> bool {
+        if core.node.spans_hosts() {
+            // Polling a rail undoes the progress thread's arming of it.
+            core.uses += 1;
+            core.node.rouse();
+        }
+        let worked = core.progress();
+        if core.node.tick_due.load(Relaxed) {
+            core.node.tick_due.store(false, Relaxed);
+            core.tick();
+        }
+        worked
+    }
+
+    /// Sends what is batched and handles what has arrived. Every test call begins with this.
+    pub fn progress(&self) -> Result<()> {
+        let worked = (0..TEST_STEPS).take_while(|_| self.step()).count();
+        if worked == 0 && self.node().crowded {
+            std::thread::yield_now();
+        }
+        self.node().health()
+    }
+
+    /// Makes progress until `done` holds. `what` says what is awaited, should the job time out.
+    #[inline]
+    pub fn wait_until(&self, what: &dyn Display, mut done: impl FnMut() -> bool) -> Result<()> {
+        if !self.node().busy.load(Relaxed) && done() {
+            return Ok(());
+        }
+        self.attend(what, &mut done)
+    }
+
+    /// Waits for `request`.
+    pub fn wait(&self, what: &dyn Display, request: &Request) -> Result<Status> {
+        self.block_on(what, request.clone())
+    }
+
+    /// Polls `future` between steps of progress until it is ready.
+    #[inline]
+    pub fn block_on<T>(
+        &self,
+        what: &dyn Display,
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let (mut future, mut output) = (std::pin::pin!(future), None);
+        self.wait_until(what, || {
+            output = poll(future.as_mut());
+            output.is_some()
+        })?;
+        output.expect("the wait ends with an output")
+    }
+
+    fn attend(&self, what: &dyn Display, done: &mut dyn FnMut() -> bool) -> Result<()> {
+        let _span = tracing::trace_span!("wait", %what).entered();
+        let inbox = &self.node().inbox;
+        let mut reported = false;
+        inbox.bell().start_polling();
+        let result = self.poll_until(done, &mut || {
+            reported = reported || self.report_wait(what);
+        });
+        inbox.bell().stop_polling();
+        // Neighbours have left their letters to this thread, so they must not be stranded.
+        if inbox.ring().peek().is_some() {
+            self.step();
+            if inbox.ring().peek().is_some() {
+                inbox.summon();
+            }
+        }
+        if reported {
+            self.report_wait(&"");
+        }
+        result
+    }
+
+    fn poll_until(&self, done: &mut dyn FnMut() -> bool, long: &mut dyn FnMut()) -> Result<()> {
+        let node = self.node();
+        let patience = match (node.crowded, node.spans_hosts()) {
+            (true, _) => CROWDED,
+            (false, false) => ONE_HOST,
+            (false, true) => MANY_HOSTS,
+        };
+        let (mut idle_since, mut polls, mut sleep) = (None, patience.polls, FIRST_SLEEP);
+        loop {
+            let worked = self.step();
+            if done() {
+                return Ok(());
+            }
+            if worked {
+                (idle_since, polls) = (None, patience.polls);
+                continue;
+            }
+            if polls > 1 {
+                polls -= 1;
+                std::hint::spin_loop();
+                continue;
+            }
+            node.health()?;
+            let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
+            if idle < patience.spin {
+                polls = patience.polls;
+            } else if idle < patience.yielding {
+                std::thread::yield_now();
+            } else {
+                if sleep == LAST_SLEEP {
+                    long();
+                }
+                match self.sleep(sleep, done) {
+                    Woke::Done => return Ok(()),
+                    Woke::ByEvent => idle_since = None,
+                    Woke::ByClock => {}
+                }
+                sleep = LAST_SLEEP.min(2 * sleep);
+            }
+        }
+    }
+
+    /// Hands the rails to the progress thread and sleeps, unless there is something to do.
+    #[cold]
+    fn sleep(&self, limit: Duration, done: &mut dyn FnMut() -> bool) -> Woke {
+        let (node, bell) = (self.node(), self.node().inbox.bell());
+        let announced = bell.announce_sleep();
+        bell.stop_polling();
+        let worked = self.step() || node.inbox.ring().peek().is_some();
+        let woke = if done() {
+            Woke::Done
+        } else if worked || node.health().is_err() {
+            Woke::ByEvent
+        } else {
+            if node.spans_hosts() {
+                node.inbox.wake_progress_thread();
+            }
+            node.inbox.sleep(announced, limit);
+            if bell.futex.load(Relaxed) == announced { Woke::ByClock } else { Woke::ByEvent }
+        };
+        bell.start_polling();
+        bell.end_sleep();
+        woke
+    }
+
+    /// Tells the launcher what this rank waits for, and returns whether it wants to know.
+    #[cold]
+    fn report_wait(&self, what: &dyn Display) -> bool {
+        let wanted = lock(&self.node().bootstrap).wants(Report::Waiting);
+        if wanted {
+            let text = what.to_string();
+            // A launcher that has gone away is about to end this process.
+            let _ = lock(&self.node().bootstrap).report(Report::Waiting, &text);
+        }
+        wanted
+    }
+}
+
+enum Woke {
+    Done,
+    ByEvent,
+    ByClock,
+}

@@ -1,0 +1,235 @@
+//! What the engine keeps about each window: its exposed memory, and the origins at its door.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
+
+use farside_fabric::shm::Mailbox;
+use farside_fabric::transport::{Access as Rights, Region};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+
+use super::access::AccessId;
+use super::core::PeerId;
+use super::locks::LockRequest;
+use super::{Core, MappedTally};
+use crate::error::error;
+use crate::part::{LockKind, Part, Regions};
+use crate::wire::{Header, Kind};
+use crate::{Error, Result};
+
+/// A position in [`Windows`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowKey(usize);
+
+/// This rank's side of a window.
+pub struct Exposure {
+    /// The same on every rank of the window.
+    pub id: u64,
+    pub part: Part,
+    /// Those of the window's ranks on this host, who may wait for its lock.
+    pub neighbours: Vec<Arc<Mailbox>>,
+    pub tally: Arc<MappedTally>,
+}
+
+/// What an origin on another host must know for RDMA, or where parts differ.
+#[derive(Serialize, Deserialize)]
+pub struct Descriptor {
+    pub size: usize,
+    pub unit: usize,
+    pub keys: Vec<Option<Vec<u8>>>,
+}
+
+pub struct WindowState {
+    pub exposure: Exposure,
+    /// What is attached, if the window is dynamic.
+    pub regions: Option<Regions>,
+    registrations: Vec<Option<Region>>,
+    pub rdma_in: u64,
+    /// As an origin: the accesses by target, and those with work outstanding.
+    pub accesses: FxHashMap<u32, AccessId>,
+    pub dirty: Vec<AccessId>,
+    /// The unused posts of targets on other hosts.
+    pub posts: FxHashMap<u32, u32>,
+    /// As a target: the origins that hold the lock by message, and those that wait, in order.
+    pub holders: FxHashMap<usize, LockKind>,
+    pub requests: FxHashMap<usize, LockRequest>,
+    pub queue: VecDeque<PeerId>,
+}
+
+#[derive(Default)]
+pub struct Windows {
+    states: Slab<WindowState>,
+    by_id: FxHashMap<u64, WindowKey>,
+    /// The windows whose queue is not empty.
+    pub contended: Vec<WindowKey>,
+}
+
+impl Windows {
+    #[inline]
+    pub fn find(&self, id: u64) -> Option<WindowKey> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = WindowKey> {
+        self.by_id.values().copied()
+    }
+
+    #[inline]
+    pub fn has_lock_requests(&self) -> bool {
+        !self.contended.is_empty()
+    }
+}
+
+impl Index<WindowKey> for Windows {
+    type Output = WindowState;
+
+    #[inline]
+    fn index(&self, key: WindowKey) -> &WindowState {
+        &self.states[key.0]
+    }
+}
+
+impl IndexMut<WindowKey> for Windows {
+    #[inline]
+    fn index_mut(&mut self, key: WindowKey) -> &mut WindowState {
+        &mut self.states[key.0]
+    }
+}
+
+/// The error for an access that covers `span` of a part of `size` bytes, or of a dynamic window.
+#[cold]
+pub fn out_of_bounds(
+    verb: &str,
+    rank: u32,
+    span: Option<Range<isize>>,
+    size: Option<usize>,
+) -> Error {
+    let access = format!("{verb} {} rank {rank}", if verb == "get" { "from" } else { "to" });
+    match (span, size) {
+        (None, _) => error!(RmaRange, "{access} covers bytes beyond the range of 64-bit offsets"),
+        (Some(span), Some(size)) => {
+            error!(RmaRange, "{access} covers bytes {span:?}, but its window has {size} bytes")
+        }
+        (Some(span), None) => {
+            error!(
+                RmaRange,
+                "{access} covers addresses {:#x}..{:#x}, which are not all attached",
+                span.start,
+                span.end
+            )
+        }
+    }
+}
+
+impl Core {
+    /// Starts to serve a window. Its memory is registered if `remote` origins may use RDMA on it.
+    ///
+    /// # Safety
+    /// The part stays valid until the window is [withdrawn](Self::withdraw).
+    pub(crate) unsafe fn expose(
+        &mut self,
+        exposure: Exposure,
+        dynamic: bool,
+        remote: bool,
+    ) -> Result<WindowKey> {
+        let (id, Part { base, size, .. }) = (exposure.id, exposure.part);
+        let key = WindowKey(self.windows.states.insert(WindowState {
+            exposure,
+            regions: dynamic.then(Regions::default),
+            registrations: Vec::new(),
+            rdma_in: 0,
+            accesses: FxHashMap::default(),
+            dirty: Vec::new(),
+            posts: FxHashMap::default(),
+            holders: FxHashMap::default(),
+            requests: FxHashMap::default(),
+            queue: VecDeque::new(),
+        }));
+        self.windows.by_id.insert(id, key);
+        for rail in (0..self.net.rails.len()).filter(|_| remote && size > 0) {
+            let transport = self.net.rails[rail].transport.as_mut();
+            // SAFETY: as the caller promises.
+            let region = transport.map(|t| unsafe { t.register(base, size, Rights::Remote) });
+            match region.transpose() {
+                Ok(region) => self.windows[key].registrations.push(region),
+                Err(cause) => {
+                    self.withdraw(key);
+                    return Err(cause.into());
+                }
+            }
+        }
+        Ok(key)
+    }
+
+    /// Stops serving a window that has no operation in progress, and keeps its counters.
+    pub(crate) fn withdraw(&mut self, key: WindowKey) {
+        let mut totals = std::mem::take(&mut self.totals);
+        self.add_window_stats(key, &mut totals);
+        self.totals = totals;
+        let state = self.windows.states.remove(key.0);
+        self.windows.by_id.remove(&state.exposure.id);
+        self.windows.contended.retain(|&contended| contended != key);
+        for id in state.accesses.into_values() {
+            let access = self.accesses.remove(id.0);
+            for (lane, remote) in access.imported {
+                let rail = self.channel(access.peer).lanes.all[lane].rail;
+                if let Some(transport) = &mut self.net.rails[rail].transport {
+                    transport.forget(remote);
+                }
+            }
+        }
+        for (rail, region) in self.net.rails.iter_mut().zip(state.registrations) {
+            if let (Some(transport), Some(region)) = (&mut rail.transport, region) {
+                transport.deregister(region);
+            }
+        }
+    }
+
+    /// What is attached to a window, if it is dynamic.
+    pub(crate) fn regions(&mut self, key: WindowKey) -> Option<&mut Regions> {
+        self.windows[key].regions.as_mut()
+    }
+
+    /// Whether software emulates RDMA between hosts.
+    pub(crate) fn is_emulated(&self) -> bool {
+        self.net.is_emulated()
+    }
+
+    /// Sends a window's descriptor to access `id` of `peer`.
+    pub(super) fn send_descriptor(&mut self, peer: PeerId, key: WindowKey, id: u32) {
+        let state = &self.windows[key];
+        let mut keys = Vec::new();
+        for (index, (rail, region)) in
+            self.net.rails.iter_mut().zip(&state.registrations).enumerate()
+        {
+            let key = rail.transport.as_mut().zip(*region).map(|(t, region)| t.export(region));
+            keys.push(key.transpose().unwrap_or_else(|cause| {
+                self.net.broken.push((index, cause.to_string()));
+                None
+            }));
+        }
+        let Part { size, unit, .. } = state.exposure.part;
+        let bytes = serde_json::to_vec(&Descriptor { size, unit, keys }).expect("it is plain data");
+        self.send_in_pieces(peer, Header::new(Kind::Descriptor, state.exposure.id, id), &bytes);
+    }
+
+    /// Sends a synchronisation record to `job_rank`, behind everything else, at once.
+    pub(crate) fn signal(&mut self, job_rank: u32, kind: Kind, window: u64, id: u32) -> Result<()> {
+        let peer = self.peer(job_rank)?;
+        self.send_record(peer, Header::new(kind, window, id), &[], false);
+        self.seal(peer, false);
+        Ok(())
+    }
+
+    /// Uses up a post from `rank`, on another host, if one has come.
+    pub(crate) fn take_post(&mut self, key: WindowKey, rank: u32) -> bool {
+        let posts = &mut self.windows[key].posts;
+        match posts.remove(&rank) {
+            Some(count @ 2..) => posts.insert(rank, count - 1).is_none(),
+            count => count.is_some(),
+        }
+    }
+}

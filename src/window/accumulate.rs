@@ -1,0 +1,233 @@
+//! The atomic operations: accumulate, get-accumulate, fetch-and-op and compare-and-swap.
+#![allow(unsafe_code)]
+
+use farside_datatype::{Buffer, Layout, Op, Primitive};
+
+use super::transfer::{Call, bytes};
+use super::{Target, Window};
+use crate::Result;
+use crate::engine::{Request, Verb};
+use crate::error::{ensure, error};
+use crate::memory::{self, nothing};
+use crate::part::{MAX_SWAPPED, Reduction};
+
+/// The most bytes that the fast path updates in one hold of the stripes.
+const SMALL: usize = 4 << 10;
+
+/// How `op` combines the elements of `target`, if every side that has any holds the same kind.
+#[inline]
+fn reduction(op: Op, target: Target<'_>, sides: &[Buffer<'_>]) -> Result<Reduction> {
+    let name = |layout: &Layout| layout.primitive().map_or("mixed types".into(), |p| p.to_string());
+    let primitive = match target.layout.primitive() {
+        Some(primitive) => primitive,
+        None if target.layout.size() == 0 => {
+            return Ok(Reduction { op: Op::Replace, primitive: Primitive::Byte });
+        }
+        None => {
+            return Err(error!(
+                Type,
+                "an accumulate needs elements of one type, but its target has mixed types"
+            ));
+        }
+    };
+    for side in sides.iter().filter(|side| side.count > 0 && side.layout.size() > 0) {
+        ensure!(
+            side.layout.primitive() == Some(primitive),
+            Type,
+            "an accumulate needs elements of one type, but has {} here and {primitive} at the target",
+            name(side.layout)
+        );
+    }
+    ensure!(op.fits(primitive), Op, "{op} is not defined for {primitive}");
+    Ok(Reduction { op, primitive })
+}
+
+#[inline]
+fn accumulation<'a>(origin: Buffer<'a>, target: Target<'a>, op: Op) -> Result<Call<'a>> {
+    ensure!(op != Op::NoOp, Op, "{op} is only for operations that fetch");
+    Ok(Call::new(Verb::Accumulate(reduction(op, target, &[origin])?), origin, nothing(), target))
+}
+
+#[inline]
+fn get_accumulation<'a>(
+    origin: Buffer<'a>,
+    result: Buffer<'a>,
+    target: Target<'a>,
+    op: Op,
+) -> Result<Call<'a>> {
+    let origin = if op == Op::NoOp { nothing() } else { origin };
+    let how = reduction(op, target, &[origin, result])?;
+    let (sent, described) =
+        (bytes(origin.count, origin.layout)?, bytes(target.count, target.layout)?);
+    let sizes = || {
+        format!(
+            "get-accumulate to rank {} sends {sent} bytes, but its target describes {described}",
+            target.rank
+        )
+    };
+    ensure!(sent <= described, Truncate, "{}", sizes());
+    ensure!(sent == described || op == Op::NoOp, Type, "{}", sizes());
+    Ok(Call::new(Verb::GetAccumulate(how), origin, result, target))
+}
+
+impl Window {
+    /// Combines each element of `target` with that of `origin`, atomically.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put).
+    #[inline(always)]
+    pub unsafe fn accumulate(&self, origin: Buffer<'_>, target: Target<'_>, op: Op) -> Result<()> {
+        if let Some(primitive) = target.layout.primitive()
+            && origin.layout.primitive() == Some(primitive)
+            && op != Op::NoOp
+            && op.fits(primitive)
+            && let Some((near, offset, len)) = self.mapped_block(origin, target, SMALL)
+        {
+            // SAFETY: the block is in bounds, and the caller vouches for the origin.
+            unsafe {
+                near.part.update_block(offset, len, Reduction { op, primitive }, origin.base, None)
+            };
+            return Ok(());
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.accumulate_in_general(origin, target, op) }
+    }
+
+    #[inline(never)]
+    unsafe fn accumulate_in_general(
+        &self,
+        origin: Buffer<'_>,
+        target: Target<'_>,
+        op: Op,
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.issue(&accumulation(origin, target, op)?).map(drop) }
+    }
+
+    /// As [`accumulate`](Self::accumulate), and fetches the old elements into `result`.
+    ///
+    /// # Safety
+    /// `origin` as for [`put`](Self::put), unless `op` is `NoOp`; `result` as for [`get`](Self::get).
+    #[inline(never)]
+    pub unsafe fn get_accumulate(
+        &self,
+        origin: Buffer<'_>,
+        result: Buffer<'_>,
+        target: Target<'_>,
+        op: Op,
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.issue(&get_accumulation(origin, result, target, op)?).map(drop) }
+    }
+
+    /// As [`accumulate`](Self::accumulate), with a request for its local completion.
+    ///
+    /// # Safety
+    /// As for `accumulate`.
+    pub unsafe fn raccumulate(
+        &self,
+        origin: Buffer<'_>,
+        target: Target<'_>,
+        op: Op,
+    ) -> Result<Request> {
+        // SAFETY: as the caller promises.
+        unsafe { self.issue_with_request(accumulation(origin, target, op)?) }
+    }
+
+    /// As [`get_accumulate`](Self::get_accumulate), with a request that completes once the target
+    /// has been updated.
+    ///
+    /// # Safety
+    /// As for `get_accumulate`.
+    pub unsafe fn rget_accumulate(
+        &self,
+        origin: Buffer<'_>,
+        result: Buffer<'_>,
+        target: Target<'_>,
+        op: Op,
+    ) -> Result<Request> {
+        // SAFETY: as the caller promises.
+        unsafe { self.issue_with_request(get_accumulation(origin, result, target, op)?) }
+    }
+
+    /// [`get_accumulate`](Self::get_accumulate) on one element. `origin` is read before it returns.
+    ///
+    /// # Safety
+    /// `origin` has an element, unless `op` is `NoOp`; `result` as for [`get`](Self::get).
+    #[inline(always)]
+    pub unsafe fn fetch_and_op(
+        &self,
+        origin: *const u8,
+        result: *mut u8,
+        primitive: Primitive,
+        rank: u32,
+        displacement: isize,
+        op: Op,
+    ) -> Result<()> {
+        let layout = Layout::of(primitive);
+        let (result, target) =
+            (Buffer::new(result, 1, layout), Target { rank, displacement, count: 1, layout });
+        if op.fits(primitive)
+            && origin != result.base
+            && let Some((near, offset, len)) = self.mapped_block(result, target, SMALL)
+        {
+            // SAFETY: the element is in bounds, and the caller vouches for both buffers.
+            unsafe {
+                near.part.update_block(
+                    offset,
+                    len,
+                    Reduction { op, primitive },
+                    origin,
+                    Some(result.base),
+                )
+            };
+            return Ok(());
+        }
+        // SAFETY: as the caller promises. One element is always sent before the call returns.
+        unsafe {
+            let mut operand = [0_u128; 2];
+            let copy = Buffer::new(operand.as_mut_ptr().cast(), 1, layout);
+            if op != Op::NoOp {
+                memory::copy(copy, Buffer::new(origin.cast_mut(), 1, layout), 0..layout.size());
+            }
+            self.get_accumulate(copy, result, target, op)
+        }
+    }
+
+    /// Fetches an element into `result`, and replaces it with `origin` if it equals `compare`.
+    /// Those two are read before it returns.
+    ///
+    /// # Safety
+    /// `origin` and `compare` have an element each; `result` as for [`get`](Self::get).
+    #[inline]
+    pub unsafe fn compare_and_swap(
+        &self,
+        origin: *const u8,
+        compare: *const u8,
+        result: *mut u8,
+        primitive: Primitive,
+        rank: u32,
+        displacement: isize,
+    ) -> Result<()> {
+        ensure!(
+            primitive.can_compare_and_swap(),
+            Type,
+            "compare-and-swap needs an integer, not {primitive}"
+        );
+        let (layout, len) = (Layout::of(primitive), primitive.size());
+        let (result, target) =
+            (Buffer::new(result, 1, layout), Target { rank, displacement, count: 1, layout });
+        let operands = &mut [0; 2 * MAX_SWAPPED][..2 * len];
+        // SAFETY: the caller vouches for all three. One element is always sent before the call returns.
+        unsafe {
+            memory::copy_bytes(operands.as_mut_ptr(), origin, len);
+            memory::copy_bytes(operands.as_mut_ptr().add(len), compare, len);
+            if let Some((near, offset, _)) = self.mapped_block(result, target, SMALL) {
+                near.part.compare_swap(offset, operands, result.base);
+                return Ok(());
+            }
+            let operands = Buffer::bytes(operands.as_mut_ptr(), 2 * len);
+            self.issue(&Call::new(Verb::CompareSwap, operands, result, target)).map(drop)
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Active-target synchronisation: fence, and post, start, complete and wait.
+//!
+//! Each signal raises a counter in the receiver's control block. A neighbour raises it directly,
+//! unless operations of its own are still on their way; then the signal follows them in the link.
+
+use std::fmt::Write;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use smallvec::SmallVec;
+
+use super::{Assert, Flavor, Window};
+use crate::engine::lock;
+use crate::error::error;
+use crate::part::Control;
+use crate::wire::Kind;
+use crate::{ErrorClass, Group, Result};
+
+impl Window {
+    /// Completes all operations to and from this rank, and waits for every rank. Collective.
+    pub fn fence(&self, assert: Assert) -> Result<()> {
+        let _span = tracing::trace_span!("fence").entered();
+        let number = {
+            let mut epochs = lock(&self.epochs);
+            let number = epochs.fence(assert)?;
+            self.close_all(&mut epochs);
+            number
+        };
+        // Between two ranks, the signal behind the operations completes them: no third rank can
+        // leave the barrier and get to the target first.
+        let (rank, size) = (u64::from(self.comm.rank()), u64::from(self.comm.size()));
+        let fault =
+            deferred(self.flush_dirty("fence", size > 2 || self.flavor == Flavor::Dynamic))?;
+        for round in (0..u32::BITS).take_while(|round| 1 << round < size) {
+            let wrap = |rank: u64| (if rank >= size { rank - size } else { rank }) as u32;
+            let (to, from) = (wrap(rank + (1 << round)), wrap(rank + size - (1 << round)));
+            self.signal(to, Kind::Arrive, round, |control| &control.arrivals()[round as usize])?;
+            let arrivals = &self.part().control.arrivals()[round as usize];
+            let what = self.describe("fence", |f| write!(f, "rank {from} or one before it"));
+            self.runtime()
+                .wait_until(&what, || arrivals.load(Acquire).wrapping_sub(number) as i32 >= 0)?;
+        }
+        fault
+    }
+
+    /// Raises a counter of `rank`, once this rank's operations on it are applied.
+    #[inline]
+    fn signal(
+        &self,
+        rank: u32,
+        kind: Kind,
+        id: u32,
+        counter: impl Fn(&Control) -> &AtomicU32,
+    ) -> Result<()> {
+        let near = self.near(rank).map(|(_, near)| near);
+        if !near.is_some_and(|near| near.mapped || kind == Kind::Post) {
+            let mut core = self.runtime().core();
+            let behind =
+                core.find_access(self.key, rank).is_some_and(|id| core.close_unflushed(id));
+            if behind || near.is_none() {
+                return core.signal(self.comm.group().member(rank), kind, self.comm.context(), id);
+            }
+        }
+        if let Some(near) = near {
+            counter(&near.part.control).fetch_add(1, Release);
+            near.mailbox.wake_sleepers();
+        }
+        Ok(())
+    }
+
+    fn ranks_of(&self, group: &Group) -> Result<SmallVec<[u32; 16]>> {
+        let outside = |member| error!(Group, "rank {member} of the job is not in the window");
+        group
+            .iter()
+            .map(|member| self.comm.group().rank_of(member).ok_or_else(|| outside(member)))
+            .collect()
+    }
+
+    /// Lets `origins` access this rank's part.
+    pub fn post(&self, origins: &Group, assert: Assert) -> Result<()> {
+        let _span = tracing::trace_span!("post").entered();
+        let origins = self.ranks_of(origins)?;
+        lock(&self.epochs).post(origins.len() as u32)?;
+        for origin in origins.into_iter().filter(|_| !assert.no_check) {
+            self.signal(origin, Kind::Post, self.comm.rank(), |control| &control.posts()[self.me])?;
+        }
+        Ok(())
+    }
+
+    /// Starts an epoch on `targets`. An operation waits for its own target's post.
+    pub fn start(&self, targets: &Group, assert: Assert) -> Result<()> {
+        lock(&self.epochs).start(&self.ranks_of(targets)?, assert)
+    }
+
+    pub(super) fn await_post(&self, rank: u32) -> Result<()> {
+        let near = self.near(rank).map(|(index, _)| &self.part().control.posts()[index]);
+        let what = self.describe("start", |f| write!(f, "the post of rank {rank}"));
+        self.runtime().wait_until(&what, || {
+            let mut epochs = lock(&self.epochs);
+            let index = epochs.targets.binary_search_by_key(&rank, |&(rank, _)| rank);
+            let Ok((_, posted)) = index.map(|index| &mut epochs.targets[index]) else {
+                return true;
+            };
+            *posted = *posted
+                || match near {
+                    Some(posts) => posts.load(Acquire) > 0 && posts.fetch_sub(1, Relaxed) > 0,
+                    None => self.runtime().core().take_post(self.key, rank),
+                };
+            *posted
+        })
+    }
+
+    /// Ends the epoch of [`start`](Self::start). Its buffers are free when this returns.
+    pub fn complete(&self) -> Result<()> {
+        let _span = tracing::trace_span!("complete").entered();
+        let targets: SmallVec<[(u32, bool); 16]> = {
+            let mut epochs = lock(&self.epochs);
+            epochs.check_started()?;
+            self.close_all(&mut epochs);
+            epochs.end();
+            SmallVec::from_slice(&epochs.targets)
+        };
+        let fault = deferred(self.flush_dirty("complete", self.flavor == Flavor::Dynamic))?;
+        // A target that is late to post holds up none of those that have.
+        for wanted in [true, false] {
+            for &(rank, _) in targets.iter().filter(|&&(_, posted)| posted == wanted) {
+                if !wanted {
+                    self.await_post(rank)?;
+                }
+                self.signal(rank, Kind::Complete, 0, Control::completions)?;
+            }
+        }
+        fault
+    }
+
+    /// Waits until the origins of [`post`](Self::post) have completed, and their operations too.
+    pub fn wait(&self) -> Result<()> {
+        let origins = lock(&self.epochs).origins("wait")?;
+        let completions = self.part().control.completions();
+        let what = self.describe("wait", |f| {
+            write!(
+                f,
+                "{} of {origins} origins to complete",
+                origins.saturating_sub(completions.load(Relaxed))
+            )
+        });
+        self.runtime().wait_until(&what, || self.try_end_exposure(origins))
+    }
+
+    /// As [`wait`](Self::wait), but returns false in place of waiting.
+    pub fn test(&self) -> Result<bool> {
+        let origins = lock(&self.epochs).origins("test")?;
+        self.runtime().progress()?;
+        Ok(self.try_end_exposure(origins))
+    }
+
+    fn try_end_exposure(&self, origins: u32) -> bool {
+        let completions = self.part().control.completions();
+        let ended = completions.load(Acquire) >= origins;
+        if ended {
+            completions.fetch_sub(origins, Relaxed);
+            lock(&self.epochs).end_exposure();
+        }
+        ended
+    }
+}
+
+/// Sets a target's complaint about an access aside, so that the synchronisation can still finish.
+pub(super) fn deferred(result: Result<()>) -> Result<Result<()>> {
+    match result {
+        Err(error) if error.class() != ErrorClass::RmaRange => Err(error),
+        fault => Ok(fault),
+    }
+}

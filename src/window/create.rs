@@ -1,0 +1,314 @@
+//! Makes and frees windows. Either every rank gets a window, or every rank gets the same error.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
+
+use bytemuck::{Pod, Zeroable};
+use farside_datatype::Op;
+use farside_fabric::shm::Share;
+
+use super::hints::Options;
+use super::{CLOSED, Flavor, Hints, Near, Window};
+use crate::comm::Comm;
+use crate::engine::{Exposure, MappedTally, lock};
+use crate::error::{ensure, error};
+use crate::part::{Control, Part};
+use crate::{Error, ErrorClass, Result, trace};
+
+/// The classes that making a window can fail with, so that they can be told to other ranks.
+const CLASSES: [ErrorClass; 10] = {
+    use ErrorClass::*;
+    [Other, NoMemory, NoSpace, Io, Size, Displacement, Base, InfoValue, RmaShared, Unsupported]
+};
+
+/// What a rank tells its neighbours about its part.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    /// Empty if the rank has failed.
+    control: Share,
+    /// Empty if the memory cannot be mapped.
+    memory: Share,
+    address: usize,
+    size: usize,
+    unit: usize,
+    counters: usize,
+}
+
+/// This rank's part, before the neighbours are known.
+struct Draft {
+    card: Card,
+    base: *mut u8,
+    control: *mut u8,
+    options: Options,
+    storage: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+impl Draft {
+    /// A part with a control block, and no memory yet.
+    fn new(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
+        ensure!(isize::try_from(size).is_ok(), Size, "a window cannot have {size} bytes");
+        ensure!(
+            unit > 0 && unit <= isize::MAX as usize,
+            Displacement,
+            "the displacement unit cannot be {unit}"
+        );
+        let options = Options::parse(hints)?;
+        let control_size = Control::size(options.counters, comm.neighbours().len() as u32);
+        let block = comm.runtime().node().heap.allocate(control_size)?;
+        let counters = options.counters as usize;
+        let card = Card { control: block.share(), size, unit, counters, ..Card::default() };
+        let (base, control) = (std::ptr::null_mut(), block.base());
+        Ok(Self { card, base, control, options, storage: vec![Box::new(block)] })
+    }
+
+    fn with_memory(mut self, base: *mut u8, share: Share, keeper: impl Any + Send + Sync) -> Self {
+        (self.base, self.card.address, self.card.memory) = (base, base.addr(), share);
+        self.storage.push(Box::new(keeper));
+        self
+    }
+
+    fn with_allocation(self, comm: &Comm) -> Result<Self> {
+        let block = comm.runtime().node().heap.allocate(self.card.size)?;
+        Ok(self.with_memory(block.base(), block.share(), block))
+    }
+}
+
+impl Window {
+    /// Makes a window over `size` new, zeroed bytes, which are aligned to 64. Collective.
+    pub fn allocate(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
+        let comm = own_comm(comm)?;
+        let draft =
+            Draft::new(&comm, size, unit, hints).and_then(|draft| draft.with_allocation(&comm));
+        Self::assemble(comm, Flavor::Allocate, draft)
+    }
+
+    /// As [`allocate`](Self::allocate), on one host, with each part right after the one before.
+    pub fn allocate_shared(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
+        let comm = own_comm(comm)?;
+        let (here, all) = (comm.neighbours().len(), comm.size());
+        ensure!(
+            here == all as usize,
+            RmaShared,
+            "a shared window needs all its ranks on one host, but only {here} of {all} are on {}",
+            comm.runtime().host()
+        );
+        let draft = Draft::new(&comm, size, unit, hints);
+        let wishes = comm
+            .allgather_neighbours([size, draft.as_ref().map_or(0, |d| d.options.spread.into())])?;
+        if wishes.iter().all(|&[_, spread]| spread == 1) {
+            let draft = draft.and_then(|draft| draft.with_allocation(&comm));
+            return Self::assemble(comm, Flavor::Shared, draft);
+        }
+
+        let sum =
+            |wishes: &[[usize; 2]]| wishes.iter().fold(0_usize, |sum, w| sum.saturating_add(w[0]));
+        let (node, offset) = (comm.runtime().node(), sum(&wishes[..comm.rank() as usize]));
+        let whole = (comm.rank() == 0).then(|| node.heap.allocate(sum(&wishes))).transpose();
+        let mut share =
+            [whole.as_ref().ok().and_then(Option::as_ref).map(|b| b.share()).unwrap_or_default()];
+        comm.broadcast_pod(&mut share, 0)?;
+        let draft = draft.and_then(|mut draft| {
+            draft.options.spread = false;
+            draft.storage.push(Box::new(whole?));
+            ensure!(share[0].is_some(), NoMemory, "rank 0 could not allocate the shared memory");
+            // Every part is reached through one mapping, so that they follow each other here too.
+            let share = share[0].advanced(offset);
+            let view = node.mappings.view(share)?;
+            Ok(draft.with_memory(view.base(), share, view))
+        });
+        Self::assemble(comm, Flavor::Shared, draft)
+    }
+
+    /// Makes a window over the caller's `size` bytes from `base`. Collective.
+    ///
+    /// # Safety
+    /// They stay valid, for peers to read and write, until the window is freed.
+    pub unsafe fn create(
+        comm: &Comm,
+        base: *mut u8,
+        size: usize,
+        unit: usize,
+        hints: &Hints,
+    ) -> Result<Self> {
+        let comm = own_comm(comm)?;
+        let draft = Draft::new(&comm, size, unit, hints).and_then(|draft| {
+            ensure!(!base.is_null() || size == 0, Base, "cannot expose {size} bytes at address 0");
+            let (block, share) = comm.runtime().shareable(base, size).unzip();
+            Ok(draft.with_memory(base, share.unwrap_or_default(), block))
+        });
+        Self::assemble(comm, Flavor::Create, draft)
+    }
+
+    /// Makes a window to which memory is attached later. Collective.
+    pub fn create_dynamic(comm: &Comm, hints: &Hints) -> Result<Self> {
+        let comm = own_comm(comm)?;
+        let draft = Draft::new(&comm, 0, 1, hints);
+        Self::assemble(comm, Flavor::Dynamic, draft)
+    }
+
+    fn assemble(comm: Comm, flavor: Flavor, draft: Result<Draft>) -> Result<Self> {
+        let _span = tracing::trace_span!("create window", ?flavor).entered();
+        let mine = draft.as_ref().map(|draft| draft.card).unwrap_or_default();
+        let cards = comm.allgather_neighbours(mine)?;
+        // If a neighbour has failed, its error is the one to report.
+        let complete = cards.iter().all(|card| card.control.is_some());
+        let window = draft.and_then(|draft| {
+            complete.then(|| Self::join(&comm, flavor, draft, &cards)).transpose()
+        });
+
+        // The largest of each value and of its complement tell whether all ranks agree on it.
+        let failure = if window.is_err() { u64::from(comm.size() - comm.rank()) } else { 0 };
+        let [size, unit, counters] =
+            [mine.size, mine.unit, mine.counters].map(|value| value as u64);
+        let mut votes = [failure, size, !size, unit, !unit, counters, !counters];
+        comm.allreduce_pod(&mut votes, Op::Max)?;
+        let agreed = |index: usize| votes[index] == !votes[index + 1];
+
+        let error = match window {
+            Ok(Some(mut window)) if votes[0] == 0 && agreed(5) => {
+                window.uniform = (agreed(1) && agreed(3)).then_some((mine.size, mine.unit));
+                return Ok(window);
+            }
+            Ok(window) => {
+                // SAFETY: no rank gets this window, so no operation ever reaches it.
+                window.inspect(|window| unsafe { window.release() });
+                None
+            }
+            Err(error) => Some(error),
+        };
+        ensure!(votes[0] != 0, InfoValue, "farside_notify_counters must be the same on all ranks");
+        Err(shared_error(&comm, comm.size() - votes[0] as u32, error)?)
+    }
+
+    /// Maps the neighbours' parts and starts to serve this one.
+    fn join(comm: &Comm, flavor: Flavor, draft: Draft, cards: &[Card]) -> Result<Self> {
+        let Draft { base, control, mut options, mut storage, .. } = draft;
+        let (runtime, node, ranks) = (comm.runtime(), comm.runtime().node(), comm.neighbours());
+        let mut map = |share: Share| -> Result<*mut u8> {
+            let view = node.mappings.view(share)?;
+            let base = view.base();
+            storage.push(Box::new(view));
+            Ok(base)
+        };
+        let mut near = Vec::with_capacity(cards.len());
+        for (&rank, card) in ranks.iter().zip(cards) {
+            let (base, control, mapped) = match (rank == comm.rank(), card.memory.is_some()) {
+                (true, _) => (base, control, true),
+                (false, true) => (map(card.memory)?, map(card.control)?, true),
+                (false, false) => {
+                    let empty = card.size == 0 && flavor != Flavor::Dynamic;
+                    (std::ptr::null_mut(), map(card.control)?, empty)
+                }
+            };
+            // SAFETY: its rank allocated the block for these numbers, and `storage` keeps it mapped.
+            let control =
+                unsafe { Control::new(control, card.counters as u32, cards.len() as u32) };
+            let seat = node.seat_of(comm.group().member(rank)).expect("it is on this host");
+            near.push(Near {
+                open_for: AtomicU32::new(CLOSED),
+                rank,
+                part: Part { base, size: card.size, unit: card.unit, control },
+                mapped,
+                address: card.address,
+                refused: AtomicBool::new(false),
+                mailbox: Arc::clone(node.mailbox(seat)?),
+            });
+        }
+
+        let me = ranks.binary_search(&comm.rank()).expect("a rank is its own neighbour");
+        let remote = ranks.len() < comm.size() as usize;
+        let tally =
+            Arc::new(MappedTally::new(ranks.iter().map(|&r| comm.group().member(r)).collect()));
+        let exposure = Exposure {
+            id: comm.context(),
+            part: near[me].part,
+            neighbours: near.iter().map(|near| Arc::clone(&near.mailbox)).collect(),
+            tally: Arc::clone(&tally),
+        };
+        let mut core = runtime.core();
+        // SAFETY: the storage is kept until the window is released, or else for ever.
+        let key = unsafe { core.expose(exposure, flavor == Flavor::Dynamic, remote)? };
+        options.threshold = options.threshold.or(node.settings.density_threshold);
+        Ok(Self {
+            // While tracing, the fast path finds no target, and so every operation gets its span.
+            first: if trace::is_on() { 1 << 31 } else { ranks[0] },
+            all_mapped: !remote && near.iter().all(|near| near.mapped),
+            near: near.into(),
+            tally,
+            passive: AtomicBool::new(false),
+            epochs: Mutex::default(),
+            me,
+            uniform: None,
+            stored_to: AtomicBool::new(flavor == Flavor::Shared),
+            emulated: core.is_emulated(),
+            flavor,
+            options,
+            comm: comm.clone(),
+            key,
+            freed: AtomicBool::new(false),
+            storage,
+        })
+    }
+
+    /// Fails if an epoch is open, so that the window cannot be freed.
+    pub fn check_no_epoch(&self) -> Result<()> {
+        lock(&self.epochs).check_closed("free")
+    }
+
+    /// Waits until no target has anything of this rank's left to apply. It comes before the
+    /// barrier that lets the ranks [release](Self::release) the window.
+    pub fn quiesce(&self) -> Result<()> {
+        self.check_no_epoch()?;
+        self.live_core()?.settle_window(self.key);
+        self.flush_dirty("free", true)
+    }
+
+    /// Frees the window. Collective. Memory that Farside allocated lasts until this is dropped.
+    pub fn free(&self) -> Result<()> {
+        self.quiesce()?;
+        self.comm.block_on("free of a window", self.comm.team().barrier())?;
+        // SAFETY: every rank has ended its epochs and quiesced.
+        unsafe { self.release() };
+        Ok(())
+    }
+
+    /// The local half of [`free`](Self::free).
+    ///
+    /// # Safety
+    /// No operation on the window is in progress, from any rank.
+    pub unsafe fn release(&self) {
+        let mut epochs = lock(&self.epochs);
+        epochs.free();
+        self.close_all(&mut epochs);
+        if let Ok(mut core) = self.live_core() {
+            self.freed.store(true, Relaxed);
+            core.withdraw(self.key);
+        }
+    }
+}
+
+fn own_comm(comm: &Comm) -> Result<Comm> {
+    comm.ensure_intra("making a window")?;
+    comm.dup()
+}
+
+/// Gives every rank the error of rank `culprit`. Collective.
+fn shared_error(comm: &Comm, culprit: u32, error: Option<Error>) -> Result<Error> {
+    let mut bytes = [0; 512];
+    if let Some(error) = error {
+        let text = error.to_string();
+        let len = text.len().min(bytes.len() - 1);
+        bytes[0] = CLASSES.iter().position(|&class| class == error.class()).unwrap_or(0) as u8;
+        bytes[1..=len].copy_from_slice(&text.as_bytes()[..len]);
+    }
+    comm.broadcast_pod(&mut bytes, culprit)?;
+    let class =
+        CLASSES.get(usize::from(bytes[0])).ok_or_else(|| error!(Internal, "no such class"))?;
+    let text = String::from_utf8_lossy(&bytes[1..]);
+    let text = text.trim_end_matches('\0');
+    Ok(Error::new(*class, format!("rank {culprit} cannot make its part of the window: {text}")))
+}

@@ -1,0 +1,314 @@
+//! Which calls a window's epochs allow. This is a state machine with no I/O.
+
+use smallvec::SmallVec;
+
+use super::Assert;
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::part::LockKind;
+
+/// How a lock is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    /// The caller is still waiting for it.
+    NotYet,
+    /// The caller has promised that there is no need.
+    ByPromise,
+    /// In the target's control block.
+    Directly,
+    /// By the target's engine, from the first operation on.
+    ByMessage,
+}
+
+/// A lock of this origin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Held {
+    pub rank: u32,
+    pub kind: LockKind,
+    pub hold: Hold,
+}
+
+/// What must happen before the first operation of an epoch goes to a target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Active,
+    Passive,
+    AfterPost,
+    AfterSharedLock,
+}
+
+#[derive(Debug, Default)]
+enum Mode {
+    #[default]
+    Idle,
+    /// A fence opens an epoch only if an operation follows it.
+    Fenced {
+        used: bool,
+    },
+    Started,
+    Locked,
+    LockedAll {
+        no_check: bool,
+    },
+    Freed,
+}
+
+#[derive(Debug, Default)]
+pub struct Epochs {
+    mode: Mode,
+    /// The targets of `start`, ascending, each with whether its post has come.
+    pub targets: Vec<(u32, bool)>,
+    pub locks: SmallVec<[Held; 4]>,
+    /// The targets that have been opened, unless under a lock of their own.
+    pub opened: Vec<u32>,
+    /// The number of origins, while the window is posted.
+    posted: Option<u32>,
+    fences: u32,
+}
+
+impl Epochs {
+    fn state(&self) -> String {
+        match self.mode {
+            Mode::Idle | Mode::Fenced { used: false } if self.posted.is_some() => {
+                "the window is posted; wait first".into()
+            }
+            Mode::Idle | Mode::Fenced { used: false } => "no epoch is open".into(),
+            Mode::Fenced { used: true } => "a fence epoch has operations; fence first".into(),
+            Mode::Started => "a start epoch is open; complete it first".into(),
+            Mode::Locked => {
+                let ranks: Vec<_> =
+                    self.locks.iter().take(8).map(|lock| lock.rank.to_string()).collect();
+                format!("the only epochs open are locks on rank {}", ranks.join(", "))
+            }
+            Mode::LockedAll { .. } => "a lock_all epoch is open; unlock_all first".into(),
+            Mode::Freed => "the window has been freed".into(),
+        }
+    }
+
+    #[inline]
+    fn require(&self, allowed: bool, call: &str) -> Result<()> {
+        ensure!(allowed, RmaSync, "{call} is not allowed now: {}", self.state());
+        Ok(())
+    }
+
+    #[inline]
+    fn is_idle(&self) -> bool {
+        matches!(self.mode, Mode::Idle | Mode::Fenced { used: false })
+    }
+
+    #[inline]
+    fn position(&self, rank: u32) -> Option<usize> {
+        self.locks.iter().rposition(|lock| lock.rank == rank)
+    }
+
+    #[inline]
+    pub fn is_passive(&self) -> bool {
+        matches!(self.mode, Mode::Locked | Mode::LockedAll { .. })
+    }
+
+    /// Whether an epoch's targets are closed together at its end.
+    #[inline]
+    pub fn closes_together(&self) -> bool {
+        !matches!(self.mode, Mode::Locked)
+    }
+
+    pub fn check_closed(&self, call: &str) -> Result<()> {
+        self.require(self.is_idle() && self.posted.is_none(), call)
+    }
+
+    pub fn free(&mut self) {
+        self.mode = Mode::Freed;
+    }
+
+    /// Whether, and after what, the operation `verb` may go to `rank`.
+    pub fn admit(&mut self, verb: &str, rank: u32) -> Result<Admission> {
+        let held = self.position(rank).map(|index| self.locks[index].hold);
+        let admission = match &mut self.mode {
+            Mode::Fenced { used } => {
+                *used = true;
+                Some(Admission::Active)
+            }
+            Mode::Started => {
+                let index = self.targets.binary_search_by_key(&rank, |&(rank, _)| rank);
+                let outside = |_| {
+                    error!(
+                        RmaSync,
+                        "{verb} names rank {rank}, which is not in the group given to start"
+                    )
+                };
+                Some(if self.targets[index.map_err(outside)?].1 {
+                    Admission::Active
+                } else {
+                    Admission::AfterPost
+                })
+            }
+            Mode::Locked => held.filter(|&hold| hold != Hold::NotYet).map(|_| Admission::Passive),
+            Mode::LockedAll { no_check: false } if held.is_none() => {
+                Some(Admission::AfterSharedLock)
+            }
+            Mode::LockedAll { .. } => Some(Admission::Passive),
+            Mode::Idle | Mode::Freed => None,
+        };
+        admission.ok_or_else(|| match self.mode {
+            Mode::Idle => error!(
+                RmaSync,
+                "{verb} on rank {rank} is outside an epoch; call fence, start or lock first"
+            ),
+            _ => error!(RmaSync, "{verb} on rank {rank} is outside an epoch: {}", self.state()),
+        })
+    }
+
+    /// Returns the number of fences so far, this one included.
+    pub fn fence(&mut self, assert: Assert) -> Result<u32> {
+        self.require(
+            matches!(self.mode, Mode::Idle | Mode::Fenced { .. }) && self.posted.is_none(),
+            "fence",
+        )?;
+        self.mode = if assert.no_succeed { Mode::Idle } else { Mode::Fenced { used: false } };
+        self.fences = self.fences.wrapping_add(1);
+        Ok(self.fences)
+    }
+
+    pub fn start(&mut self, ranks: &[u32], assert: Assert) -> Result<()> {
+        self.require(self.is_idle(), "start")?;
+        self.mode = Mode::Started;
+        self.targets.clear();
+        self.targets.extend(ranks.iter().map(|&rank| (rank, assert.no_check)));
+        self.targets.sort_unstable();
+        Ok(())
+    }
+
+    pub fn check_started(&self) -> Result<()> {
+        self.require(matches!(self.mode, Mode::Started), "complete without start")
+    }
+
+    /// Ends the epoch of `start` or `lock_all`.
+    pub fn end(&mut self) {
+        self.mode = Mode::Idle;
+    }
+
+    pub fn post(&mut self, origins: u32) -> Result<()> {
+        self.require(
+            self.posted.is_none()
+                && !matches!(self.mode, Mode::Fenced { used: true } | Mode::Freed),
+            "post",
+        )?;
+        if self.is_idle() {
+            self.mode = Mode::Idle;
+        }
+        self.posted = Some(origins);
+        Ok(())
+    }
+
+    /// The number of origins that `call` must hear from.
+    pub fn origins(&self, call: &str) -> Result<u32> {
+        self.posted
+            .ok_or_else(|| error!(RmaSync, "{call} is not allowed now: the window is not posted"))
+    }
+
+    pub fn end_exposure(&mut self) {
+        self.posted = None;
+    }
+
+    #[inline]
+    pub fn lock(&mut self, lock: Held) -> Result<()> {
+        self.require(self.is_idle() || matches!(self.mode, Mode::Locked), "lock")?;
+        ensure!(
+            self.position(lock.rank).is_none(),
+            RmaSync,
+            "rank {} is locked already",
+            lock.rank
+        );
+        self.mode = Mode::Locked;
+        self.locks.push(lock);
+        Ok(())
+    }
+
+    /// The lock on `rank` that `lock` has taken, or is taking.
+    #[inline]
+    pub fn held(&mut self, rank: u32) -> Option<&mut Held> {
+        self.position(rank).map(|index| &mut self.locks[index])
+    }
+
+    /// The lock that an unlock of `rank` would release.
+    #[inline]
+    pub fn check_unlock(&mut self, rank: u32) -> Result<Held> {
+        let lock = self.held(rank).copied();
+        let lock =
+            lock.filter(|lock| matches!(self.mode, Mode::Locked) && lock.hold != Hold::NotYet);
+        lock.ok_or_else(|| {
+            error!(RmaSync, "unlock of rank {rank} has no lock to release: {}", self.state())
+        })
+    }
+
+    #[inline]
+    pub fn unlock(&mut self, rank: u32) {
+        self.position(rank).map(|index| self.locks.swap_remove(index));
+        if self.locks.is_empty() {
+            self.mode = Mode::Idle;
+        }
+    }
+
+    pub fn lock_all(&mut self, assert: Assert) -> Result<()> {
+        self.require(self.is_idle(), "lock_all")?;
+        self.mode = Mode::LockedAll { no_check: assert.no_check };
+        Ok(())
+    }
+
+    pub fn check_locked_all(&self) -> Result<()> {
+        self.require(matches!(self.mode, Mode::LockedAll { .. }), "unlock_all without lock_all")
+    }
+
+    /// Fails unless a passive epoch covers `rank`, or any target if there is none.
+    pub fn check_flush(&self, rank: Option<u32>) -> Result<()> {
+        let covered = match (&self.mode, rank) {
+            (Mode::Locked, Some(rank)) => self.position(rank).is_some(),
+            _ => self.is_passive(),
+        };
+        let whom = || rank.map_or_else(|| "all ranks".into(), |rank| format!("rank {rank}"));
+        ensure!(covered, RmaSync, "flush of {} needs a lock, but {}", whom(), self.state());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shared(rank: u32) -> Held {
+        Held { rank, kind: LockKind::Shared, hold: Hold::Directly }
+    }
+
+    #[test]
+    fn a_fence_opens_an_epoch_only_once_it_is_used() {
+        let mut epochs = Epochs::default();
+        assert!(epochs.admit("put", 0).is_err());
+        epochs.fence(Assert::default()).unwrap();
+        epochs.check_closed("free").unwrap();
+        assert_eq!(epochs.admit("put", 0), Ok(Admission::Active));
+        assert!(epochs.check_closed("free").is_err());
+        assert!(epochs.lock(shared(0)).is_err());
+        epochs.fence(Assert { no_succeed: true, ..Assert::default() }).unwrap();
+        assert!(epochs.admit("put", 0).is_err());
+    }
+
+    #[test]
+    fn a_lock_covers_its_own_rank_alone() {
+        let mut epochs = Epochs::default();
+        epochs.lock(shared(1)).unwrap();
+        epochs.lock(shared(2)).unwrap();
+        assert!(epochs.lock(shared(1)).is_err());
+        epochs.unlock(1);
+        assert!(epochs.admit("put", 1).is_err() && epochs.check_flush(Some(1)).is_err());
+        assert_eq!(epochs.admit("put", 2), Ok(Admission::Passive));
+        assert!(epochs.fence(Assert::default()).is_err());
+    }
+
+    #[test]
+    fn start_admits_its_group_after_their_posts() {
+        let mut epochs = Epochs::default();
+        epochs.start(&[3, 1], Assert::default()).unwrap();
+        assert_eq!(epochs.admit("put", 3), Ok(Admission::AfterPost));
+        assert!(epochs.admit("put", 2).is_err());
+    }
+}

@@ -1,0 +1,84 @@
+//! The hints that a window takes. One that Farside does not know, or need, is ignored.
+
+use std::collections::BTreeMap;
+
+use super::{Flavor, Window};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::settings::at_least;
+
+/// Keys and values, as in an `MPI_Info`.
+pub type Hints = BTreeMap<String, String>;
+
+const COUNTERS: &str = "farside_notify_counters";
+const THRESHOLD: &str = "farside_density_threshold";
+const SPREAD: &str = "alloc_shared_noncontig";
+const MAX_COUNTERS: usize = 1 << 16;
+
+/// The standard's hints allow shortcuts that Farside does not need, so their defaults hold.
+const STANDARD: [(&str, &str); 7] = [
+    ("no_locks", "false"),
+    ("accumulate_ordering", "rar,raw,war,waw"),
+    ("accumulate_ops", "same_op_no_op"),
+    ("mpi_accumulate_granularity", "0"),
+    ("same_size", "false"),
+    ("same_disp_unit", "false"),
+    ("mpi_memory_alloc_kinds", "mpi,system"),
+];
+
+/// What the hints have set.
+#[derive(Clone, Debug)]
+pub(super) struct Options {
+    pub counters: u32,
+    pub threshold: Option<usize>,
+    /// Whether the parts of a shared window need not follow each other.
+    pub spread: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { counters: 16, threshold: None, spread: false }
+    }
+}
+
+impl Options {
+    pub fn parse(hints: &Hints) -> Result<Self> {
+        let number = |key: &str, least| {
+            let parse = |value: &String| {
+                at_least(least, value.trim())
+                    .map_err(|cause| error!(InfoValue, "{key}={value}: {cause}"))
+            };
+            hints.get(key).map(parse).transpose()
+        };
+        let counters = number(COUNTERS, 0)?.unwrap_or(Self::default().counters as usize);
+        ensure!(
+            counters <= MAX_COUNTERS,
+            InfoValue,
+            "{COUNTERS}={counters}: the most is {MAX_COUNTERS}"
+        );
+        Ok(Self {
+            counters: counters as u32,
+            threshold: number(THRESHOLD, 1)?,
+            spread: hints.get(SPREAD).is_some_and(|value| value.trim() == "true"),
+        })
+    }
+}
+
+impl Window {
+    /// The hints in effect.
+    pub fn hints(&self) -> Hints {
+        let Options { counters, threshold, spread } = self.options;
+        let mut hints = Hints::from(STANDARD.map(|(key, value)| (key.into(), value.into())));
+        hints.insert(COUNTERS.into(), counters.to_string());
+        hints.extend(threshold.map(|threshold| (THRESHOLD.into(), threshold.to_string())));
+        if self.flavor == Flavor::Shared {
+            hints.insert(SPREAD.into(), spread.to_string());
+        }
+        hints
+    }
+
+    /// Checks `hints`. All that Farside takes are fixed when a window is made, so none changes.
+    pub fn set_hints(&self, hints: &Hints) -> Result<()> {
+        Options::parse(hints).map(drop)
+    }
+}

@@ -1,0 +1,182 @@
+//! Opens a target for the first operation of an epoch, closes it at the end, and waits for the
+//! operations in between.
+
+use std::fmt::Write;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use smallvec::SmallVec;
+
+use super::epoch::{Admission, Epochs, Held, Hold};
+use super::{CLOSED, Window};
+use crate::Result;
+use crate::engine::{AccessId, Core, Flush, Locked, lock};
+use crate::part::LockKind;
+
+impl Window {
+    /// The access to `rank`, which is not mapped.
+    pub(super) fn access(&self, core: &mut Core, rank: u32) -> Result<AccessId> {
+        let near = self.near(rank).map(|(_, near)| (near.part.size, near.part.unit));
+        core.ensure_access(self.key, rank, self.comm.group().member(rank), near.or(self.uniform))
+    }
+
+    /// Waits for whatever the epoch needs before the operation `verb` may go to `rank`.
+    #[inline(never)]
+    pub(super) fn open(&self, verb: &str, rank: u32) -> Result<()> {
+        self.check_rank(rank)?;
+        loop {
+            let mut epochs = lock(&self.epochs);
+            match (epochs.admit(verb, rank)?, self.near(rank)) {
+                (Admission::Active | Admission::Passive, _) => {
+                    return self.mark_open(&mut epochs, rank, None);
+                }
+                (Admission::AfterPost, _) => {
+                    drop(epochs);
+                    self.await_post(rank)?;
+                }
+                (Admission::AfterSharedLock, Some((_, near))) => {
+                    drop(epochs);
+                    self.settle_pending_lock()?;
+                    self.acquire(near, LockKind::Shared)?;
+                    let mut epochs = lock(&self.epochs);
+                    if epochs.admit(verb, rank) == Ok(Admission::AfterSharedLock) {
+                        epochs.locks.push(Held {
+                            rank,
+                            kind: LockKind::Shared,
+                            hold: Hold::Directly,
+                        });
+                    } else {
+                        // Another thread was quicker.
+                        self.relinquish(near, LockKind::Shared);
+                    }
+                }
+                (Admission::AfterSharedLock, None) if super::passive::has_pending_lock() => {
+                    drop(epochs);
+                    self.settle_pending_lock()?;
+                }
+                (Admission::AfterSharedLock, None) => {
+                    return self.mark_open(&mut epochs, rank, Some(LockKind::Shared));
+                }
+            }
+        }
+    }
+
+    /// Lets operations through to `rank`. The first of them asks for the lock `wanted`.
+    #[inline]
+    pub(super) fn mark_open(
+        &self,
+        epochs: &mut Epochs,
+        rank: u32,
+        wanted: Option<LockKind>,
+    ) -> Result<()> {
+        let was_open = match self.near(rank) {
+            Some((_, near)) if near.mapped => {
+                let was_open = near.open_for.load(Relaxed) == rank;
+                near.open_for.store(rank, Release);
+                was_open
+            }
+            _ => {
+                let mut core = self.runtime().core();
+                let id = self.access(&mut core, rank)?;
+                core.access(id).passive = epochs.is_passive();
+                let was_open = std::mem::replace(&mut core.access(id).open, true);
+                if let (Some(kind), false) = (wanted, was_open) {
+                    core.want_lock(id, kind);
+                }
+                was_open
+            }
+        };
+        if !was_open && epochs.closes_together() {
+            epochs.opened.push(rank);
+        }
+        Ok(())
+    }
+
+    /// Stops letting operations through to `rank`. Returns its access, if it was open and has one.
+    #[inline]
+    pub(super) fn close(&self, rank: u32) -> Option<AccessId> {
+        if let Some((_, near)) = self.near(rank).filter(|(_, near)| near.mapped) {
+            near.open_for.store(CLOSED, Relaxed);
+            return None;
+        }
+        let mut core = self.runtime().core();
+        core.find_access(self.key, rank).filter(|&id| std::mem::take(&mut core.access(id).open))
+    }
+
+    /// Closes the targets of a fence, start or lock_all epoch, and returns their accesses.
+    #[inline]
+    pub(super) fn close_all(&self, epochs: &mut Epochs) -> SmallVec<[AccessId; 8]> {
+        epochs.opened.drain(..).filter_map(|rank| self.close(rank)).collect()
+    }
+
+    /// Waits for the operations so far on every target: for their buffers, or if `remote` for
+    /// their effect.
+    #[inline]
+    pub(super) fn flush_dirty(&self, call: &str, remote: bool) -> Result<()> {
+        if self.all_mapped {
+            return Ok(());
+        }
+        let mut core = self.runtime().core();
+        let dirty = core.dirty_accesses(self.key);
+        self.flush_accesses(core, call, &dirty, remote)
+    }
+
+    /// As [`flush_dirty`](Self::flush_dirty), for `accesses`. A fault that a target has reported
+    /// is returned only after all of them are complete.
+    pub(super) fn flush_accesses<'a>(
+        &'a self,
+        mut core: Locked<'a>,
+        call: &str,
+        accesses: &[AccessId],
+        remote: bool,
+    ) -> Result<()> {
+        let mut flushes: SmallVec<[Flush; 4]> =
+            accesses.iter().map(|&id| core.begin_flush(id, remote)).collect();
+        let mut fault = Ok(());
+        let mut poll = |core: &mut Core| {
+            flushes.retain(|flush| {
+                let done = core.poll_flush(flush);
+                if done && fault.is_ok() {
+                    fault = core.take_fault(flush.access);
+                }
+                !done
+            });
+            flushes.is_empty()
+        };
+        if !poll(&mut core) {
+            drop(core);
+            let what = self.describe(call, |f| {
+                let core = self.runtime().core();
+                accesses
+                    .iter()
+                    .take(8)
+                    .try_for_each(|&id| write!(f, "{}; ", core.describe_access(id)))
+            });
+            self.runtime().wait_until(&what, || poll(&mut self.runtime().core()))?;
+        }
+        fault
+    }
+
+    /// Names a wait of `call` on this window, for `detail` to explain.
+    pub(super) fn describe<'a>(
+        &'a self,
+        call: &'a str,
+        detail: impl Fn(&mut String) -> std::fmt::Result + 'a,
+    ) -> impl std::fmt::Display + 'a {
+        Wait { window: self, call, detail }
+    }
+}
+
+struct Wait<'a, F> {
+    window: &'a Window,
+    call: &'a str,
+    detail: F,
+}
+
+impl<F: Fn(&mut String) -> std::fmt::Result> std::fmt::Display for Wait<'_, F> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut detail = String::new();
+        (self.detail)(&mut detail)?;
+        let (id, detail) = (self.window.comm.context(), detail.trim_end_matches([';', ' ']));
+        write!(f, "{} on window {id:#x}, for {detail}", self.call)
+    }
+}

@@ -1,0 +1,376 @@
+//! Put and get, and the route that every operation takes when it is not a small mapped one.
+#![allow(unsafe_code)]
+
+use std::fmt::Write;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use farside_datatype::Buffer;
+
+use super::{Flavor, Near, Target, Window};
+use crate::engine::{AccessId, Core, Locked, Request, Status, Transfer, Verb, out_of_bounds};
+use crate::error::{ensure, error};
+use crate::memory::{self, nothing};
+use crate::part::Place;
+use crate::plan::{Demand, Route, Tuning, plan};
+use crate::{Error, Path, Result};
+
+/// So many small operations between flushes go to a computing neighbour by system call, which is
+/// quicker than waking its progress thread. More are a burst, and worth the waking.
+const UNBATCHED: u32 = 16;
+
+/// An operation as its caller gave it.
+#[derive(Clone, Copy)]
+pub(super) struct Call<'a> {
+    pub verb: Verb,
+    pub source: Buffer<'a>,
+    pub sink: Buffer<'a>,
+    pub target: Target<'a>,
+    pub notify: Option<u32>,
+    pub wants_request: bool,
+}
+
+impl<'a> Call<'a> {
+    #[inline(always)]
+    pub fn new(verb: Verb, source: Buffer<'a>, sink: Buffer<'a>, target: Target<'a>) -> Self {
+        Self { verb, source, sink, target, notify: None, wants_request: false }
+    }
+
+    /// The transfer of `len` bytes to a target whose displacements are in `unit`s.
+    #[inline]
+    fn transfer(&self, len: usize, unit: usize) -> Transfer<'a> {
+        let Self {
+            verb,
+            source,
+            sink,
+            notify,
+            target: Target { displacement, count, layout, .. },
+            ..
+        } = *self;
+        // An offset that saturates is out of bounds.
+        let target = Place { offset: displacement.saturating_mul(unit as isize), count, layout };
+        Transfer { verb, source, sink, target, len, notify }
+    }
+
+    /// The bytes that it moves, once its sides are known to agree.
+    #[inline]
+    fn measure(&self) -> Result<usize> {
+        let (source, sink) = (
+            bytes(self.source.count, self.source.layout)?,
+            bytes(self.sink.count, self.sink.layout)?,
+        );
+        let target = bytes(self.target.count, self.target.layout)?;
+        let (name, rank) = (self.verb.name(), self.target.rank);
+        let fetches = matches!(self.verb, Verb::Get | Verb::GetAccumulate(_) | Verb::CompareSwap);
+        if fetches {
+            ensure!(
+                target <= sink,
+                Truncate,
+                "{name} on rank {rank} fetches {target} bytes, but its buffer describes only {sink}"
+            );
+            return Ok(target);
+        }
+        ensure!(
+            source <= target,
+            Truncate,
+            "{name} to rank {rank} sends {source} bytes, but its target describes only {target}"
+        );
+        Ok(source)
+    }
+
+    #[cold]
+    fn out_of_bounds(&self, place: Place<'_>, size: Option<usize>) -> Error {
+        let span = place.span().filter(|_| !matches!(place.offset, isize::MIN | isize::MAX));
+        out_of_bounds(self.verb.name(), self.target.rank, span, size)
+    }
+}
+
+/// The packed size of `count` copies of `layout`.
+#[inline]
+pub(super) fn bytes(count: usize, layout: &farside_datatype::Layout) -> Result<usize> {
+    let len = count.checked_mul(layout.size()).filter(|&len| len <= isize::MAX as usize);
+    let len = len.filter(|_| layout.is_gapless() || layout.span(count).is_some());
+    len.ok_or_else(|| error!(Count, "{count} copies of {layout} overflow 64-bit offsets"))
+}
+
+impl Window {
+    /// The target, its offset and the length, if both sides are one block of the same length, in
+    /// bounds, and the target is mapped and open. The operation is then counted.
+    #[inline(always)]
+    pub(super) fn mapped_block(
+        &self,
+        origin: Buffer<'_>,
+        target: Target<'_>,
+        most: usize,
+    ) -> Option<(&Near, usize, usize)> {
+        let (index, near) = self.open_and_mapped(target.rank)?;
+        if !origin.layout.is_gapless() || !target.layout.is_gapless() {
+            return None;
+        }
+        let len = target.count.checked_mul(target.layout.size())?;
+        // A negative displacement is a huge one here, and out of bounds.
+        let offset = (target.displacement as usize).checked_mul(near.part.unit)?;
+        if origin.count.checked_mul(origin.layout.size())? != len
+            || offset.checked_add(len)? > near.part.size
+            || len.wrapping_sub(1) >= most
+        {
+            return None;
+        }
+        self.tally.count(index, len);
+        Some((near, offset, len))
+    }
+
+    /// Writes `origin` to `target`.
+    ///
+    /// # Safety
+    /// `origin` stays valid and unchanged until the operation is locally complete.
+    #[inline(always)]
+    pub unsafe fn put(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
+        // SAFETY: the block is in bounds, and the caller vouches for the origin.
+        unsafe {
+            match self.mapped_block(origin, target, usize::MAX) {
+                Some((near, offset, len)) => {
+                    memory::copy_bytes(near.part.base.add(offset), origin.base, len)
+                }
+                None => {
+                    return self.issue(&Call::new(Verb::Put, origin, nothing(), target)).map(drop);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads `target` into `origin`.
+    ///
+    /// # Safety
+    /// `origin` stays valid, and is not used otherwise, until the operation is locally complete.
+    #[inline(always)]
+    pub unsafe fn get(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
+        // SAFETY: the block is in bounds, and the caller vouches for the origin.
+        unsafe {
+            match self.mapped_block(origin, target, usize::MAX) {
+                Some((near, offset, len)) => {
+                    memory::copy_bytes(origin.base, near.part.base.add(offset), len)
+                }
+                None => {
+                    return self.issue(&Call::new(Verb::Get, nothing(), origin, target)).map(drop);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`put`](Self::put), with a request for its local completion.
+    ///
+    /// # Safety
+    /// As for `put`.
+    pub unsafe fn rput(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<Request> {
+        // SAFETY: as the caller promises.
+        unsafe { self.issue_with_request(Call::new(Verb::Put, origin, nothing(), target)) }
+    }
+
+    /// As [`get`](Self::get), with a request for its completion.
+    ///
+    /// # Safety
+    /// As for `get`.
+    pub unsafe fn rget(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<Request> {
+        // SAFETY: as the caller promises.
+        unsafe { self.issue_with_request(Call::new(Verb::Get, nothing(), origin, target)) }
+    }
+
+    pub(super) unsafe fn issue_with_request(&self, call: Call<'_>) -> Result<Request> {
+        // SAFETY: as the caller promises.
+        let request = unsafe { self.issue(&Call { wants_request: true, ..call })? };
+        Ok(request.unwrap_or_else(|| Request::completed(Status::default())))
+    }
+
+    /// Checks an operation and starts it. It gets a request only if it wants one and is not complete.
+    ///
+    /// # Safety
+    /// Its buffers stay valid until it is locally complete.
+    #[inline(never)]
+    pub(super) unsafe fn issue(&self, call: &Call<'_>) -> Result<Option<Request>> {
+        let (rank, len) = (call.target.rank, call.measure()?);
+        let _span =
+            tracing::trace_span!("operation", name = %call.verb.name(), rank, len).entered();
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self.near(rank) {
+                Some((index, near)) if near.mapped => {
+                    self.issue_mapped(call, len, index).map(|()| None)
+                }
+                near => self.issue_unmapped(call, len, near.map(|(_, near)| near)),
+            }
+        }
+    }
+
+    unsafe fn issue_mapped(&self, call: &Call<'_>, len: usize, index: usize) -> Result<()> {
+        let (near, Call { source, sink, .. }) = (&self.near[index], *call);
+        if near.open_for.load(Acquire) != near.rank {
+            self.open(call.verb.name(), near.rank)?;
+        }
+        let (part, place) = (&near.part, call.transfer(len, near.part.unit).target);
+        if len > 0 {
+            // On a dynamic window, the core's lock keeps the memory attached.
+            let mut attached = (self.flavor == Flavor::Dynamic).then(|| self.runtime().core());
+            match attached.as_mut().and_then(|core| core.regions(self.key)) {
+                Some(regions) if !regions.cover(place) => {
+                    return Err(call.out_of_bounds(place, None));
+                }
+                None if !place.fits(part.size) => {
+                    return Err(call.out_of_bounds(place, Some(part.size)));
+                }
+                _ => {}
+            }
+            // SAFETY: the place is in bounds, and every side has `len` bytes.
+            unsafe {
+                match call.verb {
+                    Verb::Put => memory::copy(part.buffer(place), source, 0..len),
+                    Verb::Get => memory::copy(sink, part.buffer(place), 0..len),
+                    Verb::Accumulate(how) => part.update(place, len, how, source, None),
+                    Verb::GetAccumulate(how) => part.update(place, len, how, source, Some(sink)),
+                    Verb::CompareSwap => {
+                        let operands = std::slice::from_raw_parts(source.base, 2 * len);
+                        part.compare_swap(place.offset as usize, operands, sink.base);
+                    }
+                    Verb::Check => {}
+                }
+            }
+        }
+        self.tally.count(index, len);
+        near.notify(call.notify);
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn issue_unmapped(
+        &self,
+        call: &Call<'_>,
+        len: usize,
+        near: Option<&Near>,
+    ) -> Result<Option<Request>> {
+        let rank = call.target.rank;
+        let mut core = self.live_core()?;
+        let opened = core.find_access(self.key, rank).filter(|&id| core.access(id).open);
+        let (id, (size, unit)) = match opened.and_then(|id| Some((id, core.access(id).extent?))) {
+            Some(known) => known,
+            None => {
+                drop(core);
+                let known = self.meet(call)?;
+                core = self.runtime().core();
+                known
+            }
+        };
+        let transfer = call.transfer(len, unit);
+        if self.flavor == Flavor::Dynamic {
+            core = self.check_dynamic(core, id, call, &transfer)?;
+        } else if len > 0 && !transfer.target.fits(size) {
+            return Err(call.out_of_bounds(transfer.target, Some(size)));
+        }
+
+        let mut path = self.path(&mut core, id, &transfer, near);
+        if let (Path::CrossMemory, Some(near)) = (path, near) {
+            core = self.until(core, call.verb.name(), id, |core| core.pursue_direct_access(id))?;
+            core.access(id).copies += 1;
+            core.soil(id);
+            drop(core);
+            // SAFETY: the transfer is in bounds, and the caller vouches for its buffer.
+            let copied = unsafe { near.copy_across(&transfer) };
+            core = self.runtime().core();
+            if copied {
+                core.count(id, path, len);
+                near.notify(call.notify);
+                return Ok(None);
+            }
+            path = Path::ActiveMessage;
+        }
+        let mut core =
+            self.until(core, call.verb.name(), id, |core| core.admits(id, &transfer, path))?;
+        core.count(id, path, len);
+        // SAFETY: as the caller promises.
+        Ok(unsafe { core.submit(id, &transfer, path, call.wants_request) })
+    }
+
+    /// Opens a target that is not mapped, and learns its size and unit.
+    #[cold]
+    fn meet(&self, call: &Call<'_>) -> Result<(AccessId, (usize, usize))> {
+        self.open(call.verb.name(), call.target.rank)?;
+        let mut core = self.runtime().core();
+        let id = self.access(&mut core, call.target.rank)?;
+        let known =
+            |core: &mut Core| core.access(id).extent.is_some() || core.pursue_descriptor(id);
+        let extent = self.until(core, call.verb.name(), id, known)?.access(id).extent;
+        Ok((id, extent.expect("a descriptor gives the extent")))
+    }
+
+    /// The target checks a whole transfer with each piece, unless it only ever sees slices of the
+    /// layout. Then it must have checked them all before the first is applied.
+    fn check_dynamic<'a>(
+        &'a self,
+        core: Locked<'a>,
+        id: AccessId,
+        call: &Call<'_>,
+        transfer: &Transfer<'_>,
+    ) -> Result<Locked<'a>> {
+        if transfer.len > 0 && transfer.target.span().is_none_or(|span| span.start < 0) {
+            return Err(call.out_of_bounds(transfer.target, None));
+        }
+        if crate::engine::fits_cache(transfer.target.layout) {
+            return Ok(core);
+        }
+        let (check, path) =
+            (Transfer { verb: Verb::Check, notify: None, ..*transfer }, Path::PackActiveMessage);
+        let mut core =
+            self.until(core, call.verb.name(), id, |core| core.admits(id, &check, path))?;
+        // SAFETY: a check touches no buffer.
+        unsafe { core.submit(id, &check, path, false) };
+        self.flush_accesses(core, call.verb.name(), &[id], true)?;
+        Ok(self.runtime().core())
+    }
+
+    #[inline]
+    fn path(
+        &self,
+        core: &mut Core,
+        id: AccessId,
+        transfer: &Transfer<'_>,
+        near: Option<&Near>,
+    ) -> Path {
+        let route = match near {
+            _ if self.flavor == Flavor::Dynamic => Route::Messages,
+            Some(near) if near.refused.load(Relaxed) => Route::Messages,
+            Some(_) => Route::CrossMemory,
+            None => Route::Net { emulated: self.emulated },
+        };
+        let (mut tuning, access) = (Tuning::new(route, self.options.threshold), core.access(id));
+        if access.passive
+            && access.copies < UNBATCHED
+            && near.is_some_and(|near| !near.mailbox.bell().is_attended())
+        {
+            tuning.batched = 0;
+        }
+        let Transfer { verb, source, sink, target, len, .. } = *transfer;
+        let origin = if verb == Verb::Get { sink } else { source };
+        let origin_dense = tuning.is_dense(origin.layout, origin.count);
+        let target_dense = tuning.is_dense(target.layout, target.count);
+        plan(route, tuning, Demand { len, origin_dense, target_dense, atomic: verb.is_atomic() })
+    }
+
+    /// Returns the core, locked, once `ready` holds.
+    #[inline]
+    fn until<'a>(
+        &'a self,
+        mut core: Locked<'a>,
+        call: &str,
+        id: AccessId,
+        ready: impl Fn(&mut Core) -> bool,
+    ) -> Result<Locked<'a>> {
+        while !ready(&mut core) {
+            drop(core);
+            let what =
+                self.describe(call, |f| write!(f, "{}", self.runtime().core().describe_access(id)));
+            self.runtime().wait_until(&what, || ready(&mut self.runtime().core()))?;
+            core = self.runtime().core();
+        }
+        Ok(core)
+    }
+}
