@@ -14,14 +14,9 @@ use clap::Parser;
 
 /// One-sided communication with any datatype, over shared memory and every nearby NIC
 #[derive(Parser)]
-#[command(
-    name = "farside",
-    bin_name = "farside",
-    version,
-    propagate_version = true
-)]
+#[command(name = "farside", bin_name = "farside", version, propagate_version = true)]
 enum Command {
-    Run(run::Options),
+    Run(Box<run::Options>),
     Info(info::Options),
 }
 
@@ -46,7 +41,7 @@ fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
     match Command::parse_from(words) {
         Command::Info(options) => info::show(options),
         Command::Run(options) => {
-            run::launch(options, std::io::stdout().as_fd().try_clone_to_owned()?)
+            run::launch(*options, std::io::stdout().as_fd().try_clone_to_owned()?)
         }
     }
 }

@@ -71,13 +71,13 @@ impl Reports {
                 self.stats.insert(rank, Value::Object(serde_json::from_slice(body)?));
             }
             (Some(Report::Trace), Some(file)) => {
-                if !serde_json::from_slice::<Vec<IgnoredAny>>(body)?.is_empty() {
-                    if std::mem::replace(&mut self.trace_has_events, true) {
-                        file.write(b",\n")?;
-                    }
-                    let array = body.trim_ascii();
-                    file.write(&array[1..array.len() - 1])?;
+                serde_json::from_slice::<Vec<IgnoredAny>>(body)?;
+                let array = body.trim_ascii();
+                let events = array[1..array.len() - 1].trim_ascii();
+                if !events.is_empty() && std::mem::replace(&mut self.trace_has_events, true) {
+                    file.write(b",\n")?;
                 }
+                file.write(events)?;
             }
             _ => {}
         }
