@@ -3,7 +3,8 @@
 //! A transport promises little. Nothing is ordered, no call waits or spins, and nothing moves
 //! unless both ends poll. What it does promise: a message arrives whole or not at all, and a
 //! completed write is in the target's memory. Dropping a transport closes its endpoint, after
-//! which it touches no memory of the caller's and no late write lands.
+//! which it touches no memory of the caller's and no late write lands there. Writes that it sent
+//! may still land at a peer until the peer's rail is dropped too.
 #![allow(unsafe_code)]
 
 use std::os::fd::BorrowedFd;
@@ -122,7 +123,7 @@ pub struct Atomic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Posted {
-    /// It is complete, and no event follows.
+    /// It is complete, and no event follows. A message may still need polls to leave.
     Done,
     /// Exactly one event with its token follows.
     Pending,
@@ -177,6 +178,7 @@ pub trait Transport: Send {
     fn address(&self) -> Vec<u8>;
 
     /// Names a remote rail. This does not wait, and does not prove that the rail can be reached.
+    /// [`Error::Link`] means that it never can be, from this rail.
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint>;
 
     /// Registers `len` bytes, at least one, from `base`. Nothing is cached between calls.

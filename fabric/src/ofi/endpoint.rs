@@ -12,12 +12,21 @@ use farside_libfabric_sys::*;
 use super::address::MAX_NAME;
 use super::info::Info;
 use super::library::{self, Object, call, check};
+use super::provider::Provider;
 use crate::transport::{AtomicOp, Limits};
 use crate::{Error, Result};
 
 /// Options that libfabric 1.22 added, after the headers of the bindings.
 const FI_OPT_MAX_MSG_SIZE: c_int = 12;
 const FI_OPT_MAX_RMA_SIZE: c_int = 14;
+
+/// Over TCP, a large write or read moves this many of its last bytes first.
+///
+/// The kernel copies the stream to the start of a page, so the provider's short header puts each
+/// byte just past its place in a buffer from `malloc` or `mmap`. On AMD's Zen 3, a copy that moves
+/// bytes 1 to 31 places further into a page is 14 times slower. This moves them well clear.
+const ROTATION: usize = 1024;
+const ROTATE_FROM: usize = 4 * ROTATION;
 
 /// Local bytes, with the descriptor of their registration or null.
 #[derive(Clone, Copy)]
@@ -151,10 +160,16 @@ impl Domain {
 }
 
 /// An enabled endpoint. It must be dropped before its [`Domain`].
-pub(super) struct Endpoint(pub Object<fid_ep>);
+pub(super) struct Endpoint {
+    pub object: Object<fid_ep>,
+    /// Whether [`ROTATION`] applies.
+    rotates: bool,
+}
 
 impl Endpoint {
-    pub fn open(domain: &Domain) -> Result<Self> {
+    pub fn open(domain: &Domain, provider: &Provider) -> Result<Self> {
+        let transmit = domain.info.tx_attr();
+        let rotates = provider.tcp && transmit.iov_limit.min(transmit.rma_iov_limit) >= 2;
         // SAFETY: every object is open and of one domain, and `fi_endpoint` stores an endpoint.
         unsafe {
             let endpoint = Object::open("fi_endpoint", |out| {
@@ -166,7 +181,7 @@ impl Endpoint {
             bind(domain.addresses.fid(), 0)?;
             bind(domain.queue.fid(), FI_SEND | FI_RECV)?;
             let enabled = call!(fid, ops.control(FI_ENABLE as c_int, null_mut()));
-            check("fi_enable", enabled).map(|()| Self(endpoint))
+            check("fi_enable", enabled).map(|()| Self { object: endpoint, rotates })
         }
     }
 
@@ -174,7 +189,7 @@ impl Endpoint {
         let (mut name, mut len) = (vec![0u8; MAX_NAME], MAX_NAME);
         let room = name.as_mut_ptr().cast();
         // SAFETY: `room` has `len` bytes.
-        check("fi_getname", unsafe { call!(self.0.raw(), cm.getname(room, &raw mut len)) })?;
+        check("fi_getname", unsafe { call!(self.object.raw(), cm.getname(room, &raw mut len)) })?;
         name.truncate(len);
         Ok(name)
     }
@@ -194,12 +209,13 @@ impl Endpoint {
         let (mut size, mut len) = (0usize, size_of::<usize>());
         let (level, value) = (FI_OPT_ENDPOINT as c_int, (&raw mut size).cast());
         // SAFETY: `value` has `len` bytes.
-        let status = unsafe { call!(self.0.raw(), ops.getopt(level, option, value, &raw mut len)) };
+        let status =
+            unsafe { call!(self.object.raw(), ops.getopt(level, option, value, &raw mut len)) };
         if status == 0 && size > 0 { size } else { usize::MAX }
     }
 
     fn has_atomics(&self, word: fi_datatype) -> bool {
-        let (endpoint, count) = (self.0.raw(), &mut 0);
+        let (endpoint, count) = (self.object.raw(), &mut 0);
         // SAFETY: the table is there before it is used, and each call only stores a count.
         unsafe {
             !(*endpoint).atomic.is_null()
@@ -213,7 +229,7 @@ impl Endpoint {
     pub fn inject(&self, peer: fi_addr_t, bytes: &[u8]) -> isize {
         let (data, len) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the provider is done with the bytes when the call returns.
-        unsafe { call!(self.0.raw(), msg.inject(data, len, peer)) }
+        unsafe { call!(self.object.raw(), msg.inject(data, len, peer)) }
     }
 
     /// # Safety
@@ -221,7 +237,7 @@ impl Endpoint {
     pub unsafe fn receive(&self, local: Local, context: *mut c_void) -> isize {
         let (data, len, anyone) = (local.data.cast(), local.len, fi_addr_t::MAX);
         // SAFETY: the caller vouches for the memory.
-        unsafe { call!(self.0.raw(), msg.recv(data, len, local.descriptor, anyone, context)) }
+        unsafe { call!(self.object.raw(), msg.recv(data, len, local.descriptor, anyone, context)) }
     }
 
     /// # Safety
@@ -239,7 +255,7 @@ impl Endpoint {
         // Any stronger completion costs an acknowledgement over TCP.
         let flags = u64::from(FI_COMPLETION | FI_INJECT_COMPLETE);
         // SAFETY: the caller vouches for the memory; the provider copies the description.
-        unsafe { call!(self.0.raw(), msg.sendmsg(&raw const message, flags)) }
+        unsafe { call!(self.object.raw(), msg.sendmsg(&raw const message, flags)) }
     }
 
     /// # Safety
@@ -247,19 +263,28 @@ impl Endpoint {
     pub unsafe fn rdma(
         &self,
         write: bool,
-        mut local: Local,
+        local: Local,
         remote: Remote,
         context: *mut c_void,
     ) -> isize {
-        let here = local.iovec();
-        let there = fi_rma_iov { addr: remote.address, len: local.len, key: remote.key };
+        let rotated = self.rotates && local.len >= ROTATE_FROM;
+        let lead = if rotated { ROTATION } else { local.len };
+        let pieces = [(local.len - lead, lead), (0, local.len - lead)];
+        let here = pieces
+            .map(|(at, len)| Local { data: local.data.wrapping_add(at), len, ..local }.iovec());
+        let there = pieces.map(|(at, len)| fi_rma_iov {
+            addr: remote.address.wrapping_add(at as u64),
+            len,
+            key: remote.key,
+        });
+        let (mut descriptors, count) = ([local.descriptor; 2], 1 + usize::from(rotated));
         let message = &fi_msg_rma {
-            msg_iov: &raw const here,
-            desc: &raw mut local.descriptor,
-            iov_count: 1,
+            msg_iov: here.as_ptr(),
+            desc: descriptors.as_mut_ptr(),
+            iov_count: count,
             addr: remote.peer,
-            rma_iov: &raw const there,
-            rma_iov_count: 1,
+            rma_iov: there.as_ptr(),
+            rma_iov_count: count,
             context,
             data: 0,
         };
@@ -267,8 +292,8 @@ impl Endpoint {
         // SAFETY: the caller vouches for the memory; the provider copies the description.
         unsafe {
             match write {
-                true => call!(self.0.raw(), rma.writemsg(message, delivered)),
-                false => call!(self.0.raw(), rma.readmsg(message, FI_COMPLETION.into())),
+                true => call!(self.object.raw(), rma.writemsg(message, delivered)),
+                false => call!(self.object.raw(), rma.readmsg(message, FI_COMPLETION.into())),
             }
         }
     }
@@ -286,7 +311,7 @@ impl Endpoint {
         let word = if width == 4 { FI_UINT32 } else { FI_UINT64 };
         let at = |offset| local.data.wrapping_add(offset).cast::<c_void>();
         let (value, result, desc) = (at(operands::VALUE), at(operands::RESULT), local.descriptor);
-        let (Remote { peer, address, key }, endpoint) = (remote, self.0.raw());
+        let (Remote { peer, address, key }, endpoint) = (remote, self.object.raw());
         let (op, expected) = match op {
             AtomicOp::Add(_) => (FI_SUM, null()),
             AtomicOp::Swap(_) => (FI_ATOMIC_WRITE, null()),

@@ -7,6 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 
+use crossbeam_utils::CachePadded;
 use farside_libfabric_sys::*;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -105,7 +106,7 @@ unsafe fn register(
         })?;
         if domain.info.requires(FI_MR_ENDPOINT) {
             let (fid, enable) = (region.fid(), FI_ENABLE as c_int);
-            check("fi_mr_bind", call!(fid, ops.bind(endpoint.0.fid(), 0)))?;
+            check("fi_mr_bind", call!(fid, ops.bind(endpoint.object.fid(), 0)))?;
             check("fi_mr_enable", call!(fid, ops.control(enable, null_mut())))?;
         }
         Ok(region)
@@ -132,7 +133,9 @@ pub(super) struct Buffer {
 }
 
 /// A box that the provider may write into while it is moved around.
-struct Allocation(NonNull<[MaybeUninit<u64>]>);
+struct Allocation(NonNull<[MaybeUninit<CacheLine>]>);
+
+type CacheLine = CachePadded<u8>;
 
 impl Drop for Allocation {
     fn drop(&mut self) {
@@ -143,7 +146,9 @@ impl Drop for Allocation {
 
 impl Buffer {
     pub fn new(domain: &Domain, endpoint: &Endpoint, len: usize) -> Result<Self> {
-        let memory = Allocation(Box::leak(Box::new_uninit_slice(len.div_ceil(8))).into());
+        let memory = Allocation(
+            Box::leak(Box::new_uninit_slice(len.div_ceil(size_of::<CacheLine>()))).into(),
+        );
         let bytes = (memory.0.as_ptr().cast(), len);
         Ok(Self {
             // SAFETY: the buffer owns the memory, and frees it after the registration.
@@ -179,7 +184,7 @@ impl Buffer {
     /// # Safety
     /// A word of 4 or 8 bytes has been stored at `offset`, which is a multiple of 8.
     pub unsafe fn word(&self, offset: usize, width: usize) -> u64 {
-        // SAFETY: the caller vouches for the word, and the buffer is aligned to 8.
+        // SAFETY: the caller vouches for the word, and the buffer is aligned to a cache line.
         unsafe {
             let word = self.local().data.add(offset);
             match width {

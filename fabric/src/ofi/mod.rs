@@ -8,6 +8,8 @@ mod endpoint;
 mod info;
 mod library;
 mod memory;
+mod pacing;
+mod peer;
 mod provider;
 mod rail;
 

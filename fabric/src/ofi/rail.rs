@@ -20,8 +20,10 @@ use super::address::{Address, Key, socket_address};
 use super::endpoint::{self, Domain, Failure, Local, Remote, operands};
 use super::library::describe;
 use super::memory::{Buffer, Registration};
+use super::pacing;
+use super::peer::Peer;
 use super::provider::Provider;
-use crate::probe::{Beacon, Knock, Probe};
+use crate::probe::Beacon;
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
     RemoteRegion, Token, Transport,
@@ -30,11 +32,6 @@ use crate::{Error, Result};
 
 /// The most operations in flight on a rail.
 const DEPTH: usize = 1024;
-/// The most of them to one peer, so that a silent one leaves room for the others.
-const PEER_DEPTH: usize = 64;
-/// The most messages injected in a row. `tcp` queues them without limit while its socket is full,
-/// so the next one asks for a completion, and counts against the peer's depth.
-const INJECTIONS: usize = 32;
 /// The receive buffers kept posted over TCP, where other messages wait in their sockets. Buffers
 /// are used in turn, and a few stay in the cache.
 const STREAM_RECEIVES: usize = 8;
@@ -74,23 +71,13 @@ pub(super) struct Rail {
     /// Whether a message that is not injected must be copied into a buffer.
     bounces: bool,
     connect_blocks: bool,
+    paced: bool,
     /// Whether work was refused since the last `arm`. No descriptor tells when there is room.
     refused: bool,
 }
 
 // SAFETY: under `FI_THREAD_DOMAIN` any thread may use a domain's objects, one thread at a time.
 unsafe impl Send for Rail {}
-
-struct Peer {
-    address: fi_addr_t,
-    operations: usize,
-    /// The messages injected since the last that asked for a completion.
-    injections: usize,
-    probe: Option<Probe>,
-    /// Whether the provider can be handed work for this peer without waiting for a connection.
-    reachable: bool,
-    knock: Option<Knock>,
-}
 
 enum Work {
     Receive(Buffer),
@@ -116,7 +103,7 @@ impl Rail {
     pub fn open(device: &Device, mut info: RailInfo) -> Result<Self> {
         let provider = Provider::named(&device.provider);
         let domain = Domain::open(&device.info, DEPTH + RECEIVES, provider.wakes)?;
-        let endpoint = endpoint::Endpoint::open(&domain)?;
+        let endpoint = endpoint::Endpoint::open(&domain, &provider)?;
         endpoint.confirm(&mut info.limits)?;
         let beacon = device.ip.filter(|_| provider.tcp);
         let beacon = (beacon.map(|ip| Beacon::new(&device.nic, ip)).transpose())
@@ -151,10 +138,14 @@ impl Rail {
             inject_size: transmit.inject_size,
             bounces: info.limits.local_registration || transmit.iov_limit < 2,
             connect_blocks: provider.connect_blocks,
+            paced: provider.tcp && pacing::is_default(),
             refused: false,
             info,
             domain,
         };
+        if let Some(listener) = socket_address(&rail.address.name).filter(|_| rail.paced) {
+            pacing::free_listener(listener);
+        }
         rail.post_receives()?;
         Ok(rail)
     }
@@ -192,7 +183,7 @@ impl Rail {
             Work::Receive(_) => self.receives_wanted += 1,
             Work::Operation(operation) => {
                 self.operations -= 1;
-                self.peers[operation.to.0 as usize].operations -= 1;
+                self.peers[operation.to.0 as usize].finished();
             }
         }
         Some(work)
@@ -230,18 +221,10 @@ impl Rail {
         let Some(peer) = self.peers.get_mut(to.0 as usize) else {
             return Err(self.violation(format_args!("{to:?} is not connected")));
         };
-        if let (false, Some(probe), Some(beacon)) = (peer.reachable, &peer.probe, &self.beacon) {
-            let listener = probe.listener;
-            let mut knock = peer.knock.take().or_else(|| beacon.knock(listener));
-            match knock.as_mut().and_then(Knock::answer) {
-                None => peer.knock = knock,
-                Some(Ok(())) => peer.reachable = true,
-                Some(Err(error)) => return Err(self.link_error(format!("{listener}: {error}"))),
-            }
-        }
-        let ready = peer.reachable && peer.operations < PEER_DEPTH && self.operations < DEPTH;
+        let (address, ready) = (peer.address, peer.is_ready(self.beacon.as_ref()));
+        let ready = ready.map_err(|error| self.link_error(error))? && self.operations < DEPTH;
         self.refused |= !ready;
-        Ok(ready.then_some(peer.address))
+        Ok(ready.then_some(address))
     }
 
     /// Books an operation that was posted with [`next_context`](Self::next_context).
@@ -251,7 +234,7 @@ impl Rail {
             return Ok(Posted::WouldBlock);
         }
         self.operations += 1;
-        self.peers[operation.to.0 as usize].operations += 1;
+        self.peers[operation.to.0 as usize].started();
         self.work.insert(Work::Operation(operation));
         Ok(Posted::Pending)
     }
@@ -370,19 +353,12 @@ impl Transport for Rail {
                 peer.provider
             )));
         }
-        let listener = socket_address(&peer.name);
         let family = |name| socket_address(name).map(|socket| socket.is_ipv4());
         if self.domain.info.names_sockets() && family(&peer.name) != family(&self.address.name) {
             return Err(self.link_error("the peer's address is of another IP version"));
         }
-        self.peers.push(Peer {
-            address: self.domain.insert(&peer.name)?,
-            operations: 0,
-            injections: 0,
-            probe: listener.map(|listener| Probe::new(listener, peer.beacon)),
-            reachable: !self.connect_blocks,
-            knock: None,
-        });
+        let address = self.domain.insert(&peer.name)?;
+        self.peers.push(Peer::new(address, &peer, self.connect_blocks, self.paced));
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -428,14 +404,15 @@ impl Transport for Rail {
         let Some(peer) = self.admit(to)? else {
             return Ok(Posted::WouldBlock);
         };
-        let injections = std::mem::take(&mut self.peers[to.0 as usize].injections);
-        if len <= self.inject_size && injections < INJECTIONS {
+        if len <= self.inject_size && self.peers[to.0 as usize].may_inject() {
             self.joined.clear();
             self.joined.extend_from_slice(head);
             self.joined.extend_from_slice(tail);
-            let done = self.accepted(self.endpoint.inject(peer, &self.joined))?;
-            self.peers[to.0 as usize].injections = injections + usize::from(done);
-            return Ok(if done { Posted::Done } else { Posted::WouldBlock });
+            if !self.accepted(self.endpoint.inject(peer, &self.joined))? {
+                return Ok(Posted::WouldBlock);
+            }
+            self.peers[to.0 as usize].injected();
+            return Ok(Posted::Done);
         }
         let mut operation = Operation::new(token, to);
         let mut parts =

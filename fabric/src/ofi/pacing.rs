@@ -1,0 +1,45 @@
+//! Takes BBR off the sockets of a TCP provider, on hosts where it is the default.
+//!
+//! BBR is made for the internet. It paces each burst at the rate that it saw last, which inside a
+//! cluster halves the speed of a large transfer. libfabric has no option for this and does not
+//! hand out its sockets, so they are found among the process's descriptors by their addresses. A
+//! socket that is not found keeps BBR, and is only slower.
+#![allow(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use rustix::net::{self, SocketAddrAny, sockopt};
+
+/// The one algorithm that every kernel has and lets every user choose.
+const UNPACED: &str = "reno";
+
+/// Whether new sockets of this host are paced.
+pub(super) fn is_default() -> bool {
+    let algorithm = std::fs::read("/proc/sys/net/ipv4/tcp_congestion_control");
+    algorithm.is_ok_and(|name| name.starts_with(b"bbr"))
+}
+
+/// Frees the socket that listens at `address`, and with it every connection that it accepts.
+pub(super) fn free_listener(address: SocketAddr) {
+    free(|socket| net::getsockname(socket).ok(), address);
+}
+
+/// Frees this process's connection to the listener at `address`, if there is one.
+pub(super) fn free_connection(address: SocketAddr) {
+    free(|socket| net::getpeername(socket).ok().flatten(), address);
+}
+
+fn free(name: impl Fn(BorrowedFd) -> Option<SocketAddrAny>, address: SocketAddr) {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for number in entries.filter_map(|it| it.file_name().to_str()?.parse::<RawFd>().ok()) {
+        // SAFETY: a descriptor that is someone else's, or closed by now, is only asked for its
+        // address. One that has `address` is a provider's, and only gets an option set.
+        let socket = unsafe { BorrowedFd::borrow_raw(number) };
+        if name(socket) == Some(address.into())
+            && let Err(error) = sockopt::set_tcp_congestion(socket, UNPACED)
+        {
+            tracing::debug!(%error, %address, "a socket keeps BBR");
+        }
+    }
+}
