@@ -25,8 +25,10 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("FI_TCP_DISABLE_AUTO_PROGRESS", "1"),
     // `tcp` gives each of 1,024 pooled transfers this much room, for tagged messages.
     ("FI_TCP_MAX_RX_SIZE", "128"),
-    // As over verbs. Over TCP, `ofi_rxm` would post 4,096 buffers of 16 KiB.
-    ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
+    // With a receive queue for each connection, `verbs;ofi_rxm` crashes when one closes while a
+    // message is unread. A shared queue also takes less memory: 16 KiB an entry, 4,096 by default.
+    ("FI_OFI_RXM_USE_SRX", "1"),
+    ("FI_OFI_RXM_MSG_RX_SIZE", "512"),
     // In microseconds. By default each step of a new connection waits for 10 ms.
     ("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500"),
     // `sockets` connects inside the call that sends, and by default tries for over a minute.

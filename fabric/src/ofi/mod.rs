@@ -130,9 +130,11 @@ fn devices(provider: &str) -> Result<Vec<Device>> {
     if let Some(best) = offers.first().map(|device| device.provider.clone()) {
         offers.retain(|device| device.provider == best);
     }
-    // An interface's further addresses may belong to a service that moves between hosts.
+    // An interface's further addresses may belong to a service that moves between hosts, and
+    // `verbs` also offers InfiniBand addresses, at which it cannot open a RoCE device.
     offers.sort_by_cached_key(|Device { nic, ip, .. }| {
-        (nic.clone(), *ip != Nic::interface(nic).ip, !matches!(ip, Some(IpAddr::V4(_))))
+        let further = *ip != Nic::interface(nic).ip;
+        (nic.clone(), ip.is_none(), further, ip.is_some_and(|ip| ip.is_ipv6()))
     });
     offers.dedup_by(|later, first| later.nic == first.nic);
     Ok(offers)

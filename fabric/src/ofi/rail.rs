@@ -34,7 +34,7 @@ use crate::{Error, Result};
 const DEPTH: usize = 1024;
 /// The receive buffers kept posted over TCP, where other messages wait in their sockets. Buffers
 /// are used in turn, and a few stay in the cache.
-const STREAM_RECEIVES: usize = 8;
+const STREAM_RECEIVES: usize = 16;
 /// The receive buffers kept posted otherwise, and the most buffers kept spare.
 const RECEIVES: usize = 64;
 /// The most completions read at once.

@@ -314,6 +314,35 @@ pub fn closing_with_work_in_flight_leaves_memory_alone(rails: &Rails) {
     }
 }
 
+pub fn a_rail_closes_with_messages_unread(rails: &Rails) {
+    let (mut a, mut b) = pair(rails);
+    let to = a.connect(&b);
+    a.run(&mut b, Work::Send(to, b"read", b"")).unwrap();
+    for _ in 0..100 {
+        a.offer(Work::Send(to, b"unread", b""));
+        a.poll();
+    }
+    drop(b);
+    (0..100).for_each(|_| a.poll());
+    assert!(a.ended.values().all(|outcome| matches!(outcome, Ok(_) | Err(Error::Link(_)))));
+}
+
+pub fn a_rail_outlives_a_peer_whose_messages_are_unread(rails: &Rails) {
+    let (mut a, mut b) = pair(rails);
+    let to = a.connect(&b);
+    a.run(&mut b, Work::Send(to, b"first", b"")).unwrap();
+    for _ in 0..100 {
+        a.offer(Work::Send(to, b"parting", b""));
+        a.poll();
+    }
+    drop(a);
+    let mut c = Side::new(rails());
+    let to = c.connect(&b);
+    c.run(&mut b, Work::Send(to, b"later", b"")).unwrap();
+    c.until(&mut b, |_, b| b.received.contains(&b"later".to_vec()));
+    assert!(b.received.iter().all(|it| matches!(&it[..], b"first" | b"parting" | b"later")));
+}
+
 pub fn an_oversized_message_and_a_bad_address_are_errors(rails: &Rails) {
     let (mut a, mut b) = pair(rails);
     let to = a.connect(&b);

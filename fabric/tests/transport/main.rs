@@ -28,6 +28,8 @@ macro_rules! contract {
             a_sleeping_rail_is_woken,
             a_closed_peer_does_not_hurt_the_others,
             closing_with_work_in_flight_leaves_memory_alone,
+            a_rail_closes_with_messages_unread,
+            a_rail_outlives_a_peer_whose_messages_are_unread,
             an_oversized_message_and_a_bad_address_are_errors
         ]);
     };
