@@ -10,6 +10,10 @@ TEST_PACKAGES := g++ cmake iproute2 procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
 LINT_PACKAGES := git shellcheck
 
+TRANSPORT_TESTS := cargo test --package farside-fabric --test transport
+# Makes cargo run each test program in a guest that has the RDMA device rxe0.
+ON_SOFT_ROCE := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/with-soft-roce
+
 .PHONY: demo test install test-interop test-cluster lint fuzz halo packages test-packages
 
 demo: halo
@@ -30,11 +34,14 @@ install: packages
 test-interop: halo test-packages
 	@scripts/install-packages $(INTEROP_PACKAGES)
 	scripts/test-launchers $(RELEASE)/examples/halo
+	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
 
-# Farside under real daemons, on hosts made of namespaces.
+# Farside under real daemons, on hosts made of namespaces, and on real verbs under qemu.
 test-cluster: halo test-packages
 	@scripts/install-packages $(INTEROP_PACKAGES)
 	scripts/cluster/test $(RELEASE)/farside $(RELEASE)/examples/halo
+	@scripts/install-packages ibverbs-providers
+	$(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ofi_default
 
 lint: packages
 	@scripts/install-packages $(LINT_PACKAGES)
