@@ -89,12 +89,17 @@ impl Window {
         let mut epochs = lock(&self.epochs);
         epochs.check_locked_all()?;
         let (accesses, locks) = (self.close_all(&mut epochs), std::mem::take(&mut epochs.locks));
-        epochs.end();
-        self.passive.store(false, Relaxed);
-        drop(epochs);
-        let fault = deferred(self.unlock_accesses("unlock_all", &accesses))?;
+        let mut fault = Ok(());
+        if !accesses.is_empty() {
+            // The epoch stays open meanwhile, or another thread's next one would lose its locks.
+            drop(epochs);
+            fault = deferred(self.unlock_accesses("unlock_all", &accesses))?;
+            epochs = lock(&self.epochs);
+        }
         fence(SeqCst);
         locks.into_iter().for_each(|held| self.drop_lock(held));
+        epochs.end();
+        self.passive.store(false, Relaxed);
         fault
     }
 
