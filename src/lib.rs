@@ -1,4 +1,49 @@
-//! One-sided communication.
+//! One-sided communication: a process reads, writes and updates the memory of others, on its own
+//! host or across a network, without their help.
+//!
+//! A job is a number of processes, its *ranks*, that `farside run -n 4 PROGRAM` starts. Each exposes
+//! an array through a [`Window`]. Inside an [`Epoch`], any rank may be the *origin* of puts, gets
+//! and accumulates on the array of any *target*. The semantics are those of MPI's one-sided chapter.
+//!
+//! ```
+//! use farside::{Active, Window};
+//!
+//! farside::run(|world| {
+//!     let (rank, size) = (world.rank(), world.size());
+//!     let mut window = Window::<u32, Active>::allocate(world, 1)?;
+//!
+//!     let mine = [rank];
+//!     window.fence(|epoch| epoch.put(&mine, ((rank + 1) % size, 0)))?;
+//!
+//!     assert_eq!(window.local()?, [(rank + size - 1) % size]);
+//!     Ok(())
+//! });
+//! ```
+//!
+//! | To | Start at |
+//! | --- | --- |
+//! | join the job, run collectives, send messages | [`run`], [`Comm`] |
+//! | expose new memory, a `Vec`, or memory that comes later | [`Window::allocate`], [`WindowBuilder`] |
+//! | exchange data in steps that all ranks take | [`Active`], [`Window::fence`] |
+//! | reach ranks that are busy with something else | [`Passive`], [`Window::lock_all`] |
+//! | tell a target that its data has come | [`Epoch::put_notify`] |
+//! | move data that is not contiguous | [`Datatype`], [`View`], [`Target::layout`] |
+//! | see which path the data took | [`Window::stats`] |
+//!
+//! # What cannot go wrong
+//!
+//! The compiler refuses a program that frees or reads a buffer while an operation may still use it,
+//! or that keeps a slice of a window while peers may write to it. An access out of bounds is an
+//! [`Error`] that changes nothing. A rank that panics or returns an error ends the job, so no other
+//! waits for it.
+//!
+//! Operations that race with each other can still give wrong values, and ranks that do not call
+//! their collectives in the same order can deadlock. Neither is undefined behaviour.
+//!
+//! # Features
+//!
+//! - `cli` (default): the `farside` program. A crate that only uses the library can turn it off.
+//! - `ndarray`: `datatype_of_view`, which describes a view of an `ndarray` array.
 
 mod collective;
 mod comm;
@@ -8,6 +53,7 @@ mod group;
 mod memory;
 mod part;
 mod plan;
+mod safe;
 mod settings;
 mod stats;
 mod trace;
@@ -20,6 +66,12 @@ pub use farside_datatype::{
 };
 pub use group::Group;
 pub use plan::Path;
+#[cfg(feature = "ndarray")]
+pub use safe::datatype_of_view;
+pub use safe::{
+    Active, Comm, Epoch, Local, Message, Mode, Passive, Request, Shareable, Sink, Source, Target,
+    Typed, View, Window, WindowBuilder, run, run_on,
+};
 pub use stats::{NicTraffic, Stats, Traffic};
 
 /// The untyped layer under the safe API, for Farside's own C library, tools and tests.

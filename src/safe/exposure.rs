@@ -1,0 +1,110 @@
+//! The life of memory that peers can reach.
+//!
+//! A rank that lets go of a window enters a barrier that nothing else uses, and releases the
+//! memory only when that barrier is over. It need not wait for that, so dropping a window waits
+//! for no other program, and a rank that bails out gets as far as ending the job. Failing that, the memory leaks.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use farside_datatype::Op;
+
+use crate::comm::Comm;
+use crate::engine::{Request, lock};
+use crate::error::Result;
+use crate::window::Window;
+
+/// The owners of a window's memory, by the address of that memory.
+pub(super) type Owners = BTreeMap<usize, Box<dyn Any + Send>>;
+
+/// A window, and the memory that the program has given to it.
+pub(super) struct Exposure {
+    pub window: Window,
+    farewell: Comm,
+    owners: ManuallyDrop<Mutex<Owners>>,
+    all: Arc<Exposures>,
+}
+
+impl Exposure {
+    /// `farewell` has the window's ranks, and no other use.
+    pub fn new(window: Window, farewell: Comm, all: &Arc<Exposures>) -> Arc<Self> {
+        all.held.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { window, farewell, owners: ManuallyDrop::default(), all: Arc::clone(all) })
+    }
+
+    pub fn owners(&self) -> MutexGuard<'_, Owners> {
+        lock(&self.owners)
+    }
+
+    /// Lets go of the window, and waits for every other rank to. Then `last_look` has its memory
+    /// to itself, and may take the owners.
+    ///
+    /// # Safety
+    /// This rank has no epoch open, and does not use the window again.
+    pub unsafe fn close<R>(&self, last_look: impl FnOnce(&mut Owners) -> R) -> Result<R> {
+        let request = self.let_go()?;
+        self.farewell.runtime().wait(&"every rank to free a window", &request)?;
+        let mut owners = std::mem::take(&mut *self.owners());
+        let result = last_look(&mut owners);
+        // SAFETY: every rank has let go of the window.
+        unsafe { self.window.release() };
+        Ok(result)
+    }
+
+    /// Lets go of the window, and leaves its release to a later call.
+    ///
+    /// # Safety
+    /// As for [`close`](Self::close).
+    pub unsafe fn close_later(self: &Arc<Self>) {
+        if let Ok(request) = self.let_go() {
+            lock(&self.all.closing).push((request, Arc::clone(self)));
+        }
+    }
+
+    fn let_go(&self) -> Result<Request> {
+        self.window.quiesce()?;
+        self.all.held.fetch_sub(1, Ordering::Relaxed);
+        self.farewell.ibarrier()
+    }
+}
+
+/// All of one rank's exposures.
+#[derive(Default)]
+pub(super) struct Exposures {
+    held: AtomicUsize,
+    closing: Mutex<Vec<(Request, Arc<Exposure>)>>,
+}
+
+impl Exposures {
+    /// Releases the dropped windows that every other rank has let go of too.
+    pub fn sweep(&self) {
+        lock(&self.closing).retain(|(farewell, exposure)| {
+            let outcome = farewell.result();
+            if let Some(Ok(_)) = outcome {
+                // SAFETY: every rank has let go of the window.
+                unsafe { exposure.window.release() };
+                exposure.owners().clear();
+            }
+            outcome.is_none()
+        });
+    }
+
+    /// Releases all dropped windows, unless some rank has kept one, which would never end.
+    /// Collective over `world`.
+    pub fn finish(&self, world: &Comm) -> Result<()> {
+        let mut held = [self.held.load(Ordering::Relaxed)];
+        world.allreduce_pod(&mut held, Op::Max)?;
+        if held == [0] {
+            world.runtime().wait_until(&"every rank to drop its windows", || {
+                lock(&self.closing).iter().all(|(farewell, _)| farewell.is_complete())
+            })?;
+        }
+        self.sweep();
+        Ok(())
+    }
+}

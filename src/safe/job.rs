@@ -1,0 +1,71 @@
+//! The start and the end of a job. A rank ends together with all the others, or ends them all.
+
+use std::error::Error as StdError;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::Comm;
+use super::exposure::Exposures;
+use crate::engine::Runtime;
+use crate::error::{Error, ErrorClass};
+
+/// The exit status of a rank that returns an error, as of a `main` that does.
+const FAILED: i32 = 1;
+/// The exit status of a rank that panics, as of a `main` that does.
+const PANICKED: i32 = 101;
+
+/// Joins the job, runs `rank` with the communicator of all ranks, and leaves the job together
+/// with the others. Call it once in a process.
+///
+/// A program that no launcher started is a job of one rank.
+///
+/// If `rank` returns an error or panics, the other ranks might wait for it for ever. So the whole
+/// job is ended instead, with the reason on standard error and an exit status of 1 for an error or
+/// 101 for a panic. A job that cannot start or finish ends in the same way.
+///
+/// ```
+/// let ranks = farside::run(|world| {
+///     let mut count = [1u32];
+///     world.allreduce(&mut count, farside::Op::Sum)?;
+///     Ok(count[0])
+/// });
+/// # assert_eq!(ranks, 1);
+/// ```
+pub fn run<R>(rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
+    let runtime = Runtime::start().unwrap_or_else(|error| {
+        eprintln!("farside: {error}");
+        std::process::exit(FAILED)
+    });
+    let result = run_on(&runtime, rank);
+    if let Err(error) = runtime.finish() {
+        runtime.abort(FAILED, &error.to_string());
+    }
+    result
+}
+
+/// As [`run`], on a runtime that the caller starts and finishes, and uses for nothing else.
+#[doc(hidden)]
+pub fn run_on<R>(runtime: &Runtime, rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
+    let (world, exposures) = (crate::comm::Comm::world(runtime), Arc::<Exposures>::default());
+    let outcome = abort_on_panic(runtime, "the program panicked", || {
+        let result = rank(&Comm::new(world.clone(), Arc::clone(&exposures)))?;
+        exposures.finish(&world)?;
+        Ok::<_, Box<dyn StdError>>(result)
+    });
+    outcome.unwrap_or_else(|error| runtime.abort(FAILED, &error.to_string()))
+}
+
+/// Runs `body`, and ends the job if it unwinds. Whatever `body` borrows is then still alive.
+#[inline]
+pub(super) fn abort_on_panic<R>(runtime: &Runtime, reason: &str, body: impl FnOnce() -> R) -> R {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
+        // Its destructor could start to unwind again.
+        std::mem::forget(payload);
+        runtime.abort(PANICKED, reason)
+    })
+}
+
+/// Whether a collective call that gave `error` may have ended before the other ranks' did.
+pub(super) fn is_job_failure(error: &Error) -> bool {
+    matches!(error.class(), ErrorClass::PeerLost | ErrorClass::Internal | ErrorClass::Other)
+}

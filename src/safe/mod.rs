@@ -1,0 +1,37 @@
+//! The safe API: types and lifetimes over the untyped layer, which makes all the other checks.
+//!
+//! It is sound because of three rules.
+//!
+//! - Memory that a peer can reach belongs to a window, and is given up only after every rank has
+//!   let go of that window (`exposure`).
+//! - A slice of that memory exists only while the window's mode, which all ranks have agreed on,
+//!   keeps every peer out (`sync`).
+//! - A buffer stays borrowed until a call returns that completes its operation (`epoch`). Such a
+//!   call fails early only if the job has failed, and then the engine touches no buffer again.
+
+#[cfg(feature = "ndarray")]
+mod array;
+mod buffer;
+mod builder;
+mod comm;
+mod epoch;
+mod exposure;
+mod job;
+mod passive;
+mod shareable;
+mod sync;
+mod target;
+mod window;
+
+#[cfg(feature = "ndarray")]
+pub use array::datatype_of_view;
+pub use buffer::{Local, Sink, Source, Typed, View};
+pub use builder::WindowBuilder;
+pub use comm::{Comm, Message};
+pub use epoch::Epoch;
+pub use job::{run, run_on};
+pub use passive::Request;
+pub use shareable::Shareable;
+pub use sync::{Active, Mode, Passive};
+pub use target::Target;
+pub use window::Window;

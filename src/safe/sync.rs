@@ -1,0 +1,292 @@
+//! The two modes of a window: how each opens epochs, and when each keeps its peers out.
+//!
+//! A peer of an active window reaches this rank only inside this rank's own `fence` or
+//! `post_start`. Both borrow the window exclusively, as a slice does. A peer of a passive window
+//! holds this rank's lock, so a slice needs that lock exclusively.
+
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+
+use super::job::{abort_on_panic, is_job_failure};
+use super::{Epoch, Window};
+use crate::Group;
+use crate::error::{Result, error};
+use crate::part::LockKind;
+use crate::window::{self, Assert};
+
+/// How the ranks of a [`Window`] synchronise: [`Active`] or [`Passive`]. The trait is sealed.
+pub trait Mode: sealed::Mode {}
+
+mod sealed {
+    pub trait Mode: 'static {
+        const NAME: &'static str;
+        const LOCKS: bool;
+    }
+}
+
+/// The mode in which targets take part: ranks open epochs together, with [`Window::fence`] or
+/// [`Window::post_start`]. Between epochs, each rank has its elements as a [slice](Window::local).
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Active;
+
+/// The mode in which targets do nothing: an origin opens epochs alone, with [`Window::lock_all`],
+/// [`Window::lock_shared`] or [`Window::lock_exclusive`], even while its targets compute. A rank has
+/// its elements as a slice [under its own lock](Window::lock_local).
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Passive;
+
+impl Mode for Active {}
+impl Mode for Passive {}
+
+impl sealed::Mode for Active {
+    const NAME: &'static str = "active";
+    const LOCKS: bool = false;
+}
+
+impl sealed::Mode for Passive {
+    const NAME: &'static str = "passive";
+    const LOCKS: bool = true;
+}
+
+impl<T: Pod> Window<T, Active> {
+    /// This rank's elements. A [shared](crate::WindowBuilder::shared) window refuses.
+    pub fn local(&mut self) -> Result<&mut [T]> {
+        self.ensure_in_step()?;
+        // SAFETY: no peer reaches the elements until this rank's next epoch, which needs `self`.
+        Ok(unsafe { &mut *self.private_elements()? })
+    }
+
+    /// Runs `body` in an epoch between two fences, in which any rank may be a target. Collective.
+    /// When it returns, all operations from this rank and to it are complete.
+    ///
+    /// ```
+    /// use farside::{Active, Op, Window};
+    ///
+    /// farside::run(|world| {
+    ///     let mut window = Window::<u32, Active>::allocate(world, 1)?;
+    ///     window.fence(|epoch| epoch.accumulate(&[1], (0, 0), Op::Sum))?;
+    ///     if world.rank() == 0 {
+    ///         assert_eq!(window.local()?, [world.size()]);
+    ///     }
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn fence<'env, R>(
+        &'env mut self,
+        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R>,
+    ) -> Result<R> {
+        self.active_epoch(
+            |window| window.fence(Assert { no_precede: true, ..Assert::default() }),
+            body,
+            |window| window.fence(Assert { no_succeed: true, ..Assert::default() }),
+        )
+    }
+
+    /// Runs `body` in an epoch that involves only some ranks: `origins` may reach this rank, and
+    /// this rank may reach `targets`. Each of them makes a matching call. Either group may be empty.
+    /// When it returns, the origins' operations are complete here, and this rank's buffers are free.
+    ///
+    /// This is MPI's post and start, and then its complete and wait.
+    ///
+    /// ```
+    /// use farside::{Active, Window};
+    ///
+    /// farside::run(|world| {
+    ///     let (rank, size) = (world.rank(), world.size());
+    ///     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    ///     let origins = world.group().include(&[previous])?;
+    ///     let targets = world.group().include(&[next])?;
+    ///
+    ///     let (mut window, mine) = (Window::<u32, Active>::allocate(world, 1)?, [rank]);
+    ///     window.post_start(&origins, &targets, |epoch| epoch.put(&mine, (next, 0)))?;
+    ///     assert_eq!(window.local()?, [previous]);
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn post_start<'env, R>(
+        &'env mut self,
+        origins: &Group,
+        targets: &Group,
+        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R>,
+    ) -> Result<R> {
+        if let Some(stranger) = origins.iter().chain(targets.iter()).find(|&r| !self.group().has(r))
+        {
+            return Err(error!(Group, "world rank {stranger} has no part in the window"));
+        }
+        self.active_epoch(
+            |window| {
+                window.post(origins, Assert::default())?;
+                window.start(targets, Assert::default())
+            },
+            body,
+            |window| {
+                let (completed, waited) = (window.complete(), window.wait());
+                waited.and(completed)
+            },
+        )
+    }
+
+    fn active_epoch<'env, R>(
+        &'env mut self,
+        open: impl FnOnce(&window::Window) -> Result<()>,
+        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R>,
+        close: impl FnOnce(&window::Window) -> Result<()>,
+    ) -> Result<R> {
+        self.ensure_in_step()?;
+        self.out_of_step = true;
+        let window = &self.exposure.window;
+        open(window)?;
+        let result = run_body(window, None, body);
+        let closed = close(window);
+        self.out_of_step = closed.as_ref().is_err_and(is_job_failure);
+        result.and_then(|result| closed.map(|()| result))
+    }
+}
+
+impl<T: Pod> Window<T, Passive> {
+    /// Runs `body` in an epoch that holds a shared lock on every rank. This is not collective, and
+    /// costs no message to a rank that `body` leaves alone. When it returns, all of the epoch's
+    /// operations are complete at their targets.
+    ///
+    /// A rank holds a lock once only, so its threads share one such epoch:
+    ///
+    /// ```
+    /// use farside::{Op, Passive, Window};
+    ///
+    /// farside::run(|world| {
+    ///     let window = Window::<u64, Passive>::allocate(world, 1)?;
+    ///     let tickets = window.lock_all(|epoch| {
+    ///         std::thread::scope(|threads| {
+    ///             let take = || epoch.fetch_and_op_now(1, (0, 0), Op::Sum);
+    ///             let other = threads.spawn(take);
+    ///             Ok([take()?, other.join().unwrap()?])
+    ///         })
+    ///     })?;
+    ///     assert_ne!(tickets[0], tickets[1]);
+    ///     Ok(())
+    /// });
+    /// ```
+    #[inline]
+    pub fn lock_all<'env, R>(
+        &'env self,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
+    ) -> Result<R> {
+        self.lock_all_asserting(Assert::default(), body)
+    }
+
+    /// As [`lock_all`](Self::lock_all), but takes no locks: MPI's `MPI_MODE_NOCHECK`.
+    ///
+    /// # Safety
+    /// No rank may hold an exclusive lock on this window, or ask for one, during the epoch. That
+    /// includes [`lock_local`](Self::lock_local) and [`detach`](Self::detach).
+    #[inline]
+    pub unsafe fn lock_all_unchecked<'env, R>(
+        &'env self,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
+    ) -> Result<R> {
+        self.lock_all_asserting(Assert { no_check: true, ..Assert::default() }, body)
+    }
+
+    /// Runs `body` in an epoch whose only target is `rank`, whose lock other ranks may share. When
+    /// it returns, the epoch's operations are complete there. Epochs on different ranks may nest,
+    /// or run on different threads.
+    #[inline]
+    pub fn lock_shared<'env, R>(
+        &'env self,
+        rank: u32,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
+    ) -> Result<R> {
+        self.lock(LockKind::Shared, rank, body)
+    }
+
+    /// As [`lock_shared`](Self::lock_shared), while no other rank has an epoch on `rank`.
+    #[inline]
+    pub fn lock_exclusive<'env, R>(
+        &'env self,
+        rank: u32,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
+    ) -> Result<R> {
+        self.lock(LockKind::Exclusive, rank, body)
+    }
+
+    /// Runs `body` on this rank's elements, under their exclusive lock. So it waits for the peers'
+    /// epochs on this rank, those of `lock_all` included. A [shared](crate::WindowBuilder::shared)
+    /// window refuses.
+    pub fn lock_local<R>(&mut self, body: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        let elements = self.private_elements()?;
+        // SAFETY: the lock keeps out the peers, and the borrow of `self` the other threads.
+        self.without_peers(|_| body(unsafe { &mut *elements }))
+    }
+
+    /// Waits until this rank's `counter` is `at_least`, and returns its value. The data of the
+    /// operations that [raised it](Epoch::put_notify) is then complete, and
+    /// [`get_now`](Epoch::get_now) from this rank reads it.
+    pub fn notify_wait(&self, counter: u32, at_least: u64) -> Result<u64> {
+        self.raw().notify_wait(counter, at_least)
+    }
+
+    /// The value of this rank's `counter` now.
+    pub fn notify_test(&self, counter: u32) -> Result<u64> {
+        self.raw().notify_test(counter)
+    }
+
+    /// Sets this rank's `counter` to zero and returns its value, in one atomic step.
+    pub fn notify_reset(&self, counter: u32) -> Result<u64> {
+        self.raw().notify_reset(counter)
+    }
+
+    #[inline]
+    fn lock_all_asserting<'env, R>(
+        &'env self,
+        assert: Assert,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
+    ) -> Result<R> {
+        self.raw().lock_all(assert)?;
+        let result = run_body(self.raw(), None, body);
+        let closed = self.raw().unlock_all();
+        result.and_then(|result| closed.map(|()| result))
+    }
+
+    #[inline]
+    fn lock<'env, R>(
+        &'env self,
+        kind: LockKind,
+        rank: u32,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
+    ) -> Result<R> {
+        self.raw().lock(kind, rank, Assert::default())?;
+        let result = run_body(self.raw(), Some(rank), body);
+        let closed = self.raw().unlock(rank);
+        result.and_then(|result| closed.map(|()| result))
+    }
+}
+
+impl<T: Pod, M: Mode> Window<T, M> {
+    /// Runs `body` while no peer can reach this rank's memory.
+    pub(super) fn without_peers<R>(&mut self, body: impl FnOnce(&Self) -> R) -> Result<R> {
+        self.ensure_in_step()?;
+        if !M::LOCKS {
+            return Ok(body(self));
+        }
+        let (window, comm) = (self.raw(), self.raw().comm());
+        window.lock(LockKind::Exclusive, comm.rank(), Assert::default())?;
+        let result = abort_on_panic(comm.runtime(), PANIC, || body(self));
+        window.unlock(comm.rank()).map(|()| result)
+    }
+}
+
+const PANIC: &str = "the program panicked with an epoch open";
+
+/// Runs the body of an epoch that is open on `only` that rank, or on all. The caller closes the
+/// epoch next, whatever the body returns.
+#[inline]
+fn run_body<'env, T: Pod, M: Mode, R>(
+    window: &'env window::Window,
+    only: Option<u32>,
+    body: impl FnOnce(&Epoch<'env, T, M>) -> R,
+) -> R {
+    abort_on_panic(window.comm().runtime(), PANIC, || body(&Epoch::new(window, only)))
+}
