@@ -35,7 +35,7 @@ fn the_environment_and_the_working_folder_travel() {
     let folder = scratch.path().canonicalize().unwrap();
     for site in Site::all() {
         let options = ["-x", "SET=a=b c", "-x", "KEPT", "-x", "UNSET", "--netmap", "a+b"];
-        let script = r#"echo "$(pwd -P)|$LD_LIBRARY_PATH|$SET|$KEPT|${UNSET-no}|$FARSIDE_NETMAP|${PMIX_RANK-no}""#;
+        let script = r#"echo "$(pwd -P)|$LD_LIBRARY_PATH|$SET|$KEPT|${UNSET-no}${HWLOC_PLUGINS_PATH+leaked}|$FARSIDE_NETMAP|${PMIX_RANK-no}""#;
         let mut command = site.script(&options, script);
         command.envs([
             ("LD_LIBRARY_PATH", "/l"),

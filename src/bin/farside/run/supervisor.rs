@@ -248,7 +248,9 @@ impl Supervisor<'_> {
     }
 
     fn forward_input(&mut self, ready: &Ready) {
-        let Some(stdin) = self.stdin.as_ref().filter(|&stdin| ready.has(stdin)) else {
+        // The job may have been moved to the background during the wait.
+        let is_ready = |&stdin: &&Stdin| ready.has(stdin) && self.wants_input(stdin);
+        let Some(stdin) = self.stdin.as_ref().filter(is_ready) else {
             return;
         };
         let mut bytes = Vec::with_capacity(CHUNK);

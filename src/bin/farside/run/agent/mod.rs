@@ -3,6 +3,7 @@
 //! However it returns, it first kills every process that descends from it. It never gives up on a
 //! launcher that is merely silent, since that one may be suspended.
 
+mod cores;
 mod family;
 mod output;
 mod pmi;
@@ -14,7 +15,6 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use farside_fabric::topology;
 use libc::SIGTERM;
 use rustix::process::Signal;
 
@@ -134,9 +134,7 @@ impl Agent<'_> {
         os::make_room_for_descriptors(4 * setup.ranks.len());
         let job_cpus: Vec<_> = os::allowed_cpus().iter().map(usize::to_string).collect();
         let job_cpus = job_cpus.join(",");
-        // Binding only makes a job faster, so a host that hwloc cannot read goes without.
-        let cores = setup.bind.then(topology::cores).and_then(Result::ok);
-        let cores = cores.filter(|cores| cores.len() >= setup.ranks.len());
+        let cores = setup.bind.then(|| cores::at_least(setup.ranks.len())).flatten();
         for (index, number) in setup.ranks.clone().enumerate() {
             let cpus = cores.as_ref().map(|cores| &cores[index][..]);
             let (rank, socket, input) = Rank::start(setup, number, cpus, &job_cpus)?;
