@@ -34,6 +34,8 @@ install: packages
 test-interop: halo test-packages
 	@scripts/install-packages $(INTEROP_PACKAGES)
 	scripts/test-launchers $(RELEASE)/examples/halo
+	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
+	tests/interop/run '$(CARGO_TARGET_DIR)/interop'
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
 
 # Farside under real daemons, on hosts made of namespaces, and on real verbs under qemu.

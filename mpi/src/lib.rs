@@ -1,1 +1,58 @@
-//! The MPI library.
+//! Farside as a C library with the MPI 5.0 standard ABI.
+//!
+//! This crate checks arguments, keeps handles and reports errors; the work is done in
+//! `farside::raw`. The table in `abi/functions.txt` names the Rust function behind each C function,
+//! and the build makes the exported symbols and `mpi.h` from it. To support another function, write
+//! it in the module of its chapter and add `= module::name` to its line.
+//!
+//! An `unsafe fn` here asks of its caller what MPI asks of a program: that each buffer and array is
+//! as large as its count says, and stays valid for as long as the operation uses it. `SAFETY`
+//! comments call this *the caller's promise*.
+#![allow(clippy::too_many_arguments, reason = "MPI sets the signatures")]
+
+pub mod abi;
+
+mod abi_query;
+mod argument;
+mod attribute;
+mod cartesian;
+mod collective;
+mod comm;
+mod counter;
+mod datatype;
+mod environment;
+mod errhandler;
+mod error;
+mod error_code;
+mod exports;
+mod group;
+mod handle;
+mod info;
+mod message;
+mod op;
+mod reduction;
+mod request;
+mod status;
+mod window;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex` even after a panic, which has already been reported as `MPI_ERR_INTERN`.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    #[test]
+    fn the_manual_lists_the_functions_of_the_table() {
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/mpi-functions.md");
+        let generated = include_str!(concat!(env!("OUT_DIR"), "/mpi-functions.md"));
+        if env::var_os("UPDATE_DOCS").is_some() {
+            fs::write(page, generated).unwrap();
+        }
+        assert!(fs::read_to_string(page).unwrap() == generated, "run this test with UPDATE_DOCS=1");
+    }
+}

@@ -1,0 +1,119 @@
+//! Renders the Rust side: the constants, and one exported function for each C name.
+//!
+//! An export has the table's types and passes its arguments on in order, so the compiler checks
+//! every implementation against the table.
+
+use crate::table::{Constant, Function, HANDLES, Parameter, Section, Table};
+
+pub fn constants(table: &Table) -> String {
+    let mut text = String::new();
+    for Section { title, items } in &table.constants {
+        for Constant { name, value } in items {
+            let (kind, value) = match *title {
+                "int" => ("c_int", value.to_string()),
+                "void *" => ("*mut c_void", format!("std::ptr::without_provenance_mut({value})")),
+                _ if HANDLES.contains(title) => (*title, format!("{title}({value})")),
+                _ => continue,
+            };
+            let guard = if name.starts_with(char::is_numeric) { "_" } else { "" };
+            text += &format!("/// `MPI_{name}`.\npub const {guard}{name}: {kind} = {value};\n");
+        }
+    }
+    text
+}
+
+pub fn exports(table: &Table) -> String {
+    let mut text = String::new();
+    for function in table.chapters.iter().flat_map(|chapter| &chapter.items) {
+        let parameters: Vec<_> = function
+            .parameters
+            .iter()
+            .map(|p| format!("{}: {}", p.name, raw_type(p, table)))
+            .collect();
+        let parameters = parameters.join(", ");
+        let (returns, body) = (scalar(function.returns.unwrap_or("int")), body(function));
+        // The twins do not call each other, so that either can be replaced. The compiler folds them into one.
+        for name in [&function.name, &format!("P{}", function.name)] {
+            text += &format!(
+                "#[unsafe(no_mangle)]\nunsafe extern \"C\" fn {name}({parameters}) -> {returns} {{\n    {body}\n}}\n"
+            );
+        }
+    }
+    text
+}
+
+fn body(function: &Function) -> String {
+    let (name, scope) = (&function.name, scope(function));
+    let Some(path) = function.implementation else {
+        return format!("unsupported({name:?}, {scope})");
+    };
+    let arguments: Vec<_> = function.parameters.iter().map(argument).collect();
+    let call = format!("unsafe {{ crate::{path}({}) }}", arguments.join(", "));
+    let call = match function.returns {
+        Some(_) => call,
+        None => format!("guard({name:?}, {scope}, move || {call})"),
+    };
+    format!("// SAFETY: the program keeps MPI's rules for these arguments.\n    {call}")
+}
+
+/// Whose error handler hears of a failure: that of the first window or communicator passed.
+fn scope(function: &Function) -> String {
+    let object =
+        function.parameters.iter().find(|p| matches!(p.base, "Win" | "Comm") && p.stars == 0);
+    match object {
+        Some(Parameter { base, name, .. }) => format!("Scope::{base}({name})"),
+        None if function.name.starts_with("MPI_T_") => "Scope::Tool".into(),
+        None => "Scope::Process".into(),
+    }
+}
+
+/// Strings and pointers to one value are checked here; buffers and arrays come with a count, and stay raw.
+fn argument(parameter: &Parameter) -> String {
+    let Parameter { name, base, constant, nullable, .. } = *parameter;
+    let single = parameter.stars == 1 && parameter.brackets.is_empty();
+    if !single || base == "void" || base.contains("_function") {
+        name.into()
+    } else if nullable {
+        format!("Out::optional({name})")
+    } else if !constant {
+        format!("Out::new({name}, {name:?})?")
+    } else if base == "char" {
+        format!("argument::string({name}, {name:?})?")
+    } else {
+        format!("argument::value({name}, {name:?})?")
+    }
+}
+
+fn raw_type(parameter: &Parameter, table: &Table) -> String {
+    let callback = table.callbacks.iter().find(|callback| callback.name[4..] == *parameter.base);
+    if let Some(Function { parameters, variadic, returns, .. }) = callback {
+        let list: Vec<_> = parameters.iter().map(|p| raw_type(p, table)).collect();
+        let ellipsis = if *variadic { ", ..." } else { "" };
+        let returns = returns.filter(|&name| name != "void").map_or("()", scalar);
+        return format!(
+            "Option<unsafe extern \"C\" fn({}{ellipsis}) -> {returns}>",
+            list.join(", ")
+        );
+    }
+    let pointer = if parameter.constant { "*const " } else { "*mut " };
+    match parameter.brackets {
+        "[][3]" => format!("{pointer}[{}; 3]", scalar(parameter.base)),
+        brackets => {
+            pointer.repeat(parameter.stars + usize::from(!brackets.is_empty()))
+                + scalar(parameter.base)
+        }
+    }
+}
+
+fn scalar(name: &str) -> &str {
+    match name {
+        "int" | "T_cb_safety" | "T_source_order" => "c_int",
+        "char" => "c_char",
+        "void" => "c_void",
+        "double" => "f64",
+        "Offset" => "i64",
+        "Address" => "*mut c_void",
+        _ if name.starts_with("T_") => "*mut c_void",
+        _ => name,
+    }
+}

@@ -1,0 +1,124 @@
+//! Reads the tables in `abi/`, whose opening comments give the notation.
+
+/// The ABI's handle types, other than those of the tool interface.
+pub const HANDLES: [&str; 11] = [
+    "Comm",
+    "Datatype",
+    "Errhandler",
+    "File",
+    "Group",
+    "Info",
+    "Message",
+    "Op",
+    "Request",
+    "Session",
+    "Win",
+];
+
+pub struct Table {
+    pub constants: Vec<Section<Constant>>,
+    pub callbacks: Vec<Function>,
+    pub chapters: Vec<Section<Function>>,
+}
+
+/// The lines under one `[title]`.
+pub struct Section<T> {
+    pub title: &'static str,
+    pub items: Vec<T>,
+}
+
+pub struct Constant {
+    pub name: &'static str,
+    pub value: &'static str,
+}
+
+pub struct Function {
+    /// With its `MPI_` or `MPIX_` prefix.
+    pub name: String,
+    pub parameters: Vec<Parameter>,
+    pub variadic: bool,
+    /// The type of the value returned, unless that is an error code.
+    pub returns: Option<&'static str>,
+    pub implementation: Option<&'static str>,
+}
+
+pub struct Parameter {
+    pub name: &'static str,
+    pub constant: bool,
+    pub base: &'static str,
+    pub stars: usize,
+    /// `[]`, `[][3]` or nothing.
+    pub brackets: &'static str,
+    pub nullable: bool,
+}
+
+impl Table {
+    pub fn read() -> Self {
+        Self {
+            constants: sections(include_str!("../abi/constants.txt"), constants),
+            callbacks: lines(include_str!("../abi/callbacks.txt")).flat_map(functions).collect(),
+            chapters: sections(include_str!("../abi/functions.txt"), functions),
+        }
+    }
+}
+
+fn lines(text: &'static str) -> impl Iterator<Item = &'static str> {
+    text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+fn sections<T>(text: &'static str, parse: fn(&'static str) -> Vec<T>) -> Vec<Section<T>> {
+    let mut sections = Vec::new();
+    for line in lines(text) {
+        match line.strip_prefix('[') {
+            Some(title) => {
+                sections.push(Section { title: title.trim_end_matches(']'), items: Vec::new() })
+            }
+            None => sections.last_mut().expect("a [title] first").items.extend(parse(line)),
+        }
+    }
+    sections
+}
+
+fn constants(line: &'static str) -> Vec<Constant> {
+    line.split_whitespace()
+        .map(|word| word.split_once('=').expect("NAME=value"))
+        .map(|(name, value)| Constant { name, value })
+        .collect()
+}
+
+/// The one or two functions of a line.
+fn functions(line: &'static str) -> Vec<Function> {
+    let (line, implementation) = split_off(line, " = ");
+    let (line, returns) = split_off(line, " -> ");
+    let (name, list) = line.trim_end_matches(')').split_once('(').expect("Name(parameters)");
+    let (list, ellipsis) = split_off(list, ", ...");
+    let (name, large_form) = split_off(name, "[_c]");
+    let prefix = if name.starts_with("X_") { "MPI" } else { "MPI_" };
+    let form = |large: bool| Function {
+        name: format!("{prefix}{name}{}", if large { "_c" } else { "" }),
+        parameters: list.split_terminator(", ").map(|text| parameter(text, large)).collect(),
+        variadic: ellipsis.is_some(),
+        returns,
+        implementation,
+    };
+    [form(false)].into_iter().chain(large_form.map(|_| form(true))).collect()
+}
+
+fn parameter(text: &'static str, large: bool) -> Parameter {
+    let (text, question_mark) = split_off(text, "?");
+    let (base, declarator) = text.trim_start_matches("const ").split_once(' ').expect("type name");
+    let (plain_base, large_base) = split_off(base, "|");
+    let (name, brackets) = declarator.split_at(declarator.find('[').unwrap_or(declarator.len()));
+    Parameter {
+        name: name.trim_start_matches('*'),
+        constant: text.starts_with("const "),
+        base: large_base.filter(|_| large).unwrap_or(plain_base),
+        stars: name.matches('*').count(),
+        brackets,
+        nullable: question_mark.is_some(),
+    }
+}
+
+fn split_off(text: &'static str, mark: &str) -> (&'static str, Option<&'static str>) {
+    text.split_once(mark).map_or((text, None), |(before, after)| (before, Some(after)))
+}

@@ -1,0 +1,221 @@
+//! Communicator handles. Hints are accepted, and none is used.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use farside::raw::{self, Runtime};
+
+use crate::abi::*;
+use crate::argument::{Integer, Out};
+use crate::attribute::{self, Annotated, NotesCell};
+use crate::cartesian::Grid;
+use crate::errhandler::Scope;
+use crate::error::{Result, bail, ensure, error};
+use crate::handle::{Handle, handle};
+use crate::{error_code, group, info};
+
+pub struct CommObject {
+    pub comm: raw::Comm,
+    pub grid: Option<Grid>,
+    notes: NotesCell<Comm>,
+}
+
+handle!(Comm => CommObject, COMM_NULL, ERR_COMM, "communicator");
+
+/// The value of the attribute `MPI_APPNUM`.
+static APPLICATION: OnceLock<c_int> = OnceLock::new();
+
+impl Annotated for Comm {
+    const NULL_NAME: &str = "MPI_COMM_NULL";
+
+    fn cell(object: &CommObject) -> &NotesCell<Self> {
+        &object.notes
+    }
+
+    fn predefined_attribute(_: &CommObject, key: c_int) -> Option<Option<*mut c_void>> {
+        let value: Option<&'static c_int> = match key {
+            TAG_UB => Some(&c_int::MAX),
+            IO => Some(&ANY_SOURCE),
+            HOST => Some(&PROC_NULL),
+            WTIME_IS_GLOBAL => Some(&0),
+            APPNUM => APPLICATION.get(),
+            UNIVERSE_SIZE => None,
+            LASTUSEDCODE => return Some(Some(error_code::LAST_CLASS.as_ptr().cast())),
+            _ => return None,
+        };
+        Some(value.map(|value| ptr::from_ref(value).cast_mut().cast()))
+    }
+}
+
+impl Comm {
+    /// The communicator itself, which stays valid if another thread frees the handle.
+    #[inline]
+    pub fn raw(self) -> Result<raw::Comm> {
+        Ok(self.get()?.comm.clone())
+    }
+
+    /// As [`raw`](Self::raw), for calls that MPI does not define on intercommunicators.
+    pub fn intra(self) -> Result<raw::Comm> {
+        let comm = self.raw()?;
+        ensure!(
+            !comm.is_inter(),
+            ERR_COMM,
+            "this call needs an intracommunicator; merge the intercommunicator first"
+        );
+        Ok(comm)
+    }
+
+    /// A handle for a communicator made from this one, whose error handler it inherits.
+    pub fn child(self, comm: Option<raw::Comm>, grid: Option<Grid>) -> Result<Self> {
+        let Some(comm) = comm else { return Ok(COMM_NULL) };
+        let handler = self.notes()?.handler.clone();
+        let child = Self::new(CommObject { comm, grid, notes: NotesCell::new() })?;
+        child.notes()?.handler = handler;
+        Ok(child)
+    }
+
+    fn remote<'call>(self) -> Result<&'call farside::Group> {
+        self.get()?
+            .comm
+            .remote_group()
+            .ok_or_else(|| error!(ERR_COMM, "only an intercommunicator has a remote group"))
+    }
+}
+
+pub fn define(runtime: &Runtime) -> Result {
+    APPLICATION.get_or_init(|| runtime.application() as c_int);
+    let predefined = [
+        (COMM_WORLD, "MPI_COMM_WORLD", raw::Comm::world(runtime)),
+        (COMM_SELF, "MPI_COMM_SELF", raw::Comm::solo(runtime)),
+    ];
+    for (handle, name, comm) in predefined {
+        handle.define(CommObject { comm, grid: None, notes: NotesCell::new() });
+        handle.notes()?.name = name.into();
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn rank(comm: Comm, rank: Out<c_int>) -> Result {
+    rank.give(comm.get()?.comm.rank() as c_int)
+}
+
+#[inline]
+pub fn size(comm: Comm, size: Out<c_int>) -> Result {
+    size.give(comm.get()?.comm.size() as c_int)
+}
+
+pub fn group(comm: Comm, group: Out<Group>) -> Result {
+    group.give(Group::of(comm.get()?.comm.group().clone())?)
+}
+
+pub fn test_inter(comm: Comm, flag: Out<c_int>) -> Result {
+    flag.give(comm.get()?.comm.is_inter())
+}
+
+pub fn remote_size(comm: Comm, size: Out<c_int>) -> Result {
+    size.give(comm.remote()?.len() as c_int)
+}
+
+pub fn remote_group(comm: Comm, group: Out<Group>) -> Result {
+    group.give(Group::of(comm.remote()?.clone())?)
+}
+
+pub fn compare(first: Comm, second: Comm, result: Out<c_int>) -> Result {
+    result.give(group::likeness(first.get()?.comm.compare(&second.get()?.comm)))
+}
+
+pub fn dup(comm: Comm, new: Out<Comm>) -> Result {
+    let grid = comm.get()?.grid.clone();
+    new.give(attribute::inherit(comm, comm.child(Some(comm.raw()?.dup()?), grid)?)?)
+}
+
+pub fn dup_with_info(comm: Comm, info: Info, new: Out<Comm>) -> Result {
+    set_info(comm, info)?;
+    dup(comm, new)
+}
+
+pub fn create(comm: Comm, group: Group, new: Out<Comm>) -> Result {
+    new.give(comm.child(comm.raw()?.create(&group.get()?.clone())?, None)?)
+}
+
+pub fn create_group(comm: Comm, group: Group, tag: c_int, new: Out<Comm>) -> Result {
+    new.give(comm.child(comm.intra()?.create_group(&group.get()?.clone(), tag)?, None)?)
+}
+
+pub fn split(comm: Comm, color: c_int, key: c_int, new: Out<Comm>) -> Result {
+    let color = (color != UNDEFINED).then(|| color.natural(ERR_ARG, "color")).transpose()?;
+    new.give(comm.child(comm.raw()?.split(color.map(|color| color as u32), key)?, None)?)
+}
+
+/// Shared memory is the one resource that Farside splits by. As MPI allows, any other gives `MPI_COMM_NULL`.
+pub fn split_type(comm: Comm, kind: c_int, key: c_int, info: Info, new: Out<Comm>) -> Result {
+    let hints = info.hints()?;
+    let joins = match kind {
+        COMM_TYPE_SHARED => true,
+        COMM_TYPE_HW_GUIDED | COMM_TYPE_RESOURCE_GUIDED => hints
+            .get("mpi_hw_resource_type")
+            .is_some_and(|resource| resource == "mpi_shared_memory"),
+        COMM_TYPE_HW_UNGUIDED | UNDEFINED => false,
+        _ => bail!(
+            ERR_ARG,
+            "split_type is {kind}, but must be MPI_UNDEFINED or one of the MPI_COMM_TYPE_ constants"
+        ),
+    };
+    new.give(comm.child(comm.raw()?.split_shared(joins, key)?, None)?)
+}
+
+pub fn intercomm_create(
+    comm: Comm,
+    leader: c_int,
+    peer_comm: Comm,
+    remote_leader: c_int,
+    tag: c_int,
+    new: Out<Comm>,
+) -> Result {
+    let (local, leader) = (comm.intra()?, leader.natural(ERR_RANK, "local_leader")? as u32);
+    let joined = if local.rank() == leader {
+        local.create_inter(
+            leader,
+            Some((&peer_comm.raw()?, remote_leader.natural(ERR_RANK, "remote_leader")? as u32)),
+            tag,
+        )
+    } else {
+        local.create_inter(leader, None, tag)
+    };
+    new.give(comm.child(Some(joined?), None)?)
+}
+
+pub fn intercomm_merge(comm: Comm, high: c_int, new: Out<Comm>) -> Result {
+    new.give(comm.child(Some(comm.raw()?.merge(high != 0)?), None)?)
+}
+
+pub fn free(comm: Out<Comm>) -> Result {
+    let handle = comm.get();
+    let release = || {
+        ensure!(
+            !matches!(handle, COMM_WORLD | COMM_SELF),
+            ERR_COMM,
+            "a predefined communicator cannot be freed"
+        );
+        attribute::delete_all(handle)?;
+        handle.remove()
+    };
+    release().map_err(|error| error.on(Scope::Comm(handle)))?;
+    comm.give(COMM_NULL)
+}
+
+pub fn set_info(comm: Comm, info: Info) -> Result {
+    comm.get().and(info.hints()).map(drop)
+}
+
+pub fn get_info(comm: Comm, used: Out<Info>) -> Result {
+    comm.get()?;
+    info::create(used)
+}
+
+/// No process is spawned, so none has a parent.
+pub fn get_parent(parent: Out<Comm>) -> Result {
+    parent.give(COMM_NULL)
+}

@@ -1,0 +1,180 @@
+//! The predefined datatypes, and the calls that choose among them. Fortran's have gfortran's sizes.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use farside::Primitive::{self, *};
+
+use super::construct::Constructor;
+use super::{Definition, Origin, TypeObject};
+use crate::abi::*;
+use crate::argument::Out;
+use crate::attribute::Annotated;
+use crate::error::{Result, bail, ensure, error};
+use crate::handle::Handle;
+use crate::lock;
+
+/// The value of `MPIX_TYPECLASS_LOGICAL` in other libraries with this ABI.
+const TYPECLASS_LOGICAL: c_int = 191;
+const WIDE_CHAR: Primitive = if cfg!(target_arch = "aarch64") { U32 } else { I32 };
+
+pub struct Named {
+    pub handle: Datatype,
+    name: &'static str,
+    pub primitive: Primitive,
+}
+
+macro_rules! named {
+    ($($primitive:ident: $($handle:ident)+;)+) => {
+        static NAMED: &[Named] = &[
+            $($(Named { handle: $handle, name: concat!("MPI_", stringify!($handle)), primitive: $primitive },)+)+
+        ];
+    };
+}
+
+named! {
+    Byte: BYTE PACKED;
+    Char: CHAR CHARACTER;
+    WIDE_CHAR: WCHAR;
+    Bool: C_BOOL CXX_BOOL LOGICAL1;
+    I8: SIGNED_CHAR INT8_T INTEGER1;
+    I16: SHORT INT16_T INTEGER2 LOGICAL2;
+    I32: INT INT32_T INTEGER INTEGER4 LOGICAL LOGICAL4;
+    I64: LONG LONG_LONG_INT INT64_T AINT COUNT OFFSET INTEGER8 LOGICAL8;
+    I128: INTEGER16 LOGICAL16;
+    U8: UNSIGNED_CHAR UINT8_T;
+    U16: UNSIGNED_SHORT UINT16_T;
+    U32: UNSIGNED UINT32_T;
+    U64: UNSIGNED_LONG UNSIGNED_LONG_LONG UINT64_T;
+    F16: REAL2;
+    F32: FLOAT REAL REAL4;
+    F64: DOUBLE DOUBLE_PRECISION REAL8;
+    F128: REAL16;
+    LongDouble: LONG_DOUBLE;
+    C16: COMPLEX4;
+    C32: C_FLOAT_COMPLEX CXX_FLOAT_COMPLEX COMPLEX COMPLEX8;
+    C64: C_DOUBLE_COMPLEX CXX_DOUBLE_COMPLEX DOUBLE_COMPLEX COMPLEX16;
+    C128: COMPLEX32;
+    CLongDouble: C_LONG_DOUBLE_COMPLEX CXX_LONG_DOUBLE_COMPLEX;
+    FloatInt: FLOAT_INT;
+    DoubleInt: DOUBLE_INT;
+    LongInt: LONG_INT;
+    ShortInt: SHORT_INT;
+    LongDoubleInt: LONG_DOUBLE_INT;
+    TwoInt: _2INT _2INTEGER;
+    TwoF32: _2REAL;
+    TwoF64: _2DOUBLE_PRECISION;
+}
+
+/// Each pair type, with the types of its value and its index.
+const PAIRS: [(Datatype, [Datatype; 2]); 9] = [
+    (FLOAT_INT, [FLOAT, INT]),
+    (DOUBLE_INT, [DOUBLE, INT]),
+    (LONG_INT, [LONG, INT]),
+    (SHORT_INT, [SHORT, INT]),
+    (LONG_DOUBLE_INT, [LONG_DOUBLE, INT]),
+    (_2INT, [INT, INT]),
+    (_2INTEGER, [INTEGER, INTEGER]),
+    (_2REAL, [REAL, REAL]),
+    (_2DOUBLE_PRECISION, [DOUBLE_PRECISION, DOUBLE_PRECISION]),
+];
+
+/// Fortran's kinds of integer, with their decimal range.
+const INTEGERS: [(Datatype, c_int); 5] =
+    [(INTEGER1, 2), (INTEGER2, 4), (INTEGER4, 9), (INTEGER8, 18), (INTEGER16, 38)];
+/// Fortran's kinds of real and complex, with their decimal precision and range.
+const REALS: [([Datatype; 2], c_int, c_int); 4] = [
+    ([REAL4, COMPLEX8], 6, 37),
+    ([REAL8, COMPLEX16], 15, 307),
+    ([LONG_DOUBLE, C_LONG_DOUBLE_COMPLEX], 18, 4931),
+    ([REAL16, COMPLEX32], 33, 4931),
+];
+
+impl Named {
+    /// The value and index of a pair.
+    pub fn halves(&self) -> Option<[Datatype; 2]> {
+        PAIRS.iter().find(|(pair, _)| *pair == self.handle).map(|&(_, halves)| halves)
+    }
+}
+
+/// Makes the handles of the named types usable.
+pub fn define() -> Result {
+    for named in NAMED {
+        let definition =
+            Definition { datatype: named.primitive.into(), origin: Origin::Named(named) };
+        named.handle.define(TypeObject::new(definition, true));
+        named.handle.notes()?.name = named.name.replace("__", "_").into();
+    }
+    Ok(())
+}
+
+/// The type of a Fortran 90 constructor. The same arguments always give the same handle.
+pub fn f90(combiner: c_int, arguments: &[c_int]) -> Result<Datatype> {
+    static MADE: Mutex<BTreeMap<(c_int, Vec<c_int>), Datatype>> = Mutex::new(BTreeMap::new());
+    ensure!(
+        arguments.iter().any(|&wanted| wanted != UNDEFINED),
+        ERR_ARG,
+        "neither a precision nor a range is given"
+    );
+    let kind = match *arguments {
+        [range] => INTEGERS.iter().find(|kind| range <= kind.1).map(|kind| kind.0),
+        _ => {
+            let kind = REALS.iter().find(|kind| arguments[0] <= kind.1 && arguments[1] <= kind.2);
+            kind.map(|kind| kind.0[usize::from(combiner == COMBINER_F90_COMPLEX)])
+        }
+    };
+    let kind = kind.ok_or_else(|| {
+        error!(ERR_ARG, "no Fortran kind has the decimal precision and range {arguments:?}")
+    })?;
+    let (kind, key, mut made) = (kind.definition()?, (combiner, arguments.to_vec()), lock(&MADE));
+    if let Some(&handle) = made.get(&key) {
+        return Ok(handle);
+    }
+    let handle =
+        Constructor::of(combiner, kind).with(arguments).handle(kind.datatype.clone(), true)?;
+    made.insert(key, handle);
+    Ok(handle)
+}
+
+pub fn f90_integer(range: c_int, new: Out<Datatype>) -> Result {
+    new.give(f90(COMBINER_F90_INTEGER, &[range])?)
+}
+
+pub fn f90_real(precision: c_int, range: c_int, new: Out<Datatype>) -> Result {
+    new.give(f90(COMBINER_F90_REAL, &[precision, range])?)
+}
+
+pub fn f90_complex(precision: c_int, range: c_int, new: Out<Datatype>) -> Result {
+    new.give(f90(COMBINER_F90_COMPLEX, &[precision, range])?)
+}
+
+pub fn match_size(class: c_int, size: c_int, datatype: Out<Datatype>) -> Result {
+    let kinds: &[Datatype] = match class {
+        TYPECLASS_LOGICAL => &[LOGICAL1, LOGICAL2, LOGICAL4, LOGICAL8, LOGICAL16],
+        TYPECLASS_INTEGER => &INTEGERS.map(|kind| kind.0),
+        TYPECLASS_REAL => &[REAL2, REAL4, REAL8, REAL16],
+        TYPECLASS_COMPLEX => &[COMPLEX4, COMPLEX8, COMPLEX16, COMPLEX32],
+        _ => bail!(
+            ERR_ARG,
+            "{class} is not MPI_TYPECLASS_INTEGER, MPI_TYPECLASS_REAL or MPI_TYPECLASS_COMPLEX"
+        ),
+    };
+    for &kind in kinds {
+        if usize::try_from(size) == Ok(kind.definition()?.size()) {
+            return datatype.give(kind);
+        }
+    }
+    bail!(ERR_ARG, "no type of class {class} has {size} bytes")
+}
+
+/// Only the named pairs can be reduced, so any other combination gives `MPI_DATATYPE_NULL`.
+pub fn value_index(value: Datatype, index: Datatype, pair: Out<Datatype>) -> Result {
+    value.get().and(index.get())?;
+    pair.give(
+        PAIRS
+            .iter()
+            .find(|(_, halves)| *halves == [value, index])
+            .map_or(DATATYPE_NULL, |&(pair, _)| pair),
+    )
+}

@@ -1,0 +1,148 @@
+//! Error handlers, and the choice of the one that hears of a failure.
+//!
+//! A handler lives for as long as the program holds its handle or an object uses it. No lock is
+//! held while it runs, so it may call MPI.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
+
+use crate::abi::*;
+use crate::argument::{self, Out};
+use crate::attribute::Annotated;
+use crate::error::{Error, Result, ensure};
+use crate::handle::{Handle, handle};
+use crate::{environment, error_code};
+
+/// The object that a call works on.
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    Comm(Comm),
+    Win(Win),
+    /// None, or one whose handle is bad.
+    Process,
+    /// The tool interface, whose functions only return their errors.
+    Tool,
+}
+
+type Function<H> = unsafe extern "C" fn(*mut H, *mut c_int, ...);
+
+pub struct UserHandler {
+    /// A [`Function`] for one type of handle.
+    function: Box<dyn Any + Send + Sync>,
+    references: AtomicUsize,
+}
+
+handle!(Errhandler => UserHandler, ERRHANDLER_NULL, ERR_ERRHANDLER, "error handler");
+
+/// One counted reference to an error handler.
+pub struct Held(Errhandler);
+
+impl Held {
+    fn new(handler: Errhandler) -> Self {
+        if let Some(user) = handler.find() {
+            user.references.fetch_add(1, AcqRel);
+        }
+        Self(handler)
+    }
+}
+
+impl Clone for Held {
+    fn clone(&self) -> Self {
+        Self::new(self.0)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.0.find().is_some_and(|user| user.references.fetch_sub(1, AcqRel) == 1) {
+            drop(self.0.remove());
+        }
+    }
+}
+
+fn is_built_in(handler: Errhandler) -> bool {
+    matches!(handler, ERRORS_ARE_FATAL | ERRORS_ABORT | ERRORS_RETURN)
+}
+
+/// Reports a failure of `function`. Returns its code, if the handler returns.
+#[cold]
+#[inline(never)]
+pub fn raise(function: &str, scope: Scope, error: Error) -> c_int {
+    let text = error.0.describe(function);
+    let code = error_code::record(error.0.class, text.clone());
+    match error.0.scope.unwrap_or(scope) {
+        Scope::Comm(comm) if comm.find().is_some() => invoke(comm, code, &text),
+        Scope::Win(win) if win.find().is_some() => invoke(win, code, &text),
+        Scope::Tool => {}
+        // Before MPI 4.0 such errors went to MPI_COMM_WORLD, and many programs still set only its handler.
+        _ if handler_of(COMM_SELF).is_none() => invoke(COMM_WORLD, code, &text),
+        _ => invoke(COMM_SELF, code, &text),
+    }
+    code
+}
+
+/// The handler that the object was given or inherited.
+fn handler_of(object: impl Annotated) -> Option<Held> {
+    object.notes().ok()?.handler.clone()
+}
+
+fn invoke<H: Annotated>(mut object: H, mut code: c_int, text: &str) {
+    let handler = handler_of(object).unwrap_or(Held(ERRORS_ARE_FATAL));
+    if let Some(function) =
+        handler.0.find().and_then(|user| user.function.downcast_ref::<Function<H>>())
+    {
+        // SAFETY: the program registered the function as a handler for this type of object.
+        unsafe { function(&mut object, &mut code) }
+    } else if handler.0 != ERRORS_RETURN {
+        let class =
+            error_code::class_of(code).ok().filter(|class| (ERR_BUFFER..=ERR_ABI).contains(class));
+        environment::end_job(class.unwrap_or(ERR_OTHER), text);
+    }
+}
+
+pub fn create<H: Annotated>(function: Option<Function<H>>, handler: Out<Errhandler>) -> Result {
+    let function = Box::new(function.ok_or_else(|| argument::null("the function"))?);
+    handler.give(Errhandler::new(UserHandler { function, references: AtomicUsize::new(1) })?)
+}
+
+pub fn set<H: Annotated>(object: H, handler: Errhandler) -> Result {
+    object.get()?;
+    let fits = is_built_in(handler) || handler.get()?.function.is::<Function<H>>();
+    ensure!(fits, ERR_ERRHANDLER, "the error handler was not made for a {}", H::NOUN);
+    object.notes()?.handler = Some(Held::new(handler));
+    Ok(())
+}
+
+pub fn get(object: impl Annotated, handler: Out<Errhandler>) -> Result {
+    object.get()?;
+    let held = handler_of(object).unwrap_or(Held(ERRORS_ARE_FATAL));
+    handler.set(held.0);
+    // The reference is now the program's, until MPI_Errhandler_free.
+    std::mem::forget(held);
+    Ok(())
+}
+
+pub fn call<H: Annotated>(object: H, code: c_int) -> Result {
+    object.get()?;
+    let text = error_code::text_of(code).unwrap_or_default();
+    invoke(
+        object,
+        code,
+        &format!(
+            "the program raised error code {code} on a {}: {}",
+            H::NOUN,
+            String::from_utf8_lossy(&text)
+        ),
+    );
+    Ok(())
+}
+
+pub fn free(handler: Out<Errhandler>) -> Result {
+    if !is_built_in(handler.get()) {
+        handler.get().get()?;
+        drop(Held(handler.get()));
+    }
+    handler.give(ERRHANDLER_NULL)
+}

@@ -1,0 +1,47 @@
+//! The exported C functions, generated from `abi/functions.txt`. None lets a panic out.
+#![allow(unsafe_code)]
+#![allow(unused_unsafe, unused_variables, reason = "every export has the same form")]
+
+use std::ffi::{c_char, c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::abi::*;
+use crate::argument::{self, Out};
+use crate::errhandler::{Scope, raise};
+use crate::error::{Error, Result, error};
+
+/// Runs the work of `function`, and hands a failure to the error handler of `scope`.
+#[inline(always)]
+fn guard(function: &'static str, scope: Scope, work: impl FnOnce() -> Result) -> c_int {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(())) => SUCCESS,
+        Ok(Err(error)) => raise(function, scope, error),
+        Err(panic) => raise(function, scope, Error::from_panic(panic)),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn unsupported(function: &'static str, scope: Scope) -> c_int {
+    let error = error!(
+        ERR_UNSUPPORTED_OPERATION,
+        "Farside does not support this function; docs/mpi-functions.md lists those that it does"
+    );
+    raise(function, scope, error)
+}
+
+include!(concat!(env!("OUT_DIR"), "/exports.rs"));
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error_code::{class_of, text_of};
+
+    #[test]
+    fn a_panic_becomes_an_internal_error() {
+        let code = guard("MPI_Put", Scope::Tool, || panic!("index {} is out of bounds", 7));
+        let text = String::from_utf8(text_of(code).unwrap()).unwrap();
+        assert_eq!(class_of(code).unwrap(), ERR_INTERN);
+        assert!(text.starts_with("MPI_Put: ") && text.contains("index 7"), "{text}");
+    }
+}

@@ -1,0 +1,116 @@
+//! Checked handles: a freed, null or foreign one gets the error class of its type.
+//!
+//! MPI forbids freeing an object while another call is passed its handle, so a lookup hands out a
+//! plain reference for the length of the call. Whatever outlives the call, or waits while another
+//! thread may legally free the object, takes a clone.
+#![allow(unsafe_code)]
+
+mod table;
+
+use std::ffi::c_int;
+
+pub use table::Table;
+
+use crate::abi::*;
+use crate::environment;
+use crate::error::{Error, Result, error};
+
+/// The handle of a type of object.
+pub trait Handle: Copy + Eq + From<usize> + Into<usize> + Send + 'static {
+    type Object: Send + Sync;
+    const NULL: Self;
+    /// The error class of a bad handle. It also tells the types apart within a handle.
+    const CLASS: c_int;
+    const NOUN: &str;
+
+    fn table() -> &'static Table<Self::Object>;
+
+    fn new(object: Self::Object) -> Result<Self> {
+        let handle = Self::table().insert(Self::CLASS as u8, object);
+        handle
+            .map(Self::from)
+            .ok_or_else(|| error!(ERR_NO_MEM, "there are too many {}s; free some", Self::NOUN))
+    }
+
+    fn define(self, object: Self::Object) {
+        Self::table().define(self.into(), object);
+    }
+
+    #[inline(always)]
+    fn find<'call>(self) -> Option<&'call Self::Object> {
+        // SAFETY: the program frees no object during a call that is passed its handle.
+        unsafe { Self::table().get(self.into()) }
+    }
+
+    #[inline(always)]
+    fn get<'call>(self) -> Result<&'call Self::Object> {
+        self.find().ok_or_else(|| self.refusal())
+    }
+
+    fn remove(self) -> Result<Self::Object> {
+        Self::table().remove(self.into()).ok_or_else(|| self.refusal())
+    }
+
+    /// Removes every object that is not predefined.
+    fn remove_all() {
+        for handle in Self::table().handles() {
+            Self::table().remove(handle);
+        }
+    }
+
+    #[inline(always)]
+    fn refusal(self) -> Error {
+        refusal(self.into(), self == Self::NULL, Self::CLASS, Self::NOUN)
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn refusal(handle: usize, null: bool, class: c_int, noun: &str) -> Error {
+    // Info objects and error handlers exist outside MPI_Init and MPI_Finalize too.
+    if !matches!(class, ERR_INFO | ERR_ERRHANDLER)
+        && let Err(error) = environment::runtime()
+    {
+        error
+    } else if null {
+        Error::new(class, format_args!("the {noun} is the null handle"))
+    } else if table::is_kind(handle, class as u8) {
+        Error::new(class, format_args!("the {noun} {handle:#x} has been freed"))
+    } else {
+        Error::new(class, format_args!("{handle:#x} is not the handle of any {noun}"))
+    }
+}
+
+/// Makes a handle type a [`Handle`], with a table of its own.
+macro_rules! handle {
+    ($handle:ty => $object:ty, $null:expr, $class:expr, $noun:literal) => {
+        impl $crate::handle::Handle for $handle {
+            type Object = $object;
+            const NULL: Self = $null;
+            const CLASS: std::ffi::c_int = $class;
+            const NOUN: &str = $noun;
+
+            #[inline(always)]
+            fn table() -> &'static $crate::handle::Table<$object> {
+                static TABLE: $crate::handle::Table<$object> = $crate::handle::Table::new();
+                &TABLE
+            }
+        }
+    };
+}
+
+pub(crate) use handle;
+
+// No function makes these, so only their null handles exist.
+handle!(File => (), FILE_NULL, ERR_FILE, "file");
+handle!(Session => (), SESSION_NULL, ERR_SESSION, "session");
+
+pub fn to_int(handle: impl Handle) -> c_int {
+    table::shorten(handle.into())
+}
+
+/// An integer that names no live object gives a handle that every call refuses.
+pub fn from_int<H: Handle>(integer: c_int) -> H {
+    let predefined = usize::try_from(integer).ok().filter(|&handle| handle < table::PREDEFINED);
+    predefined.or_else(|| H::table().lengthen(integer)).unwrap_or(0).into()
+}

@@ -1,0 +1,213 @@
+//! The objects behind one type of handle.
+//!
+//! A handle is the index of a slot, under a stamp: the kind of object, and how often the slot has
+//! been used. A slot holds the handle of its object, so one comparison refuses a handle that is
+//! freed, null, of another kind or made up. Slots never move and are never unmapped, so a lookup
+//! takes no lock and writes nothing. The ABI's predefined handles are small numbers, and name the
+//! first slots with no stamp.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+
+use crate::lock;
+
+const CHUNK: usize = 1 << 8;
+const INDEX_BITS: u32 = 24;
+const KIND_BITS: u32 = 8;
+const SLOTS: usize = 1 << INDEX_BITS;
+const GENERATION: usize = 1 << (INDEX_BITS + KIND_BITS);
+/// The ABI keeps the numbers below this for predefined handles.
+pub const PREDEFINED: usize = 1 << 12;
+
+#[repr(C)]
+struct Slot<T> {
+    /// The handle of the object. A vacant slot holds the complement of its index, which no handle
+    /// that leads to it can equal.
+    handle: AtomicUsize,
+    object: UnsafeCell<MaybeUninit<T>>,
+}
+
+pub struct Table<T> {
+    chunks: [AtomicPtr<[Slot<T>; CHUNK]>; SLOTS / CHUNK],
+    spare: Mutex<Spare>,
+    objects: PhantomData<T>,
+}
+
+struct Spare {
+    /// The next handle of each vacated slot.
+    handles: Vec<usize>,
+    /// How many slots have been used, besides the predefined ones.
+    used: usize,
+}
+
+impl<T> Table<T> {
+    /// An empty table. As a static it takes no room in the library, and memory only as it fills.
+    pub const fn new() -> Self {
+        Self {
+            chunks: [const { AtomicPtr::new(ptr::null_mut()) }; SLOTS / CHUNK],
+            spare: Mutex::new(Spare { handles: Vec::new(), used: 0 }),
+            objects: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self, handle: usize) -> Option<&Slot<T>> {
+        let chunk = self.chunks[handle % SLOTS / CHUNK].load(Acquire);
+        // SAFETY: a chunk is initialised before it is published, and is never freed.
+        Some(&unsafe { chunk.as_ref() }?[handle % CHUNK])
+    }
+
+    /// # Safety
+    /// The object is not removed while the reference is in use.
+    #[inline(always)]
+    pub unsafe fn get(&self, handle: usize) -> Option<&T> {
+        let slot = self.slot(handle).filter(|slot| slot.handle.load(Acquire) == handle)?;
+        // SAFETY: the object was written before its handle was, and the caller keeps it there.
+        Some(unsafe { (*slot.object.get()).assume_init_ref() })
+    }
+
+    /// Stores `object` under a new handle, unless the table is full. `kind` is not zero.
+    #[inline]
+    pub fn insert(&self, kind: u8, object: T) -> Option<usize> {
+        let mut spare = lock(&self.spare);
+        let handle = match spare.handles.pop() {
+            Some(handle) => handle,
+            None if PREDEFINED + spare.used == SLOTS => return None,
+            None => {
+                spare.used += 1;
+                usize::from(kind) << INDEX_BITS | (PREDEFINED + spare.used - 1)
+            }
+        };
+        self.occupy(&mut spare, handle, object);
+        Some(handle)
+    }
+
+    /// Stores the object of a predefined handle, which can be done once.
+    pub fn define(&self, handle: usize, object: T) {
+        let mut spare = lock(&self.spare);
+        assert!(handle < PREDEFINED && self.current(handle).is_none());
+        self.occupy(&mut spare, handle, object);
+    }
+
+    /// Fills the vacant slot of `handle`.
+    #[inline]
+    fn occupy(&self, _locked: &mut Spare, handle: usize, object: T) {
+        let slot = self.slot(handle).unwrap_or_else(|| self.grow(handle % SLOTS));
+        // SAFETY: no lookup reads a vacant slot's object, and other writers need the lock.
+        unsafe { (*slot.object.get()).write(object) };
+        slot.handle.store(handle, Release);
+    }
+
+    #[cold]
+    fn grow(&self, index: usize) -> &Slot<T> {
+        let first = index - index % CHUNK;
+        let vacant = |index: usize| Slot::<T> {
+            handle: AtomicUsize::new(!index),
+            object: UnsafeCell::new(MaybeUninit::uninit()),
+        };
+        let chunk: Box<[_]> = (first..first + CHUNK).map(vacant).collect();
+        self.chunks[index / CHUNK].store(Box::into_raw(chunk).cast(), Release);
+        self.slot(index).expect("its chunk was just stored")
+    }
+
+    /// Takes the object out. Of two threads that remove the same handle, one gets it.
+    #[inline]
+    pub fn remove(&self, handle: usize) -> Option<T> {
+        let mut spare = lock(&self.spare);
+        let slot = self.slot(handle).filter(|slot| slot.handle.load(Relaxed) == handle)?;
+        slot.handle.store(!(handle % SLOTS), Relaxed);
+        if handle >= PREDEFINED {
+            spare.handles.push(handle.wrapping_add(GENERATION));
+        }
+        // SAFETY: the slot was occupied, and is not filled again until the lock is released.
+        Some(unsafe { (*slot.object.get()).assume_init_read() })
+    }
+
+    /// The handle of the object in slot `index`.
+    fn current(&self, index: usize) -> Option<usize> {
+        Some(self.slot(index)?.handle.load(Acquire)).filter(|handle| handle % SLOTS == index)
+    }
+
+    /// The handles of all objects that are not predefined.
+    pub fn handles(&self) -> Vec<usize> {
+        (PREDEFINED..PREDEFINED + lock(&self.spare).used)
+            .filter_map(|index| self.current(index))
+            .collect()
+    }
+
+    /// The live handle that [`shorten`] makes `short` of.
+    pub fn lengthen(&self, short: i32) -> Option<usize> {
+        self.current(short as usize % SLOTS).filter(|&handle| shorten(handle) == short)
+    }
+}
+
+/// A handle in 31 bits: its index, and the low bits of its generation.
+pub fn shorten(handle: usize) -> i32 {
+    ((handle / GENERATION) << INDEX_BITS | (handle % SLOTS)) as i32 & i32::MAX
+}
+
+/// Whether `handle` has the stamp of a table of `kind`.
+pub fn is_kind(handle: usize, kind: u8) -> bool {
+    (handle >> INDEX_BITS) as u8 == kind
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(table: &Table<usize>, handle: usize) -> Option<usize> {
+        // SAFETY: each test removes only handles of the thread that reads them.
+        unsafe { table.get(handle) }.copied()
+    }
+
+    #[test]
+    fn a_freed_handle_stays_dead_when_its_slot_is_used_again() {
+        static TABLE: Table<usize> = Table::new();
+        let old = TABLE.insert(1, 10).unwrap();
+        assert_eq!(TABLE.remove(old), Some(10));
+        let new = TABLE.insert(1, 11).unwrap();
+        assert_eq!(old % SLOTS, new % SLOTS);
+        assert_eq!(
+            (read(&TABLE, old), TABLE.remove(old), TABLE.lengthen(shorten(old))),
+            (None, None, None)
+        );
+        assert_eq!((read(&TABLE, new), TABLE.lengthen(shorten(new))), (Some(11), Some(new)));
+    }
+
+    #[test]
+    fn no_made_up_handle_finds_a_vacant_slot() {
+        static TABLE: Table<usize> = Table::new();
+        TABLE.define(1, 10);
+        let live = TABLE.insert(1, 11).unwrap();
+        for handle in [0, 2, !0, !2, live + 1, !(live + 1), live % SLOTS, live + SLOTS] {
+            assert_eq!(read(&TABLE, handle), None, "{handle:#x}");
+        }
+        assert_eq!(TABLE.handles(), [live]);
+    }
+
+    #[test]
+    fn threads_that_grow_the_table_keep_their_own_objects() {
+        static TABLE: Table<usize> = Table::new();
+        std::thread::scope(|scope| {
+            for thread in 0..4 {
+                scope.spawn(move || {
+                    let values = (0..3 * CHUNK).map(|n| 4 * n + thread);
+                    let handles: Vec<_> =
+                        values.clone().map(|value| TABLE.insert(1, value).unwrap()).collect();
+                    for (handle, value) in handles.into_iter().zip(values) {
+                        assert_eq!(
+                            (read(&TABLE, handle), TABLE.remove(handle)),
+                            (Some(value), Some(value))
+                        );
+                    }
+                });
+            }
+        });
+    }
+}

@@ -1,0 +1,130 @@
+//! Reduction operations: MPI's own, and those that the program defines.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use farside::raw::Reduction;
+
+use crate::abi::*;
+use crate::argument::{self, Integer, Out};
+use crate::datatype::TypeObject;
+use crate::error::{Error, Result, ensure, error};
+use crate::handle::{Handle, handle};
+
+type Function<N> = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut N, *mut Datatype);
+
+pub struct UserOp {
+    /// Combines at most `longest` elements.
+    function: Arc<dyn Fn(*const u8, *mut u8, usize, Datatype) + Send + Sync>,
+    longest: usize,
+    commutes: bool,
+}
+
+handle!(Op => UserOp, OP_NULL, ERR_OP, "operation");
+
+/// The predefined operations, by their distance from `MPI_OP_NULL`.
+const BUILT_IN: [Option<farside::Op>; NO_OP.0 - OP_NULL.0 + 1] = {
+    use farside::Op::*;
+    let known = [
+        (SUM, Sum),
+        (PROD, Prod),
+        (MIN, Min),
+        (MAX, Max),
+        (LAND, LogicalAnd),
+        (LOR, LogicalOr),
+        (LXOR, LogicalXor),
+        (BAND, BitAnd),
+        (BOR, BitOr),
+        (BXOR, BitXor),
+        (MINLOC, MinLoc),
+        (MAXLOC, MaxLoc),
+        (REPLACE, Replace),
+        (NO_OP, NoOp),
+    ];
+    let (mut table, mut next) = ([None; _], 0);
+    while next < known.len() {
+        table[known[next].0.0 - OP_NULL.0] = Some(known[next].1);
+        next += 1;
+    }
+    table
+};
+
+impl Op {
+    #[inline(always)]
+    fn predefined(self) -> Option<farside::Op> {
+        *BUILT_IN.get(self.0.wrapping_sub(OP_NULL.0))?
+    }
+
+    /// The operation of an accumulate, which must be predefined.
+    #[inline(always)]
+    pub fn built_in(self) -> Result<farside::Op> {
+        self.predefined().ok_or_else(|| self.not_built_in())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn not_built_in(self) -> Error {
+        self.get().map_or_else(
+            |refusal| refusal,
+            |_| error!(ERR_OP, "an accumulate cannot take an operation that the program defined"),
+        )
+    }
+
+    /// The operation of a collective on `datatype`. The program may free both while it runs.
+    pub fn on(self, datatype: Datatype) -> Result<Reduction> {
+        if let Some(op) = self.predefined() {
+            return Ok(Reduction::Predefined(op));
+        }
+        let (function, longest) = (Arc::clone(&self.get()?.function), self.get()?.longest);
+        let (definition, extent) = (datatype.definition()?.clone(), datatype.layout()?.extent());
+        Ok(Reduction::User(Arc::new(move |left, right, count| {
+            // The function may ask about its datatype, so a freed one gets a stand-in.
+            let freed = datatype.find().is_none();
+            let stand_in = freed
+                .then(|| Datatype::new(TypeObject::new(definition.clone(), true)).ok())
+                .flatten();
+            for first in (0..count).step_by(longest) {
+                let offset = first as isize * extent;
+                function(
+                    left.wrapping_offset(offset),
+                    right.wrapping_offset(offset),
+                    longest.min(count - first),
+                    stand_in.unwrap_or(datatype),
+                );
+            }
+            drop(stand_in.map(Datatype::remove));
+        })))
+    }
+}
+
+pub fn create<N: Integer>(function: Option<Function<N>>, commute: c_int, op: Out<Op>) -> Result {
+    let function = function.ok_or_else(|| argument::null("user_fn"))?;
+    let call = move |left: *const u8, right: *mut u8, count, mut datatype| {
+        // SAFETY: the program registered the function for such buffers.
+        unsafe {
+            function(
+                left.cast_mut().cast(),
+                right.cast(),
+                &mut N::or_undefined(count),
+                &mut datatype,
+            )
+        }
+    };
+    let longest = (1 << (8 * size_of::<N>() - 1)) - 1;
+    op.give(Op::new(UserOp { function: Arc::new(call), longest, commutes: commute != 0 })?)
+}
+
+pub fn commutative(op: Op, commute: Out<c_int>) -> Result {
+    commute.give(if op.predefined().is_some() {
+        !matches!(op, REPLACE | NO_OP)
+    } else {
+        op.get()?.commutes
+    })
+}
+
+pub fn free(op: Out<Op>) -> Result {
+    ensure!(op.get().predefined().is_none(), ERR_OP, "a predefined operation cannot be freed");
+    op.get().remove()?;
+    op.give(OP_NULL)
+}

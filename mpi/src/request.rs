@@ -1,0 +1,311 @@
+//! Requests, and every call that waits for them or tests them.
+//!
+//! The calls differ in how many requests they want (one, any, some or all) and in their [`Mode`].
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::fmt;
+
+use farside::raw;
+
+use crate::abi::*;
+use crate::argument::{Integer, Out, array, fill};
+use crate::errhandler::Scope;
+use crate::error::{Error, Result, ensure, error};
+use crate::handle::{Handle, handle};
+use crate::{environment, error_code, status};
+
+/// What a request stands for. `farside run --timeout` prints it.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Send { to: c_int, tag: c_int },
+    Receive { from: c_int, tag: c_int },
+    Other(&'static str),
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Send { to, tag } => write!(f, "a send to rank {to} with tag {tag}"),
+            Self::Receive { from, tag } => {
+                let name = |noun, number: c_int| {
+                    if number < 0 { format!("any {noun}") } else { format!("{noun} {number}") }
+                };
+                write!(f, "a receive from {} with {}", name("rank", from), name("tag", tag))
+            }
+            Self::Other(what) => f.write_str(what),
+        }
+    }
+}
+
+/// An operation that has started.
+pub struct Started {
+    pub request: raw::Request,
+    /// The send of a send-receive, which must complete too.
+    pub companion: Option<raw::Request>,
+    purpose: Purpose,
+    scope: Scope,
+}
+
+handle!(Request => Started, REQUEST_NULL, ERR_REQUEST, "request");
+
+impl Started {
+    #[inline]
+    pub fn new(request: raw::Request, purpose: Purpose, scope: Scope) -> Self {
+        Self { request, companion: None, purpose, scope }
+    }
+
+    #[inline]
+    fn is_complete(&self) -> bool {
+        self.request.is_complete() && self.companion.as_ref().is_none_or(raw::Request::is_complete)
+    }
+
+    /// How the complete operation ended.
+    fn outcome(&self) -> Result<raw::Status> {
+        let result = |request: &raw::Request| request.result().expect("the request is complete");
+        let outcome = self.companion.as_ref().map(result).transpose().and(result(&self.request));
+        let outcome = outcome.map_err(|error| Error::from(error).on(self.scope))?;
+        Ok(if matches!(self.purpose, Purpose::Receive { .. }) { outcome } else { status::EMPTY })
+    }
+
+    /// Ends a blocking call.
+    pub fn wait(self, status: Option<Out<Status>>) -> Result {
+        Mode::Wait.until(&self, || self.is_complete())?;
+        status::report(status, self.outcome()?);
+        Ok(())
+    }
+
+    /// Ends a nonblocking call.
+    #[inline]
+    pub fn hand_over(self, request: Out<Request>) -> Result {
+        request.give(Request::new(self)?)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// Blocks, and frees what has completed.
+    Wait,
+    /// Makes progress once, and frees what has completed.
+    Test,
+    /// Makes progress once, and frees nothing.
+    Peek,
+}
+
+impl Mode {
+    /// Makes progress, and tells whether `done` holds. `awaited` is one of the operations that it looks at.
+    fn until(self, awaited: &Started, mut done: impl FnMut() -> bool) -> Result<bool> {
+        let runtime = environment::runtime()?;
+        let progress = match self {
+            Self::Wait => runtime.wait_until(&awaited.purpose, done).map(|()| true),
+            Self::Test | Self::Peek => runtime.progress().map(|()| done()),
+        };
+        progress.map_err(|error| Error::from(error).on(awaited.scope))
+    }
+}
+
+/// The program's array of requests, each of them null or live.
+struct Requests {
+    first: *mut Request,
+    length: usize,
+    mode: Mode,
+}
+
+impl Requests {
+    /// # Safety
+    /// `first` is an array of `count` requests, which is writable unless `mode` is `Peek`.
+    unsafe fn new(count: c_int, first: *const Request, mode: Mode) -> Result<Self> {
+        // SAFETY: the condition above.
+        let handles = unsafe { array(first, count.count("count")?, "requests") }?;
+        for handle in handles.iter().filter(|&&handle| handle != REQUEST_NULL) {
+            handle.get()?;
+        }
+        Ok(Self { first: first.cast_mut(), length: handles.len(), mode })
+    }
+
+    fn handles(&self) -> &[Request] {
+        // SAFETY: the constructor's condition.
+        unsafe { array(self.first, self.length, "requests") }.unwrap_or_default()
+    }
+
+    fn active(&self) -> impl Iterator<Item = (usize, &Started)> {
+        self.handles()
+            .iter()
+            .enumerate()
+            .filter_map(|(index, handle)| Some((index, handle.find()?)))
+    }
+
+    fn complete(&self) -> impl Iterator<Item = usize> {
+        self.active().filter(|(_, started)| started.is_complete()).map(|(index, _)| index)
+    }
+
+    /// Whether one has completed, or `None` if all are null.
+    fn await_one(&self) -> Result<Option<bool>> {
+        let awaited = self.active().next();
+        awaited
+            .map(|(_, awaited)| self.mode.until(awaited, || self.complete().next().is_some()))
+            .transpose()
+    }
+
+    /// Reports on the null or complete request at `index`, and frees it if the mode says so.
+    fn finish(&mut self, index: usize, status: Option<Out<Status>>) -> Result {
+        let outcome = match self.handles()[index] {
+            REQUEST_NULL => {
+                status::report_error(status, SUCCESS);
+                Ok(status::EMPTY)
+            }
+            handle if self.mode == Mode::Peek => handle.get()?.outcome(),
+            handle => {
+                // SAFETY: the constructor's condition, and the index was just used.
+                unsafe { self.first.add(index).write(REQUEST_NULL) };
+                handle.remove()?.outcome()
+            }
+        };
+        status::report(status, *outcome.as_ref().unwrap_or(&status::EMPTY));
+        outcome.map(drop)
+    }
+
+    /// Finishes the requests at `indices`. If any has failed, every status gets its error code.
+    unsafe fn finish_each(
+        &mut self,
+        indices: impl ExactSizeIterator<Item = usize>,
+        statuses: *mut Status,
+    ) -> Result {
+        // SAFETY: the caller's promise: there is a status for each, unless they are ignored.
+        let status = |place| {
+            (!statuses.is_null()).then(|| unsafe { Out::optional(statuses.add(place)) }).flatten()
+        };
+        let (count, mut failures) = (indices.len(), Vec::new());
+        for (place, index) in indices.enumerate() {
+            failures.extend(
+                self.finish(index, status(place)).err().map(|error| (place, index, error.0)),
+            );
+        }
+        let Some((_, index, first)) = failures.first() else { return Ok(()) };
+        (0..count).for_each(|place| status::report_error(status(place), SUCCESS));
+        for (place, index, failure) in &failures {
+            let text = failure.describe(&format!("request {index}"));
+            status::report_error(status(*place), error_code::record(failure.class, text));
+        }
+        let summary = first.describe(&format!("request {index}"));
+        Err(error!(ERR_IN_STATUS, "{summary}").on(first.scope.unwrap_or(Scope::Process)))
+    }
+
+    /// Finishes the first complete request. If all are null, there is nothing to wait for.
+    fn any(
+        mut self,
+        index: Option<Out<c_int>>,
+        flag: Option<Out<c_int>>,
+        status: Option<Out<Status>>,
+    ) -> Result {
+        let ready = self.await_one()?;
+        let found = self.complete().next().filter(|_| ready == Some(true));
+        index.inspect(|index| index.set(found.map_or(UNDEFINED, |found| found as c_int)));
+        flag.inspect(|flag| flag.set(ready.unwrap_or(true).into()));
+        if ready.is_none() {
+            status::report(status, status::EMPTY);
+            status::report_error(status, SUCCESS);
+        }
+        found.map_or(Ok(()), |found| self.finish(found, status))
+    }
+
+    unsafe fn some(
+        mut self,
+        count: Out<c_int>,
+        indices: *mut c_int,
+        statuses: *mut Status,
+    ) -> Result {
+        if self.await_one()?.is_none() {
+            return count.give(UNDEFINED);
+        }
+        let found: Vec<_> = self.complete().map(|index| index as c_int).collect();
+        count.set(found.len() as c_int);
+        // SAFETY: the caller's promise.
+        unsafe {
+            fill(indices, self.length as Count, &found, "indices")?;
+            self.finish_each(found.iter().map(|&index| index as usize), statuses)
+        }
+    }
+
+    unsafe fn all(mut self, flag: Option<Out<c_int>>, statuses: *mut Status) -> Result {
+        let mut ready = true;
+        for (turn, (_, started)) in self.active().enumerate() {
+            let drives = turn == 0 || (self.mode == Mode::Wait && !started.is_complete());
+            ready &= if drives {
+                self.mode.until(started, || started.is_complete())?
+            } else {
+                started.is_complete()
+            };
+        }
+        flag.inspect(|flag| flag.set(ready.into()));
+        // SAFETY: the caller's promise.
+        if ready { unsafe { self.finish_each(0..self.length, statuses) } } else { Ok(()) }
+    }
+}
+
+/// Defines the calls of one mode on arrays. Those that do not wait have a flag.
+macro_rules! completions {
+    ($($mode:ident $array:ty, $any:ident $some:ident $all:ident $($flag:ident)?;)+) => {$(
+        pub unsafe fn $any(count: c_int, requests: $array, index: Out<c_int>, $($flag: Out<c_int>,)? status: Option<Out<Status>>) -> Result {
+            // SAFETY: the caller's promise.
+            unsafe { Requests::new(count, requests, Mode::$mode) }?.any(Some(index), None $(.or(Some($flag)))?, status)
+        }
+
+        pub unsafe fn $some(count: c_int, requests: $array, found: Out<c_int>, indices: *mut c_int, statuses: *mut Status) -> Result {
+            // SAFETY: the caller's promise.
+            unsafe { Requests::new(count, requests, Mode::$mode)?.some(found, indices, statuses) }
+        }
+
+        pub unsafe fn $all(count: c_int, requests: $array, $($flag: Out<c_int>,)? statuses: *mut Status) -> Result {
+            // SAFETY: the caller's promise.
+            unsafe { Requests::new(count, requests, Mode::$mode)?.all(None $(.or(Some($flag)))?, statuses) }
+        }
+    )+};
+}
+
+completions! {
+    Wait *mut Request, waitany waitsome waitall;
+    Test *mut Request, testany testsome testall flag;
+    Peek *const Request, get_status_any get_status_some get_status_all flag;
+}
+
+fn one(
+    request: &mut Request,
+    mode: Mode,
+    flag: Option<Out<c_int>>,
+    status: Option<Out<Status>>,
+) -> Result {
+    // SAFETY: it is an array of one.
+    unsafe { Requests::new(1, std::ptr::from_mut(request), mode) }?.any(None, flag, status)
+}
+
+pub fn wait(request: Out<Request>, status: Option<Out<Status>>) -> Result {
+    request.update(|request| one(request, Mode::Wait, None, status))
+}
+
+pub fn test(request: Out<Request>, flag: Out<c_int>, status: Option<Out<Status>>) -> Result {
+    request.update(|request| one(request, Mode::Test, Some(flag), status))
+}
+
+pub fn get_status(mut request: Request, flag: Out<c_int>, status: Option<Out<Status>>) -> Result {
+    one(&mut request, Mode::Peek, Some(flag), status)
+}
+
+/// Only a receive that no message has matched can be cancelled. A send completes as usual.
+pub fn cancel(request: Out<Request>) -> Result {
+    let started = request.get().get()?;
+    ensure!(
+        !matches!(started.purpose, Purpose::Other(_)),
+        ERR_REQUEST,
+        "{} cannot be cancelled",
+        started.purpose
+    );
+    environment::runtime()?.cancel(&started.request);
+    Ok(())
+}
+
+/// The operation goes on without its request.
+pub fn free(request: Out<Request>) -> Result {
+    request.get().remove()?;
+    request.give(REQUEST_NULL)
+}

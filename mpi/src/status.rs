@@ -1,0 +1,81 @@
+//! Statuses. The hidden fields hold the number of bytes received, and whether the request was cancelled.
+
+use std::ffi::c_int;
+
+use farside::raw;
+
+use crate::abi::*;
+use crate::argument::{Integer, Out};
+use crate::error::{Result, error};
+
+/// The status of a request that received nothing.
+pub const EMPTY: raw::Status =
+    raw::Status { source: ANY_SOURCE as u32, tag: ANY_TAG, bytes: 0, cancelled: false };
+/// The status of a receive from `MPI_PROC_NULL`.
+pub const FROM_NOBODY: raw::Status = raw::Status { source: PROC_NULL as u32, ..EMPTY };
+
+impl Status {
+    fn bytes(&self) -> usize {
+        (self.bytes[1] as usize) << 32 | self.bytes[0] as usize
+    }
+
+    fn set_bytes(&mut self, bytes: usize) {
+        self.bytes = [bytes as u32, (bytes >> 32) as u32];
+    }
+}
+
+/// Fills in a status, unless it is `MPI_STATUS_IGNORE`. As MPI asks, `MPI_ERROR` keeps its value.
+pub fn report(status: Option<Out<Status>>, outcome: raw::Status) {
+    if let Some(status) = status {
+        status.update(|status| {
+            (status.source, status.tag, status.cancelled) =
+                (outcome.source as c_int, outcome.tag, outcome.cancelled.into());
+            status.set_bytes(outcome.bytes);
+        });
+    }
+}
+
+pub fn report_error(status: Option<Out<Status>>, code: c_int) {
+    if let Some(status) = status {
+        status.update(|status| status.error = code);
+    }
+}
+
+pub fn get_count<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) -> Result {
+    let (bytes, size) = (status.bytes(), datatype.definition()?.size());
+    count.give(N::or_undefined(if bytes.is_multiple_of(size) {
+        bytes / size.max(1)
+    } else {
+        usize::MAX
+    }))
+}
+
+pub fn get_elements<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) -> Result {
+    count.give(N::or_undefined(
+        datatype.definition()?.elements_in(status.bytes()).unwrap_or(usize::MAX),
+    ))
+}
+
+pub fn set_elements(status: Out<Status>, datatype: Datatype, count: impl Integer) -> Result {
+    let bytes = datatype.definition()?.bytes_of(count.count("count")?);
+    let bytes = bytes.ok_or_else(|| {
+        error!(ERR_COUNT, "no number of copies of the datatype has {count} elements")
+    })?;
+    status.update(|status| status.set_bytes(bytes));
+    Ok(())
+}
+
+macro_rules! accessors {
+    ($($field:ident: $get:ident $set:ident),+) => {$(
+        pub fn $get(status: Status, value: Out<c_int>) -> Result {
+            value.give(status.$field)
+        }
+
+        pub fn $set(status: Out<Status>, value: c_int) -> Result {
+            status.update(|status| status.$field = value);
+            Ok(())
+        }
+    )+};
+}
+
+accessors!(source: get_source set_source, tag: get_tag set_tag, error: get_error set_error, cancelled: test_cancelled set_cancelled);

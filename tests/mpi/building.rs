@@ -1,0 +1,79 @@
+//! The ways in which a program finds the library: wrappers, pkg-config and CMake.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::{PREFIX, Program, ROOT, stdout_of, tool};
+use crate::support::require;
+
+fn has(program: &str) -> bool {
+    require(Command::new(program).arg("--version").output().is_ok(), program)
+}
+
+fn runs_the_halo_exchange(program: &Path) {
+    assert!(stdout_of(Command::new(program).args(["6", "2"])).contains("0 cells wrong"));
+}
+
+#[test]
+fn show_prints_the_command_and_links_only_when_asked() {
+    let prefix = fs::canonicalize(&*PREFIX).unwrap().display().to_string();
+    let compile =
+        stdout_of(tool("mpicc").env("MPI_CC", "my-cc -m64").args(["-show", "-c", "a b.c"]));
+    assert_eq!(compile, format!("my-cc -m64 -I{prefix}/include -c \"a b.c\"\n"));
+    let link = stdout_of(tool("mpicxx").arg("-show"));
+    assert!(link.starts_with("c++ -I") && link.ends_with(" -lmpi_abi\n"), "{link}");
+}
+
+#[test]
+fn a_program_lets_the_library_path_choose_its_library() {
+    let dynamic =
+        stdout_of(Command::new("readelf").arg("--dynamic").arg(&Program::test("profiler").path));
+    assert!(dynamic.contains("[libmpi_abi.so.1]") && dynamic.contains("(RUNPATH)"), "{dynamic}");
+    assert!(!dynamic.contains("(RPATH)"), "{dynamic}");
+}
+
+#[test]
+fn the_header_is_strict_c89_and_cxx() {
+    let strict = ["-fsyntax-only", "-Wall", "-Wextra", "-pedantic", "-Werror"];
+    let header = PREFIX.join("include/mpi.h");
+    stdout_of(tool("mpicc").args(strict).args(["-std=c89", "-xc"]).arg(&header));
+    if has("c++") {
+        stdout_of(tool("mpicxx").args(strict).arg("-xc++").arg(&header));
+    }
+}
+
+#[test]
+fn pkg_config_gives_flags_that_build_a_program() {
+    if has("pkg-config") {
+        let mut query = Command::new("pkg-config");
+        query
+            .env("PKG_CONFIG_LIBDIR", PREFIX.join("lib/pkgconfig"))
+            .args(["--cflags", "--libs", "mpi"]);
+        let (flags, folder) = (stdout_of(&mut query), tempfile::tempdir().unwrap());
+        stdout_of(
+            Command::new("cc")
+                .current_dir(&folder)
+                .arg(format!("{ROOT}/examples/halo.c"))
+                .args(flags.split_whitespace()),
+        );
+        runs_the_halo_exchange(&folder.path().join("a.out"));
+    }
+}
+
+#[test]
+fn cmake_finds_mpi_5() {
+    if has("cmake") && has("c++") {
+        let folder = tempfile::tempdir().unwrap();
+        let project = format!(
+            "cmake_minimum_required(VERSION 3.12)\nproject(halo C CXX)\nfind_package(MPI 5.0 REQUIRED)\n\
+             add_executable(halo \"{ROOT}/examples/halo.c\")\ntarget_link_libraries(halo MPI::MPI_C)\n"
+        );
+        fs::write(folder.path().join("CMakeLists.txt"), project).unwrap();
+        stdout_of(
+            Command::new("cmake").current_dir(&folder).arg(".").env("CMAKE_PREFIX_PATH", &*PREFIX),
+        );
+        stdout_of(Command::new("cmake").current_dir(&folder).args(["--build", "."]));
+        runs_the_halo_exchange(&folder.path().join("halo"));
+    }
+}

@@ -1,0 +1,65 @@
+//! Installs the library once, and builds and runs C programs with it.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+use crate::support::Placement;
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Where `mpi/install` has put a debug build.
+pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+    let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mpi");
+    stdout_of(Command::new(format!("{ROOT}/mpi/install")).arg(&prefix).env("PROFILE", "dev"));
+    prefix
+});
+
+/// Runs a command that must succeed.
+pub fn stdout_of(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } =
+        command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    assert!(status.success(), "{command:?}: {status}\n{stdout}{stderr}");
+    stdout.into_owned()
+}
+
+pub fn tool(name: &str) -> Command {
+    Command::new(PREFIX.join("bin").join(name))
+}
+
+/// A C program, built with `mpicc`.
+pub struct Program {
+    pub path: PathBuf,
+    _folder: TempDir,
+}
+
+impl Program {
+    /// `source` is a path in the repository.
+    pub fn build(source: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("program");
+        let flags =
+            ["-g", "-O1", "-pthread", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror", "-o"];
+        stdout_of(tool("mpicc").args(flags).arg(&path).arg(Path::new(ROOT).join(source)));
+        Self { path, _folder: folder }
+    }
+
+    pub fn test(name: &str) -> Self {
+        Self::build(&format!("tests/mpi/c/{name}.c"))
+    }
+
+    /// The command that runs it with these numbers of ranks on each host, unless the test must skip.
+    pub fn on(&self, hosts: &[u32]) -> Option<Command> {
+        job(hosts, &self.path)
+    }
+}
+
+pub fn job(hosts: &[u32], program: impl AsRef<OsStr>) -> Option<Command> {
+    let mut command = Placement { hosts: hosts.into(), rails: 2 }.command("run")?;
+    command.args(["--timeout", "120"]).arg(program);
+    Some(command)
+}

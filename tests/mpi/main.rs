@@ -1,0 +1,8 @@
+//! The C library, as its users meet it: installed in a prefix, and called from C programs under the launcher.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod building;
+mod harness;
+mod programs;

@@ -1,0 +1,127 @@
+//! Runs the programs in `c/` and the C examples. Each program opens with what it checks.
+
+use std::fs;
+use std::process::Command;
+
+use crate::harness::{PREFIX, Program, job, stdout_of};
+use crate::support::require;
+
+const ONE_HOST_AND_TWO: &[&[u32]] = &[&[2], &[2, 1]];
+
+fn passes(name: &str, placements: &[&[u32]], arguments: &[&str]) {
+    let program = Program::test(name);
+    for mut command in placements.iter().filter_map(|hosts| program.on(hosts)) {
+        assert_eq!(stdout_of(command.args(arguments)), "ok\n");
+    }
+}
+
+#[test]
+fn every_mistake_is_named_and_changes_no_byte() {
+    passes("mistakes", ONE_HOST_AND_TWO, &[]);
+}
+
+#[test]
+fn windows_of_every_flavour_serve_every_call() {
+    passes("windows", ONE_HOST_AND_TWO, &[]);
+}
+
+#[test]
+fn situations_that_trouble_other_libraries_are_handled() {
+    for hosts in [&[2][..], &[1, 1]] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        passes("situations", &[hosts], &[file.path().to_str().unwrap()]);
+    }
+}
+
+#[test]
+fn datatypes_decode_count_and_pack() {
+    passes("datatypes", &[&[1]], &[]);
+}
+
+#[test]
+fn communicators_have_the_right_members() {
+    passes("communicators", &[&[4], &[1, 3]], &[]);
+}
+
+#[test]
+fn messages_match_and_requests_complete() {
+    passes("messages", &[&[1], &[2], &[2, 1]], &[]);
+}
+
+#[test]
+fn collectives_agree_with_plain_loops() {
+    passes("collectives", &[&[1], &[4], &[3, 2]], &[]);
+}
+
+#[test]
+fn bad_handles_get_their_class() {
+    passes("handles", &[&[1]], &[]);
+}
+
+#[test]
+fn a_profiler_replaces_functions() {
+    passes("profiler", &[&[2]], &[]);
+}
+
+#[test]
+fn the_environment_works_and_unsupported_functions_say_so() {
+    let header = fs::read_to_string(PREFIX.join("include/mpi.h")).unwrap();
+    let unsupported = header.lines().filter(|line| line.ends_with("/* unsupported */"));
+    let names: Vec<_> = unsupported.map(|line| line.split([' ', '(']).nth(1).unwrap()).collect();
+    passes("environment", &[&[2]], &names);
+}
+
+#[test]
+fn a_program_without_a_launcher_is_a_job_of_one_rank() {
+    assert_eq!(stdout_of(&mut Command::new(&Program::test("collectives").path)), "ok\n");
+}
+
+#[test]
+fn a_fatal_error_ends_the_job_with_its_message() {
+    let program = Program::test("endings");
+    let endings = [
+        ("abort", 42, "MPI_Abort with error code 42"),
+        ("fatal", 48, "56..72"),
+        ("unsupported", 55, "MPI_Bsend: Farside does not support"),
+        ("early", 16, "MPI_Comm_rank: MPI is not initialised"),
+        ("late", 16, "MPI_Win_fence: MPI_Finalize has been called"),
+    ];
+    for (ending, status, message) in endings {
+        let output = program.on(&[2]).unwrap().arg(ending).output().unwrap();
+        let (stdout, stderr) =
+            (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        assert!(
+            stderr.contains(message) && !stdout.contains("survived"),
+            "{ending}: {stdout}{stderr}"
+        );
+        assert!(status == 16 || stdout.contains("last words"), "{ending}: {stdout}");
+        assert_eq!(output.status.code(), Some(status), "{ending}: {stderr}");
+    }
+}
+
+#[test]
+fn the_examples_check_themselves() {
+    for (source, arguments) in
+        [("examples/halo.c", &["12", "10"][..]), ("examples/matmul.c", &["4"])]
+    {
+        let program = Program::build(source);
+        for mut command in [&[1][..], &[4], &[2, 1]].iter().filter_map(|hosts| program.on(hosts)) {
+            let report = stdout_of(command.args(arguments));
+            assert!(report.contains(" s, 0 "), "{report}");
+        }
+    }
+}
+
+#[test]
+fn valgrind_finds_nothing_in_the_halo_exchange() {
+    if require(Command::new("valgrind").arg("--version").output().is_ok(), "valgrind") {
+        let program = Program::build("examples/halo.c");
+        let options = [
+            "--quiet",
+            "--error-exitcode=9",
+            "--leak-check=full",
+            "--errors-for-leak-kinds=definite",
+        ];
+        stdout_of(job(&[2], "valgrind").unwrap().args(options).arg(&program.path).args(["6", "3"]));
+    }
+}
