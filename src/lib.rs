@@ -85,7 +85,7 @@ pub mod raw {
     pub use crate::collective::{Reduction, UserFunction};
     pub use crate::comm::Comm;
     pub use crate::engine::{
-        Claimed, Envelope, Pattern, Request, Runtime, SendMode, Simulation, Status,
+        Claimed, Envelope, Pattern, Request, Runtime, SendMode, Simulation, Status, fuzz_message,
     };
     pub use crate::group::Likeness;
     pub use crate::part::LockKind;

@@ -18,6 +18,7 @@ use crate::{Result, Stats};
 
 mod access;
 mod core;
+mod fuzz;
 mod layouts;
 mod lifecycle;
 mod link;
@@ -37,6 +38,7 @@ mod windows;
 
 pub(crate) use access::{AccessId, Flush};
 pub(crate) use core::{Core, Locked};
+pub use fuzz::fuzz_message;
 pub(crate) use layouts::fits_cache;
 pub use mail::{Claimed, Envelope, Pattern, SendMode};
 pub(crate) use node::Node;

@@ -18,8 +18,13 @@ struct Stripe(AtomicU32);
 
 impl Stripe {
     #[inline]
+    fn try_take(&self) -> bool {
+        self.0.compare_exchange(0, 1, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline]
     fn take(&self) {
-        if self.0.swap(1, Acquire) != 0 {
+        if !self.try_take() {
             self.take_contended();
         }
     }
@@ -27,7 +32,7 @@ impl Stripe {
     #[cold]
     fn take_contended(&self) {
         let backoff = super::Backoff::new();
-        while self.0.load(Relaxed) != 0 || self.0.swap(1, Acquire) != 0 {
+        while self.0.load(Relaxed) != 0 || !self.try_take() {
             backoff.snooze();
         }
     }
