@@ -44,6 +44,8 @@ test-cluster: halo test-packages
 	scripts/cluster/test $(RELEASE)/farside $(RELEASE)/examples/halo
 	@scripts/install-packages ibverbs-providers
 	$(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ofi_default
+	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
+	  $(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ucx_default
 
 lint: packages
 	@scripts/install-packages $(LINT_PACKAGES)

@@ -12,6 +12,7 @@ pub const FI_REMOTE_READ: u32 = 4096;
 pub const FI_REMOTE_WRITE: u32 = 8192;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_INJECT_COMPLETE: u32 = 67108864;
+pub const FI_TRANSMIT_COMPLETE: u32 = 134217728;
 pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;

@@ -164,10 +164,15 @@ pub(super) struct Endpoint {
     pub object: Object<fid_ep>,
     /// Whether [`ROTATION`] applies.
     rotates: bool,
+    /// When a send completes.
+    sent: u32,
 }
 
 impl Endpoint {
     pub fn open(domain: &Domain, provider: &Provider) -> Result<Self> {
+        // Over TCP, the stronger completion costs an acknowledgement.
+        let sent =
+            if provider.stalls_when_full { FI_TRANSMIT_COMPLETE } else { FI_INJECT_COMPLETE };
         let transmit = domain.info.tx_attr();
         let rotates = provider.tcp && transmit.iov_limit.min(transmit.rma_iov_limit) >= 2;
         // SAFETY: every object is open and of one domain, and `fi_endpoint` stores an endpoint.
@@ -181,7 +186,7 @@ impl Endpoint {
             bind(domain.addresses.fid(), 0)?;
             bind(domain.queue.fid(), FI_SEND | FI_RECV)?;
             let enabled = call!(fid, ops.control(FI_ENABLE as c_int, null_mut()));
-            check("fi_enable", enabled).map(|()| Self { object: endpoint, rotates })
+            check("fi_enable", enabled).map(|()| Self { object: endpoint, rotates, sent })
         }
     }
 
@@ -252,8 +257,7 @@ impl Endpoint {
             context,
             data: 0,
         };
-        // Any stronger completion costs an acknowledgement over TCP.
-        let flags = u64::from(FI_COMPLETION | FI_INJECT_COMPLETE);
+        let flags = u64::from(FI_COMPLETION | self.sent);
         // SAFETY: the caller vouches for the memory; the provider copies the description.
         unsafe { call!(self.object.raw(), msg.sendmsg(&raw const message, flags)) }
     }

@@ -7,10 +7,13 @@ use rustix::io::Errno;
 
 use super::address::{Address, socket_address};
 use super::pacing;
+use super::provider::Provider;
 use crate::probe::{Beacon, Knock, Probe};
 
 /// The most operations in flight to one peer, so that a silent one leaves room for the others.
 const DEPTH: usize = 64;
+/// The same, under [`Provider::stalls_when_full`].
+const SHALLOW: usize = 4;
 /// The most messages injected in a row. `tcp` queues them without limit while its socket is full,
 /// so the next one asks for a completion, and counts against [`DEPTH`].
 const INJECTIONS: usize = 32;
@@ -18,6 +21,7 @@ const INJECTIONS: usize = 32;
 pub(super) struct Peer {
     pub address: fi_addr_t,
     pub probe: Option<Probe>,
+    depth: usize,
     operations: usize,
     injections: usize,
     /// The listener that must accept a connection of ours before the provider may try.
@@ -28,14 +32,15 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub fn new(address: fi_addr_t, peer: &Address, connect_blocks: bool, paced: bool) -> Self {
+    pub fn new(address: fi_addr_t, peer: &Address, provider: &Provider, paced: bool) -> Self {
         let listener = socket_address(&peer.name);
         Self {
             address,
             probe: listener.map(|listener| Probe::new(listener, peer.beacon)),
+            depth: if provider.stalls_when_full { SHALLOW } else { DEPTH },
             operations: 0,
             injections: 0,
-            unproven: listener.filter(|_| connect_blocks),
+            unproven: listener.filter(|_| provider.connect_blocks),
             knock: None,
             paced: listener.filter(|_| paced),
         }
@@ -52,7 +57,7 @@ impl Peer {
             answer?;
             self.unproven = None;
         }
-        Ok(self.operations < DEPTH)
+        Ok(self.operations < self.depth)
     }
 
     pub fn may_inject(&self) -> bool {

@@ -16,6 +16,9 @@ pub(super) struct Provider {
     pub wakes: bool,
     /// The first operation to a peer waits for the connection.
     pub connect_blocks: bool,
+    /// The receiver hangs if its socket fills up in the middle of a header, so little may be
+    /// unacknowledged at a time.
+    pub stalls_when_full: bool,
 }
 
 impl Provider {
@@ -31,6 +34,7 @@ impl Provider {
             atomics: layer != "ofi_rxd" && (hardware || sockets || layer == "ofi_rxm"),
             wakes: !sockets && layer != "ofi_rxd",
             connect_blocks: sockets,
+            stalls_when_full: sockets,
         }
     }
 }

@@ -70,7 +70,7 @@ pub(super) struct Rail {
     inject_size: usize,
     /// Whether a message that is not injected must be copied into a buffer.
     bounces: bool,
-    connect_blocks: bool,
+    provider: Provider,
     paced: bool,
     /// Whether work was refused since the last `arm`. No descriptor tells when there is room.
     refused: bool,
@@ -135,9 +135,9 @@ impl Rail {
             completions: Default::default(),
             unread: 0..0,
             joined: Vec::new(),
-            inject_size: transmit.inject_size,
+            inject_size: if provider.stalls_when_full { 0 } else { transmit.inject_size },
             bounces: info.limits.local_registration || transmit.iov_limit < 2,
-            connect_blocks: provider.connect_blocks,
+            provider,
             paced: provider.tcp && pacing::is_default(),
             refused: false,
             info,
@@ -358,7 +358,7 @@ impl Transport for Rail {
             return Err(self.link_error("the peer's address is of another IP version"));
         }
         let address = self.domain.insert(&peer.name)?;
-        self.peers.push(Peer::new(address, &peer, self.connect_blocks, self.paced));
+        self.peers.push(Peer::new(address, &peer, &self.provider, self.paced));
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
