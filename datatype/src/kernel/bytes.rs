@@ -1,17 +1,17 @@
 //! Ways to copy one block, each the best for some range of lengths.
 //!
 //! A peer may write to a window while it is copied. Such bytes get unspecified values, but nothing
-//! else depends on them: data moves as `MaybeUninit` words, and is never examined.
+//! else depends on them, since no address or branch is computed from the data.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
 
-use super::cpu::{self, Loop};
 use super::mover::Ends;
 
 /// Below this length our own loop beats the C library's: it has no call and no ladder of sizes, and
 /// avoids `rep movsb`, which is slow when the two ends are aligned differently.
-pub(super) const VECTOR_LOOP: usize = if cfg!(target_arch = "x86_64") { 256 << 10 } else { 1 << 10 };
+pub(super) const VECTOR_LOOP: usize =
+    if cfg!(target_arch = "x86_64") { 256 << 10 } else { 1 << 10 };
 
 /// From this length a single block repays the choice of a vector loop.
 const LONG_ENOUGH: usize = 2048;
@@ -136,61 +136,53 @@ pub(super) struct Any;
 impl Method for Any {
     #[inline(never)]
     unsafe fn copy(ends: Ends, len: usize) {
-        let apart = ends.dst.addr().abs_diff(ends.src.addr()) >= len;
-        // SAFETY: the caller vouches for the block, and only `ptr::copy` is given an overlap.
+        #[cfg(target_arch = "x86_64")]
+        if len >= LONG_ENOUGH
+            && ends.dst.addr().abs_diff(ends.src.addr()) >= len
+            && is_x86_feature_detected!("avx2")
+        {
+            // SAFETY: the CPU has the feature, and the block is long and does not overlap itself.
+            return unsafe { avx2::copy(ends, len) };
+        }
+        // SAFETY: the caller vouches for the block.
+        unsafe { std::ptr::copy(ends.src, ends.dst, len) }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2 {
+    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    use super::{Ends, Fixed, Long, Method, VECTOR_LOOP};
+
+    /// From this length the two ends fill a core's share of the last cache, so stores that bypass
+    /// it save reading the destination and lose nothing.
+    const STREAMING: usize = 16 << 20;
+
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy(ends: Ends, len: usize) {
+        // Only AMD has SSE4a, and there `rep movsb` is no faster than the loop at any length.
+        let amd = || is_x86_feature_detected!("sse4a");
+        // SAFETY: the caller vouches for a block of more than 128 bytes.
         unsafe {
             match len {
-                LONG_ENOUGH..VECTOR_LOOP if apart => cpu::dispatch(LongBlock(ends, len)),
-                #[cfg(all(target_arch = "x86_64", not(miri)))]
-                streaming::FROM.. if apart => streaming::copy(ends, len),
-                _ => std::ptr::copy(ends.src, ends.dst, len),
+                STREAMING.. => stream(ends, len),
+                VECTOR_LOOP.. if !amd() => std::ptr::copy(ends.src, ends.dst, len),
+                _ => Long::copy(ends, len),
             }
         }
     }
-}
 
-struct LongBlock(Ends, usize);
-
-impl Loop for LongBlock {
-    #[inline(always)]
-    unsafe fn run(self) {
-        // SAFETY: it is made only for long blocks.
-        unsafe { Long::copy(self.0, self.1) }
-    }
-}
-
-#[cfg(all(target_arch = "x86_64", not(miri)))]
-mod streaming {
-    use super::{Ends, Fixed, Method};
-
-    /// From this length the two ends fill a core's share of any last-level cache, so stores that
-    /// bypass it save reading the destination and lose nothing.
-    pub const FROM: usize = 16 << 20;
-
-    /// Copies a block of more than 128 bytes with non-temporal stores, and fences them.
-    pub unsafe fn copy(ends: Ends, len: usize) {
+    #[target_feature(enable = "avx2")]
+    unsafe fn stream(ends: Ends, len: usize) {
         let head = ends.dst.addr().wrapping_neg() % 64;
-        let (body, lines) = (ends.skip(head), (len - head) / 64);
-        // SAFETY: the loop runs at least once, over whole aligned lines within the block. The two
-        // fixed copies lie within it too, and come after the fence.
+        // SAFETY: the loop stores whole aligned lines within the block. The two fixed copies lie
+        // within it too, and they and the return come after the fence.
         unsafe {
-            std::arch::asm!(
-                "2:",
-                ".irp at, 0, 16, 32, 48",
-                "movups {word}, [{src} + \\at]",
-                "movntps [{dst} + \\at], {word}",
-                ".endr",
-                "add {src}, 64",
-                "add {dst}, 64",
-                "dec {lines}",
-                "jnz 2b",
-                "sfence",
-                word = out(xmm_reg) _,
-                src = inout(reg) body.src => _,
-                dst = inout(reg) body.dst => _,
-                lines = inout(reg) lines => _,
-                options(nostack),
-            );
+            for half_line in (0..(len - head) / 64 * 2).map(|i| ends.skip(head + 32 * i)) {
+                _mm256_stream_si256(half_line.dst.cast(), _mm256_loadu_si256(half_line.src.cast()));
+            }
+            _mm_sfence();
             Fixed::<64>::copy(ends, 64);
             Fixed::<64>::copy(ends.skip(len - 64), 64);
         }

@@ -1,7 +1,8 @@
 //! Follows two different shapes at once, with a cursor on each.
 //!
 //! At each turn both cursors say what regular stretch lies ahead of them, and the longest piece that
-//! is regular at both ends goes to the mover. Both cursors are always at the same position.
+//! is regular at both ends goes to the mover. Where no such pieces are found, the data takes a
+//! detour through the stack. Both cursors are always at the same position.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;

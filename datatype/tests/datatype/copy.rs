@@ -69,7 +69,7 @@ fn a_source_may_cover_a_byte_twice() {
 fn every_block_length_has_a_correct_loop() {
     let rng = &mut Rng::with_seed(1);
     let lens = (1..=140).chain([255, 256, 257, 511, 512, 1023, 2047, 2048, 4097, 40_001]);
-    for len in lens.step_by(if cfg!(miri) { 23 } else { 1 }) {
+    for len in lens {
         let strided = chosen(1, &format!("hvector(11, {len}, {}, byte)", -len - 3));
         let at = [0, 2, 9, 4, 6, 11, 13, 20, 15, 17, 23];
         let listed = chosen(1, &format!("indexed_block(1, {at:?}, contiguous({len}, byte))"));
@@ -81,8 +81,7 @@ fn every_block_length_has_a_correct_loop() {
 #[test]
 fn transposes_of_any_size_are_exact() {
     for_each_seed(150, |_, rng| {
-        let most = if cfg!(miri) { 11 } else { 70 };
-        let (rows, columns, pad) = (rng.usize(1..most), rng.usize(1..most), rng.usize(..3));
+        let (rows, columns, pad) = (rng.usize(1..70), rng.usize(1..70), rng.usize(..3));
         let len = rng.choice([1, 2, 4, 4, 8, 8, 8, 12, 16]).unwrap();
         let column = format!("vector({rows}, 1, {}, contiguous({len}, byte))", columns + pad);
         let by_columns = chosen(columns, &format!("resized(0, {len}, {column})"));
@@ -99,7 +98,7 @@ fn records_of_any_fields_are_exact() {
         let (grain, fields) = (1 << rng.usize(..6), rng.usize(2..7));
         let lens: Vec<_> =
             (0..fields).map(|_| grain * rng.usize(1..4) + rng.usize(..5) / 4).collect();
-        let count = rng.usize(1..if cfg!(miri) { 6 } else { 150 });
+        let count = rng.usize(1..150);
         let [a, b] = [1, 3].map(|gap| {
             let at: Vec<_> =
                 (0..fields).map(|i| lens[..i].iter().sum::<usize>() + i * gap).collect();
@@ -110,6 +109,31 @@ fn records_of_any_fields_are_exact() {
         });
         check(&a, &a, rng);
         check(&a, &b, rng);
+    });
+}
+
+#[test]
+fn grids_and_long_blocks_meet_exactly() {
+    for_each_seed(150, |_, rng| {
+        let (len, columns, rows) =
+            (rng.choice([3, 8, 16]).unwrap(), rng.usize(2..200), rng.usize(2..9));
+        let (row, all) = (len * columns, len * columns * rows);
+        let grid = |gap| {
+            format!(
+                "hvector({rows}, 1, {}, hvector({columns}, {len}, {}, byte))",
+                3 * row + gap,
+                len + gap
+            )
+        };
+        let shapes = [
+            grid(1),
+            grid(2),
+            format!("hvector({}, {len}, {}, byte)", columns * rows, 2 * len),
+            format!("hvector({rows}, {row}, {}, byte)", row + 5),
+            format!("hindexed([{}, {}], [{all}, 0], byte)", all / 3, all - all / 3),
+        ];
+        let [to, from] = [0, 1].map(|_| chosen(1, rng.choice(&shapes).unwrap()));
+        check(&to, &from, rng);
     });
 }
 
@@ -127,9 +151,10 @@ fn offsets_may_be_addresses() {
 #[test]
 fn copy_bytes_is_memmove() {
     let rng = &mut Rng::with_seed(2);
-    let lens = (0..300).chain((9..=21).flat_map(|bits| [(1 << bits) - 1, (1 << bits) + 33]));
-    for len in lens.step_by(if cfg!(miri) { 7 } else { 1 }).filter(|&len| !cfg!(miri) || len < 5000)
-    {
+    let lens = (0..300)
+        .chain((9..=20).flat_map(|bits| [(1 << bits) - 1, (1 << bits) + 33]))
+        .chain([(16 << 20) + 97]);
+    for len in lens {
         let apart = [0, rng.usize(..=len), len, len + rng.usize(..70)];
         let before = noise(2 * len + 140, rng);
         for (from, to) in

@@ -15,16 +15,12 @@ use farside_datatype::testing::{Generator, Sample};
 use farside_datatype::{Buffer, Cursor, Datatype, Layout};
 use fastrand::Rng;
 
-/// Calls `check` for `cases` seeds. A few get large types; Miri gets only a few small ones.
-/// `DATATYPE_TEST_SCALE` multiplies the number of seeds, for a longer search.
+/// Calls `check` for `cases` seeds, of which a few get large types. `DATATYPE_TEST_SCALE`
+/// multiplies the number of seeds, for a longer search.
 fn for_each_seed(cases: u64, mut check: impl FnMut(Generator, &mut Rng)) {
     let scale = std::env::var("DATATYPE_TEST_SCALE").map_or(1, |scale| scale.parse().unwrap());
-    for seed in 0..if cfg!(miri) { 6 } else { cases * scale } {
-        let max_len = match seed % 50 {
-            _ if cfg!(miri) => 200,
-            49 => 1 << 17,
-            _ => 4096,
-        };
+    for seed in 0..cases * scale {
+        let max_len = if seed % 50 == 49 { 1 << 17 } else { 4096 };
         check(Generator::new(seed).max_len(max_len), &mut Rng::with_seed(!seed));
     }
 }

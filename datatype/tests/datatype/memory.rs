@@ -35,7 +35,7 @@ fn allocated_by(work: impl FnOnce()) -> usize {
 
 #[test]
 fn ten_million_blocks_are_described_and_moved_in_a_few_kilobytes() {
-    let blocks = if cfg!(miri) { 100 } else { 10_000_000 };
+    let blocks = 10_000_000;
     let (mut source, mut memory) = ([7_u8, 8].repeat(blocks), vec![0_u8; 3 * blocks]);
     let allocated = allocated_by(|| {
         let vector = |stride| {

@@ -1,6 +1,8 @@
 #![allow(unsafe_code)]
 
-use farside_datatype::{Buffer, Op, Primitive as P, reduce, reduce_block, reduce_packed};
+use farside_datatype::{
+    Buffer, Op, Primitive as P, pack, reduce, reduce_block, reduce_packed, unpack,
+};
 use fastrand::Rng;
 
 use crate::{buffer, commit, for_each_seed, noise, some_range};
@@ -91,18 +93,14 @@ fn case(op: Op, primitive: P, count: usize, rng: &mut Rng) -> [Vec<u8>; 3] {
 
 fn fitting_pairs() -> Vec<(Op, P)> {
     let all = Op::ALL.iter().flat_map(|&op| P::ALL.iter().map(move |&primitive| (op, primitive)));
-    // Miri cannot run the x87 instructions.
-    all.filter(|&(op, primitive)| {
-        op.fits(primitive) && !(cfg!(miri) && parts(primitive).0 == P::LongDouble)
-    })
-    .collect()
+    all.filter(|&(op, primitive)| op.fits(primitive)).collect()
 }
 
 #[test]
 fn every_operation_is_right_for_every_primitive_that_it_fits() {
     let rng = &mut Rng::with_seed(3);
     for (op, primitive) in fitting_pairs() {
-        for &count in if cfg!(miri) { &[2][..] } else { &[0, 1, 2, 7, 37, 300] } {
+        for count in [0, 1, 2, 7, 37, 300] {
             let [old, new, result] = case(op, primitive, count, rng);
             let fenced = |bytes: &[u8]| [&[0xa5], bytes, &[0x5a; 64]].concat();
             let mut memory = fenced(&old);
@@ -167,6 +165,32 @@ fn an_element_may_straddle_blocks_of_bytes() {
         reduce_packed(Op::Sum, P::U32, dst, 0, [1_u32; 3].as_ptr().cast(), 12);
     }
     assert_eq!(memory, [0, 0, 0, 9, 1, 2, 0, 9, 0, 0, 3, 9, 0, 0, 0]);
+}
+
+#[test]
+fn irregular_pairs_never_split_an_element_between_batches() {
+    let rng = &mut Rng::with_seed(4);
+    for primitive in [P::DoubleInt, P::LongDoubleInt, P::ShortInt, P::TwoF64] {
+        let lens: Vec<_> = (0..1000).map(|_| rng.usize(1..4)).collect();
+        let [old, mut new, result] = case(Op::MaxLoc, primitive, lens.iter().sum(), rng);
+        let [to, from] = [5, 4].map(|stride| {
+            commit(&format!(
+                "indexed({lens:?}, {:?}, {primitive})",
+                (0..1000).map(|i| i * stride).collect::<Vec<_>>()
+            ))
+        });
+        let (mut target, mut source, len) = (vec![0; 5000 * 32], vec![0; 5000 * 32], old.len());
+        let (dst, src) =
+            (Buffer::new(target.as_mut_ptr(), 1, &to), Buffer::new(source.as_mut_ptr(), 1, &from));
+        // SAFETY: both layouts lie within 5,000 elements of at most 32 bytes, and hold `len` bytes.
+        unsafe {
+            unpack(dst, 0, old.as_ptr(), len);
+            unpack(src, 0, new.as_ptr(), len);
+            reduce(Op::MaxLoc, primitive, dst, src, 0..len);
+            pack(dst, 0, new.as_mut_ptr(), len);
+        }
+        assert!(new == result, "{primitive}");
+    }
 }
 
 #[test]
