@@ -67,6 +67,7 @@ impl Datatype {
     }
 
     /// `count` blocks of `block_len` copies of `inner`, starting `stride` extents apart.
+    #[inline]
     pub fn vector(
         count: impl Integer,
         block_len: impl Integer,
@@ -78,6 +79,7 @@ impl Datatype {
     }
 
     /// As [`vector`](Self::vector), with the stride in bytes.
+    #[inline]
     pub fn hvector(
         count: impl Integer,
         block_len: impl Integer,
@@ -242,7 +244,7 @@ impl Datatype {
         Err(overflow(what))
     }
 
-    #[inline]
+    #[inline(always)]
     fn strided(
         &self,
         count: usize,

@@ -42,6 +42,8 @@ pub(super) unsafe fn dispatch<L: Loop>(work: L) {
             return unsafe { avx2(work) };
         }
     }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = L::AVX512;
 
     #[inline(never)]
     unsafe fn baseline(work: impl Loop) {
