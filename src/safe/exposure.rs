@@ -108,3 +108,41 @@ impl Exposures {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use crate::engine::Simulation;
+    use crate::{Active, Op, Window, run_on};
+
+    #[test]
+    fn memory_is_released_once_every_rank_has_dropped_its_window() {
+        Simulation::new(vec![0, 0, 1]).run(|runtime, _| {
+            let witness = Arc::new(());
+            run_on(&runtime, |world| {
+                let watched = || -> crate::Result<_> {
+                    let window = Window::<u8, Active>::allocate(world, 1)?;
+                    window.exposure.owners().insert(0, Box::new(Arc::clone(&witness)));
+                    Ok(window)
+                };
+                let kept = Some(watched()?).filter(|_| world.rank() == 0);
+                world.barrier()?;
+                assert_eq!(Arc::strong_count(&witness), 2);
+                world.barrier()?;
+
+                drop(kept);
+                let released = (0..10_000).any(|_| {
+                    let mut holders = [Arc::strong_count(&witness)];
+                    world.allreduce(&mut holders, Op::Max).is_ok() && holders == [1]
+                });
+                assert!(released);
+
+                watched()?.free()?;
+                assert_eq!(Arc::strong_count(&witness), 1);
+                Ok(watched().map(drop)?)
+            });
+            assert_eq!(Arc::strong_count(&witness), 1);
+        });
+    }
+}
