@@ -56,6 +56,7 @@ mod plan;
 mod safe;
 mod settings;
 mod stats;
+mod storage;
 mod trace;
 mod window;
 mod wire;
@@ -73,6 +74,7 @@ pub use safe::{
     Typed, View, Window, WindowBuilder, run, run_on,
 };
 pub use stats::{NicTraffic, Stats, Traffic};
+pub use storage::{FileRoute, FileTransfer, Staging};
 
 /// The untyped layer under the safe API, for Farside's own C library, tools and tests.
 ///
@@ -91,5 +93,6 @@ pub mod raw {
     pub use crate::part::LockKind;
     pub use crate::plan::{Demand, Route, Tuning, plan};
     pub use crate::settings::Settings;
+    pub use crate::storage::Need;
     pub use crate::window::{Assert, Flavor, Hints, Target, Window};
 }

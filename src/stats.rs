@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
@@ -63,6 +65,14 @@ pub struct Stats {
     pub largest_message: u64,
     /// Pages that were fetched into the cache of a migrating window.
     pub pages_migrated: u64,
+    /// Gets that the cache of a migrating window served. They took no path.
+    pub cache_hits: u64,
+    /// Bytes that declarations asked for ahead of their use: from this rank's file, or into its cache.
+    pub bytes_prefetched: u64,
+    /// Bytes that this rank read from files into windows. Page faults do not count.
+    pub bytes_from_storage: u64,
+    /// Bytes that this rank wrote from windows to files. Writing pages back does not count.
+    pub bytes_to_storage: u64,
 }
 
 impl Stats {
@@ -76,5 +86,39 @@ impl Stats {
             *self.paths.entry(path).or_default() += traffic;
             *self.peers.entry(peer).or_default() += traffic;
         }
+    }
+}
+
+/// A number that any thread may add to.
+#[derive(Debug, Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    pub fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// What a window has moved by other means than operations, as [`Stats`] names it.
+#[derive(Debug, Default)]
+pub(crate) struct Moved {
+    pub pages_migrated: Count,
+    pub cache_hits: Count,
+    pub bytes_prefetched: Count,
+    pub bytes_from_storage: Count,
+    pub bytes_to_storage: Count,
+}
+
+impl Moved {
+    pub fn add_to(&self, stats: &mut Stats) {
+        stats.pages_migrated += self.pages_migrated.get();
+        stats.cache_hits += self.cache_hits.get();
+        stats.bytes_prefetched += self.bytes_prefetched.get();
+        stats.bytes_from_storage += self.bytes_from_storage.get();
+        stats.bytes_to_storage += self.bytes_to_storage.get();
     }
 }

@@ -101,6 +101,9 @@ kinds! {
     RailDown,
     /// Answers a `RailDown`: no late write can land any more.
     RailClosed,
+    /// The bytes from `offset` of `window`, as many as the payload says, are needed soon if `op` is
+    /// 1, and otherwise no longer.
+    Declare,
 }
 
 /// The start of every record.

@@ -343,16 +343,20 @@ impl Core {
         self.accesses[id.0].fault.take().map_or(Ok(()), Err)
     }
 
+    /// Whether every operation so far is known to be complete at the target.
+    #[inline]
+    pub(crate) fn is_complete(&self, id: AccessId) -> bool {
+        let access = &self.accesses[id.0];
+        access.generations.current == 0
+            && access.generations.closed.is_empty()
+            && self.is_confirmed(access, access.mark)
+    }
+
     /// The accesses of `window` that may have work outstanding.
     pub(crate) fn dirty_accesses(&mut self, window: WindowKey) -> SmallVec<[AccessId; 8]> {
         let mut dirty = std::mem::take(&mut self.windows[window].dirty);
         dirty.retain(|id| {
-            let access = &self.accesses[id.0];
-            let generations = &access.generations;
-            let clean = generations.current == 0
-                && generations.closed.is_empty()
-                && access.fault.is_none()
-                && self.is_confirmed(access, access.mark);
+            let clean = self.is_complete(*id) && self.accesses[id.0].fault.is_none();
             (self.accesses[id.0].dirty, self.accesses[id.0].copies) = (!clean, 0);
             !clean
         });

@@ -83,8 +83,11 @@ fn attack(node: &Arc<Node>, bytes: &[u8]) -> Result<()> {
             let part =
                 Part { base: open(index), size: if dynamic { 0 } else { SIZE }, unit: 1, control };
             let (id, tally) = (index as u64 + 1, Arc::new(MappedTally::new([].into())));
-            let key =
-                core.expose(Exposure { id, part, neighbours: Vec::new(), tally }, dynamic, true)?;
+            let key = core.expose(
+                Exposure { id, part, neighbours: Vec::new(), tally, pager: None },
+                dynamic,
+                true,
+            )?;
             let access = core.ensure_access(key, 1, 1, None)?;
             core.pursue_descriptor(access);
             if let Some(regions) = core.regions(key) {

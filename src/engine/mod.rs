@@ -26,6 +26,7 @@ mod locks;
 mod mail;
 mod node;
 mod ops;
+mod paging;
 mod rdma;
 mod request;
 mod serve;

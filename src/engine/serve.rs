@@ -71,6 +71,7 @@ impl Core {
             Kind::Eager | Kind::Offer | Kind::Pull | Kind::Taken | Kind::Credit => {
                 self.take_mail(peer, record)
             }
+            Kind::Declare => self.take_declaration(record),
             Kind::WindowTally | Kind::RailTally => self.take_tally(record),
             Kind::RailDown | Kind::RailClosed => {
                 let channel = self.peers[peer.0].link.channel_mut().ok_or(Malformed("no rails"))?;

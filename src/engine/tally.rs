@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::access::AccessId;
 use super::core::PeerId;
 use super::{Core, WindowKey};
-use crate::stats::Traffic;
+use crate::stats::{Moved, Traffic};
 use crate::wire::{Header, Kind, Malformed, Record};
 use crate::{Path, Stats};
 
@@ -55,12 +55,13 @@ pub struct MappedTally {
     others: OnceLock<Box<[Counter]>>,
     /// The job rank of each target.
     ranks: Box<[u32]>,
+    pub(crate) moved: Moved,
 }
 
 impl MappedTally {
     pub fn new(ranks: Box<[u32]>) -> Self {
         let own = ranks.iter().map(|_| Counter::default()).collect();
-        Self { maker: thread_token(), own, others: OnceLock::new(), ranks }
+        Self { maker: thread_token(), own, others: OnceLock::new(), ranks, moved: Moved::default() }
     }
 
     #[inline(always)]
@@ -91,6 +92,7 @@ impl MappedTally {
     }
 
     fn add_to(&self, stats: &mut Stats) {
+        self.moved.add_to(stats);
         let others = self.others.get().into_iter().flat_map(|rows| rows.chunks(self.row_len()));
         for row in others.chain([&*self.own]) {
             for (counter, &rank) in row.iter().zip(&self.ranks) {

@@ -17,6 +17,7 @@ use super::locks::LockRequest;
 use super::{Core, MappedTally};
 use crate::error::error;
 use crate::part::{LockKind, Part, Regions};
+use crate::storage::Pager;
 use crate::wire::{Header, Kind};
 use crate::{Error, Result};
 
@@ -32,6 +33,8 @@ pub struct Exposure {
     /// Those of the window's ranks on this host, who may wait for its lock.
     pub neighbours: Vec<Arc<Mailbox>>,
     pub tally: Arc<MappedTally>,
+    /// A part that has one is never registered, since that would pin all of it in memory.
+    pub pager: Option<Arc<dyn Pager>>,
 }
 
 /// What an origin on another host must know for RDMA, or where parts differ.
@@ -136,6 +139,7 @@ impl Core {
         remote: bool,
     ) -> Result<WindowKey> {
         let (id, Part { base, size, .. }) = (exposure.id, exposure.part);
+        let remote = remote && exposure.pager.is_none();
         let key = WindowKey(self.windows.states.insert(WindowState {
             exposure,
             regions: dynamic.then(Regions::default),

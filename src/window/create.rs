@@ -11,11 +11,13 @@ use farside_datatype::Op;
 use farside_fabric::shm::Share;
 
 use super::hints::Options;
+use super::migrate::Migration;
 use super::{CLOSED, Flavor, Hints, Near, Window};
 use crate::comm::Comm;
 use crate::engine::{Exposure, MappedTally, lock};
 use crate::error::{ensure, error};
 use crate::part::{Control, Part};
+use crate::storage::{Backing, Pager};
 use crate::{Error, ErrorClass, Result, trace};
 
 /// The classes that making a window can fail with, so that they can be told to other ranks.
@@ -36,6 +38,7 @@ struct Card {
     size: usize,
     unit: usize,
     counters: usize,
+    is_file: usize,
 }
 
 /// This rank's part, before the neighbours are known.
@@ -44,6 +47,7 @@ struct Draft {
     base: *mut u8,
     control: *mut u8,
     options: Options,
+    file: Option<Arc<Backing>>,
     storage: Vec<Box<dyn Any + Send + Sync>>,
 }
 
@@ -62,7 +66,7 @@ impl Draft {
         let counters = options.counters as usize;
         let card = Card { control: block.share(), size, unit, counters, ..Card::default() };
         let (base, control) = (std::ptr::null_mut(), block.base());
-        Ok(Self { card, base, control, options, storage: vec![Box::new(block)] })
+        Ok(Self { card, base, control, options, file: None, storage: vec![Box::new(block)] })
     }
 
     fn with_memory(mut self, base: *mut u8, share: Share, keeper: impl Any + Send + Sync) -> Self {
@@ -71,7 +75,13 @@ impl Draft {
         self
     }
 
-    fn with_allocation(self, comm: &Comm) -> Result<Self> {
+    fn with_allocation(mut self, comm: &Comm) -> Result<Self> {
+        if let Some(path) = &self.options.file {
+            let file = Arc::new(Backing::open(path.as_ref(), self.card.size)?);
+            (self.file, self.card.is_file) = (Some(Arc::clone(&file)), 1);
+            let (base, share) = file.memory();
+            return Ok(self.with_memory(base, share, file));
+        }
         let block = comm.runtime().node().heap.allocate(self.card.size)?;
         Ok(self.with_memory(block.base(), block.share(), block))
     }
@@ -164,13 +174,17 @@ impl Window {
         let failure = if window.is_err() { u64::from(comm.size() - comm.rank()) } else { 0 };
         let [size, unit, counters] =
             [mine.size, mine.unit, mine.counters].map(|value| value as u64);
-        let mut votes = [failure, size, !size, unit, !unit, counters, !counters];
+        let mut votes =
+            [failure, size, !size, unit, !unit, counters, !counters, mine.is_file as u64];
         comm.allreduce_pod(&mut votes, Op::Max)?;
         let agreed = |index: usize| votes[index] == !votes[index + 1];
 
         let error = match window {
             Ok(Some(mut window)) if votes[0] == 0 && agreed(5) => {
                 window.uniform = (agreed(1) && agreed(3)).then_some((mine.size, mine.unit));
+                window.paged = votes[7] != 0;
+                window.by_messages |= window.paged;
+                window.file.iter().for_each(|file| file.keep());
                 return Ok(window);
             }
             Ok(window) => {
@@ -186,7 +200,12 @@ impl Window {
 
     /// Maps the neighbours' parts and starts to serve this one.
     fn join(comm: &Comm, flavor: Flavor, draft: Draft, cards: &[Card]) -> Result<Self> {
-        let Draft { base, control, mut options, mut storage, .. } = draft;
+        let Draft { base, control, mut options, file, mut storage, .. } = draft;
+        ensure!(
+            options.file.is_some() == file.is_some(),
+            InfoValue,
+            "farside_file needs an allocated window, or a shared one with alloc_shared_noncontig"
+        );
         let (runtime, node, ranks) = (comm.runtime(), comm.runtime().node(), comm.neighbours());
         let mut map = |share: Share| -> Result<*mut u8> {
             let view = node.mappings.view(share)?;
@@ -213,6 +232,7 @@ impl Window {
                 rank,
                 part: Part { base, size: card.size, unit: card.unit, control },
                 mapped,
+                is_file: card.is_file != 0,
                 address: card.address,
                 refused: AtomicBool::new(false),
                 mailbox: Arc::clone(node.mailbox(seat)?),
@@ -228,7 +248,14 @@ impl Window {
             part: near[me].part,
             neighbours: near.iter().map(|near| Arc::clone(&near.mailbox)).collect(),
             tally: Arc::clone(&tally),
+            pager: file.clone().map(|file| file as Arc<dyn Pager>),
         };
+        // A page of a dynamic window may reach beyond what is attached.
+        options.migrate &= flavor != Flavor::Dynamic;
+        let slots = (options.migrate && remote).then(|| node.heap.allocate(options.cache_size));
+        let migration =
+            slots.transpose()?.map(|slots| Arc::new(Migration::new(slots, options.cache_size)));
+        storage.extend(migration.clone().map(|migration| Box::new(migration) as _));
         let mut core = runtime.core();
         // SAFETY: the storage is kept until the window is released, or else for ever.
         let key = unsafe { core.expose(exposure, flavor == Flavor::Dynamic, remote)? };
@@ -245,6 +272,10 @@ impl Window {
             uniform: None,
             stored_to: AtomicBool::new(flavor == Flavor::Shared),
             emulated: core.is_emulated(),
+            paged: false,
+            by_messages: flavor == Flavor::Dynamic,
+            file,
+            migration,
             flavor,
             options,
             comm: comm.clone(),
@@ -263,6 +294,8 @@ impl Window {
     /// barrier that lets the ranks [release](Self::release) the window.
     pub fn quiesce(&self) -> Result<()> {
         self.check_no_epoch()?;
+        // A peer may name this file for its next window as soon as its own free returns.
+        self.file.iter().for_each(|file| file.unlock());
         self.live_core()?.settle_window(self.key);
         self.flush_dirty("free", true)
     }
@@ -273,7 +306,7 @@ impl Window {
         self.comm.block_on("free of a window", self.comm.team().barrier())?;
         // SAFETY: every rank has ended its epochs and quiesced.
         unsafe { self.release() };
-        Ok(())
+        self.persist()
     }
 
     /// The local half of [`free`](Self::free).

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::cache::PAGE;
 use super::{Flavor, Window};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -13,6 +14,9 @@ pub type Hints = BTreeMap<String, String>;
 const COUNTERS: &str = "farside_notify_counters";
 const THRESHOLD: &str = "farside_density_threshold";
 const SPREAD: &str = "alloc_shared_noncontig";
+const FILE: &str = "farside_file";
+const ACCESS: &str = "farside_access";
+const CACHE_SIZE: &str = "farside_cache_size";
 const MAX_COUNTERS: usize = 1 << 16;
 
 /// The standard's hints allow shortcuts that Farside does not need, so their defaults hold.
@@ -33,11 +37,22 @@ pub(super) struct Options {
     pub threshold: Option<usize>,
     /// Whether the parts of a shared window need not follow each other.
     pub spread: bool,
+    pub file: Option<String>,
+    /// Whether pages come to the rank that reads them, and how many bytes of them it keeps.
+    pub migrate: bool,
+    pub cache_size: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { counters: 16, threshold: None, spread: false }
+        Self {
+            counters: 16,
+            threshold: None,
+            spread: false,
+            file: None,
+            migrate: false,
+            cache_size: 64 << 20,
+        }
     }
 }
 
@@ -56,7 +71,17 @@ impl Options {
             InfoValue,
             "{COUNTERS}={counters}: the most is {MAX_COUNTERS}"
         );
+        let access = hints.get(ACCESS).map_or("remote", |value| value.trim());
+        ensure!(
+            matches!(access, "remote" | "migrate"),
+            InfoValue,
+            "{ACCESS}={access}: it must be remote or migrate"
+        );
+        ensure!(hints.get(FILE).is_none_or(|path| !path.is_empty()), InfoValue, "{FILE} is empty");
         Ok(Self {
+            file: hints.get(FILE).cloned(),
+            migrate: access == "migrate",
+            cache_size: number(CACHE_SIZE, PAGE)?.unwrap_or(Self::default().cache_size),
             counters: counters as u32,
             threshold: number(THRESHOLD, 1)?,
             spread: hints.get(SPREAD).is_some_and(|value| value.trim() == "true"),
@@ -67,10 +92,13 @@ impl Options {
 impl Window {
     /// The hints in effect.
     pub fn hints(&self) -> Hints {
-        let Options { counters, threshold, spread } = self.options;
+        let Options { counters, threshold, spread, migrate, cache_size, .. } = self.options;
         let mut hints = Hints::from(STANDARD.map(|(key, value)| (key.into(), value.into())));
         hints.insert(COUNTERS.into(), counters.to_string());
         hints.extend(threshold.map(|threshold| (THRESHOLD.into(), threshold.to_string())));
+        hints.extend(self.options.file.clone().map(|path| (FILE.into(), path)));
+        hints.insert(ACCESS.into(), if migrate { "migrate" } else { "remote" }.into());
+        hints.extend(migrate.then(|| (CACHE_SIZE.into(), cache_size.to_string())));
         if self.flavor == Flavor::Shared {
             hints.insert(SPREAD.into(), spread.to_string());
         }

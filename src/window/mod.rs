@@ -17,17 +17,22 @@ use crate::comm::Comm;
 use crate::engine::{Locked, MappedTally, Runtime, WindowKey};
 use crate::error::{ensure, error};
 use crate::part::Part;
+use crate::storage::Backing;
 use crate::{Result, Stats};
 
 mod accumulate;
 mod active;
+mod cache;
 mod create;
 mod cross_memory;
+mod declare;
 mod epoch;
 mod hints;
+mod migrate;
 mod notify;
 mod open;
 mod passive;
+mod stored;
 mod transfer;
 
 pub use hints::Hints;
@@ -84,6 +89,7 @@ struct Near {
     /// Its base is null unless it is mapped.
     part: Part,
     mapped: bool,
+    is_file: bool,
     /// The base in its own process, and whether the kernel has refused to copy there.
     address: usize,
     refused: AtomicBool,
@@ -108,6 +114,12 @@ pub struct Window {
     /// Whether the user may load and store neighbours' parts, so that their locks cannot be lazy.
     stored_to: AtomicBool,
     emulated: bool,
+    /// Whether some rank's part has a pager, and whether no part is open to RDMA.
+    paged: bool,
+    by_messages: bool,
+    /// This rank's file, and its cache of other hosts' pages.
+    file: Option<Arc<Backing>>,
+    migration: Option<Arc<migrate::Migration>>,
     flavor: Flavor,
     options: hints::Options,
     comm: Comm,

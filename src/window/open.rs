@@ -98,6 +98,9 @@ impl Window {
             near.open_for.store(CLOSED, Relaxed);
             return None;
         }
+        if let Some(migration) = &self.migration {
+            migration.forget(rank);
+        }
         let mut core = self.runtime().core();
         core.find_access(self.key, rank).filter(|&id| std::mem::take(&mut core.access(id).open))
     }

@@ -249,6 +249,9 @@ impl Window {
     /// Orders this thread's loads and stores of window memory against operations.
     pub fn sync(&self) -> Result<()> {
         fence(SeqCst);
+        if let Some(migration) = &self.migration {
+            migration.forget_all();
+        }
         // A program may call this in a loop that polls its own memory.
         self.runtime().progress()
     }

@@ -198,7 +198,10 @@ impl Window {
                 Some((index, near)) if near.mapped => {
                     self.issue_mapped(call, len, index).map(|()| None)
                 }
-                near => self.issue_unmapped(call, len, near.map(|(_, near)| near)),
+                near => match (near, &self.migration) {
+                    (None, Some(migration)) => self.issue_migrating(migration, call, len),
+                    _ => self.issue_unmapped(call, len, near.map(|(_, near)| near)),
+                },
             }
         }
     }
@@ -241,8 +244,8 @@ impl Window {
         Ok(())
     }
 
-    #[inline]
-    unsafe fn issue_unmapped(
+    #[inline(always)]
+    pub(super) unsafe fn issue_unmapped(
         &self,
         call: &Call<'_>,
         len: usize,
@@ -336,7 +339,7 @@ impl Window {
         near: Option<&Near>,
     ) -> Path {
         let route = match near {
-            _ if self.flavor == Flavor::Dynamic => Route::Messages,
+            _ if self.by_messages => Route::Messages,
             Some(near) if near.refused.load(Relaxed) => Route::Messages,
             Some(_) => Route::CrossMemory,
             None => Route::Net { emulated: self.emulated },
@@ -357,7 +360,7 @@ impl Window {
 
     /// Returns the core, locked, once `ready` holds.
     #[inline]
-    fn until<'a>(
+    pub(super) fn until<'a>(
         &'a self,
         mut core: Locked<'a>,
         call: &str,

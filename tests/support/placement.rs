@@ -31,10 +31,8 @@ impl Placement {
         if !require(testbed_works(), "root, iproute2 and util-linux to make hosts") {
             return None;
         }
-        let hosts: Vec<_> = (1..)
-            .zip(&self.hosts)
-            .map(|(host, ranks)| format!("host{host}:{ranks}"))
-            .collect();
+        let hosts: Vec<_> =
+            (1..).zip(&self.hosts).map(|(host, ranks)| format!("host{host}:{ranks}")).collect();
         let mut command = Command::new(WITH_HOSTS);
         command
             .args(["--hosts", &hosts.len().to_string()])
