@@ -4,16 +4,17 @@
 
 pub mod bootstrap;
 pub mod ofi;
-pub mod sim;
 pub mod rails;
-pub mod topology;
 pub mod shm;
+pub mod sim;
+pub mod topology;
 pub mod transport;
 pub mod ucx;
 
 mod environment;
 mod error;
 mod hash;
+mod pacing;
 mod probe;
 
 pub use error::{Error, Result};

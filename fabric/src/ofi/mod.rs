@@ -8,7 +8,6 @@ mod endpoint;
 mod info;
 mod library;
 mod memory;
-mod pacing;
 mod peer;
 mod provider;
 mod rail;

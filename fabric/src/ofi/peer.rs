@@ -6,8 +6,8 @@ use farside_libfabric_sys::fi_addr_t;
 use rustix::io::Errno;
 
 use super::address::{Address, socket_address};
-use super::pacing;
 use super::provider::Provider;
+use crate::pacing;
 use crate::probe::{Beacon, Knock, Probe};
 
 /// The most operations in flight to one peer, so that a silent one leaves room for the others.

@@ -20,9 +20,9 @@ use super::address::{Address, Key, socket_address};
 use super::endpoint::{self, Domain, Failure, Local, Remote, operands};
 use super::library::describe;
 use super::memory::{Buffer, Registration};
-use super::pacing;
 use super::peer::Peer;
 use super::provider::Provider;
+use crate::pacing;
 use crate::probe::Beacon;
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,

@@ -8,6 +8,7 @@ mod mailbox;
 mod memory;
 mod operation;
 mod rail;
+mod tcp;
 mod wire;
 mod worker;
 

@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::null;
 use std::time::{Duration, Instant};
@@ -18,9 +17,11 @@ use super::gather::Gather;
 use super::mailbox::{Buffer, Notice};
 use super::memory::Memory;
 use super::operation::{Operation, Operations, Work};
+use super::tcp::Tcp;
 use super::wire::Address;
 use super::worker::{MESSAGE_ID, Worker};
-use crate::probe::{Beacon, Probe};
+use crate::pacing;
+use crate::probe::Probe;
 use crate::topology::{Kind, Nic};
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
@@ -47,7 +48,7 @@ pub(super) struct Rail {
     gather: Option<Gather>,
     info: RailInfo,
     address: Address,
-    beacon: Option<Beacon>,
+    tcp: Option<Tcp>,
     peers: Vec<Peer>,
     /// The messages that the caller holds.
     lent: Slab<Buffer>,
@@ -64,20 +65,22 @@ struct Peer {
     endpoint: Option<sys::ucp_ep_h>,
     /// Why nothing more can be sent, or `UCS_OK`.
     status: sys::ucs_status_t,
+    /// Whether any operation has succeeded.
+    connected: bool,
     in_flight: usize,
     probe: Option<Probe>,
 }
 
 impl Rail {
     pub fn new(context: Context, info: RailInfo, nic: &Nic) -> Result<Self> {
+        let older = (nic.kind != Kind::Rdma).then(pacing::listeners);
         let worker = Worker::new(context)?;
-        // Where UCX is held to a range of ports, a firewall may well hide the beacon.
-        let any_port = nic.kind != Kind::Rdma && std::env::var_os("UCX_TCP_PORT_RANGE").is_none();
-        let beacon = nic.ip.filter(|_| any_port).and_then(|ip| Beacon::new(&nic.name, ip).ok());
-        let port = beacon.as_ref().map_or(0, |beacon| beacon.address.port());
+        let address = worker.address()?;
+        let tcp = older.and_then(|older| Tcp::new(nic, &address, &older));
+        let ports = tcp.as_ref().map(|tcp| tcp.ports).unwrap_or_default();
         Ok(Self {
-            address: Address::local(nic.ip, port, worker.address()?),
-            beacon,
+            address: Address::local(nic.ip, ports, address),
+            tcp,
             memory: Memory::new(&worker.context),
             gather: (nic.kind == Kind::Rdma).then(|| Gather::new(worker.ucp)).transpose()?,
             worker,
@@ -117,6 +120,10 @@ impl Rail {
         self.peers[peer.0 as usize].in_flight -= 1;
         if status != sys::UCS_OK {
             return Some(Event::Failed(token, self.failure(peer, status)));
+        }
+        let peer = &mut self.peers[peer.0 as usize];
+        if let (false, Some(tcp)) = (std::mem::replace(&mut peer.connected, true), &self.tcp) {
+            tcp.connected(&peer.address);
         }
         // SAFETY: the scratch is live, and UCX has let go of it.
         let reply = unsafe { (*self.operations.scratch(slot)).reply };
@@ -242,11 +249,14 @@ impl Transport for Rail {
             true => sys::UCS_ERR_UNREACHABLE,
             false => sys::UCS_OK,
         };
-        // UCX does not tell its own port, so the beacon also stands in for that.
-        let beacon = address.ip.filter(|_| address.beacon != 0 && status == sys::UCS_OK);
-        let probe =
-            beacon.map(|ip| Probe::new(SocketAddr::new(ip, address.beacon), address.beacon));
-        self.peers.push(Peer { address, endpoint: None, status, in_flight: 0, probe });
+        self.peers.push(Peer {
+            address,
+            endpoint: None,
+            status,
+            connected: false,
+            in_flight: 0,
+            probe: None,
+        });
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -389,8 +399,10 @@ impl Transport for Rail {
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
-        let probe = self.peers.get_mut(endpoint.0 as usize)?.probe.as_mut()?;
-        probe.verdict(self.beacon.as_ref()?)
+        let Peer { address, probe, .. } = self.peers.get_mut(endpoint.0 as usize)?;
+        // A knock at this host's own address would always be answered.
+        let tcp = self.tcp.as_ref().filter(|_| !self.address.shadows(address))?;
+        tcp.host_answers(address, probe)
     }
 }
 

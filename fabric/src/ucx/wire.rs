@@ -3,7 +3,7 @@
 //! UCX trusts whatever it is asked to unpack. So both carry a checksum, and bytes that are cut
 //! short, damaged or meant for another fabric never reach it. This does not stop a forger.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use crate::hash::fingerprint;
@@ -16,10 +16,19 @@ pub(super) struct Address {
     pub stack: u64,
     /// The NIC's IP address.
     pub ip: Option<IpAddr>,
-    /// The port of the rail's [`Beacon`](crate::probe::Beacon), or 0.
-    pub beacon: u16,
+    /// Zeros, except over tcp.
+    pub ports: Ports,
     /// UCX's address of the worker.
     pub worker: Vec<u8>,
+}
+
+/// The ports of a rail over tcp.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Ports {
+    /// The worker's.
+    pub listener: u16,
+    /// That of the rail's [`Beacon`](crate::probe::Beacon).
+    pub beacon: u16,
 }
 
 /// What lets a peer reach a region.
@@ -34,16 +43,21 @@ pub(super) struct Key<'a> {
 }
 
 impl Address {
-    pub fn local(ip: Option<IpAddr>, beacon: u16, worker: Vec<u8>) -> Self {
+    pub fn local(ip: Option<IpAddr>, ports: Ports, worker: Vec<u8>) -> Self {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-        Self { stack: fingerprint(&[&boot, &namespace.to_le_bytes()]), ip, beacon, worker }
+        Self { stack: fingerprint(&[&boot, &namespace.to_le_bytes()]), ip, ports, worker }
     }
 
     /// Whether `other` is on another host but has this address, as container bridges do. What is
     /// sent to it would never leave this host.
     pub fn shadows(&self, other: &Self) -> bool {
         self.ip.is_some() && self.ip == other.ip && self.stack != other.stack
+    }
+
+    /// Where the worker listens, over tcp.
+    pub fn listener(&self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.ip?, self.ports.listener)).filter(|socket| socket.port() != 0)
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -54,15 +68,22 @@ impl Address {
         };
         seal(
             "address",
-            &[&self.stack.to_le_bytes(), &self.beacon.to_le_bytes(), &ip.octets(), &self.worker],
+            &[
+                &self.stack.to_le_bytes(),
+                &self.ports.listener.to_le_bytes(),
+                &self.ports.beacon.to_le_bytes(),
+                &ip.octets(),
+                &self.worker,
+            ],
         )
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (stack, [low, high, ip @ ..], worker) = unseal::<8, 18>("address", bytes)?;
-        let beacon = u16::from_le_bytes([low, high]);
+        let (stack, [a, b, c, d, ip @ ..], worker) = unseal::<8, 20>("address", bytes)?;
+        let ports =
+            Ports { listener: u16::from_le_bytes([a, b]), beacon: u16::from_le_bytes([c, d]) };
         let ip = Some(IpAddr::from(ip).to_canonical()).filter(|ip| !ip.is_unspecified());
-        Ok(Self { stack: u64::from_le_bytes(stack), ip, beacon, worker: worker.to_vec() })
+        Ok(Self { stack: u64::from_le_bytes(stack), ip, ports, worker: worker.to_vec() })
     }
 }
 
@@ -106,7 +127,8 @@ mod tests {
     #[test]
     fn addresses_and_keys_survive_the_trip() {
         for ip in [None, "10.1.2.3".parse().ok(), "fd00::7".parse().ok()] {
-            let address = Address::local(ip, 0x1234, vec![1, 2, 3]);
+            let address =
+                Address::local(ip, Ports { listener: 0x1234, beacon: 0x5678 }, vec![1, 2, 3]);
             assert_eq!(Address::decode(&address.encode()), Ok(address));
         }
         let key = Key { base: 1 << 40, len: 5 << 30, packed: &[9; 11] };
@@ -115,7 +137,7 @@ mod tests {
 
     #[test]
     fn damaged_bytes_never_reach_ucx() {
-        let bytes = Address::local(None, 0, vec![7; 40]).encode();
+        let bytes = Address::local(None, Ports::default(), vec![7; 40]).encode();
         assert!(Key::decode(&bytes).is_err());
         for at in 0..bytes.len() {
             let mut damaged = bytes.clone();
@@ -126,7 +148,7 @@ mod tests {
 
     #[test]
     fn the_same_ip_address_is_a_shadow_only_on_another_host() {
-        let here = Address::local("172.17.0.1".parse().ok(), 0, vec![]);
+        let here = Address::local("172.17.0.1".parse().ok(), Ports::default(), vec![]);
         let there = Address { stack: !here.stack, ..here.clone() };
         assert!(here.shadows(&there) && !here.shadows(&here));
         assert!(!here.shadows(&Address { ip: "172.17.0.2".parse().ok(), ..there }));

@@ -194,3 +194,25 @@ fn a_rail_prints_nothing_and_leaves_no_signal_handler_or_needless_thread() {
         assert!(status("Threads:") <= threads + u64::from(fabric == "ucx"));
     }
 }
+
+#[test]
+fn no_connection_is_left_with_bbr() {
+    between_hosts(&FABRICS, |hosts, fabric| {
+        for host in hosts {
+            host.enter();
+            if std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "bbr").is_err() {
+                return skip("this kernel does not offer BBR").unwrap_or(());
+            }
+        }
+        let [mut a, mut b] = hosts.each_ref().map(|host| side(host, fabric, "rail0"));
+        let to = a.connect(&b);
+        a.run(&mut b, Work::Send(to, b"hello", b"")).unwrap();
+        a.until(&mut b, |_, b| !b.received.is_empty());
+        for host in hosts {
+            host.enter();
+            let output = Command::new("ss").args(["-tiH", "state", "established"]).output();
+            let sockets = String::from_utf8(output.unwrap().stdout).unwrap();
+            assert!(sockets.contains("reno") && !sockets.contains("bbr"), "{sockets}");
+        }
+    });
+}

@@ -1,14 +1,11 @@
 //! What only libfabric promises.
 
-use std::process::Command;
-
 use farside_fabric::transport::*;
 use farside_fabric::{Error, ofi};
 
 use crate::hosts::Host;
 use crate::network::{between_hosts, installed, side};
 use crate::side::{Memory, Work, pattern};
-use crate::skip;
 
 const PROVIDERS: [&str; 3] = ["ofi", "ofi:tcp;ofi_rxm", "ofi:sockets"];
 
@@ -43,26 +40,4 @@ fn rails_of_different_providers_refuse_each_other() {
         let refused = a.rail().connect(&b.rail().address());
         assert!(matches!(refused, Err(Error::Link(text)) if text.contains("sockets")));
     }
-}
-
-#[test]
-fn no_connection_is_left_with_bbr() {
-    between_hosts(&PROVIDERS, |hosts, provider| {
-        for host in hosts {
-            host.enter();
-            if std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "bbr").is_err() {
-                return skip("this kernel does not offer BBR").unwrap_or(());
-            }
-        }
-        let [mut a, mut b] = hosts.each_ref().map(|host| side(host, provider, "rail0"));
-        let to = a.connect(&b);
-        a.run(&mut b, Work::Send(to, b"hello", b"")).unwrap();
-        a.until(&mut b, |_, b| !b.received.is_empty());
-        for host in hosts {
-            host.enter();
-            let output = Command::new("ss").args(["-tiH", "state", "established"]).output();
-            let sockets = String::from_utf8(output.unwrap().stdout).unwrap();
-            assert!(sockets.contains("reno") && !sockets.contains("bbr"), "{sockets}");
-        }
-    });
 }
