@@ -1,5 +1,6 @@
 //! The `farside` command. Under the names `mpiexec` and `mpirun` it is `farside run`.
 
+mod bench;
 mod info;
 mod run;
 mod table;
@@ -17,6 +18,7 @@ use clap::Parser;
 #[command(name = "farside", bin_name = "farside", version, propagate_version = true)]
 enum Command {
     Run(Box<run::Options>),
+    Bench(Box<bench::Options>),
     Info(info::Options),
 }
 
@@ -39,6 +41,7 @@ fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
         run::spell_out(&mut words[2..]);
     }
     match Command::parse_from(words) {
+        Command::Bench(options) => bench::measure(*options),
         Command::Info(options) => info::show(options),
         Command::Run(options) => {
             run::launch(*options, std::io::stdout().as_fd().try_clone_to_owned()?)
