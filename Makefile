@@ -14,7 +14,7 @@ TRANSPORT_TESTS := cargo test --package farside-fabric --test transport
 # Makes cargo run each test program in a guest that has the RDMA device rxe0.
 ON_SOFT_ROCE := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/with-soft-roce
 
-.PHONY: demo test install test-interop test-cluster lint fuzz halo packages test-packages
+.PHONY: demo test soak install test-interop test-cluster lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -22,6 +22,10 @@ demo: halo
 
 test: test-packages
 	cargo test --workspace --all-features
+
+SOAK_SECONDS ?= 600
+soak: test-packages
+	TEST_SOAK_SECONDS=$(SOAK_SECONDS) cargo test --test conformance soak -- --nocapture
 
 install: packages
 	cargo build --release --package farside --package farside-mpi --features '$(FEATURES)'

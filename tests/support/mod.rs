@@ -1,10 +1,16 @@
 //! What the test binaries share. Each takes it in with `#[path = "../support/mod.rs"] pub mod support;`.
 
+mod job;
 mod placement;
+mod process;
+mod words;
 
 use std::io::Write;
 
+pub use job::Job;
 pub use placement::Placement;
+pub use process::{available_bytes, cpu_time, open_descriptors, peak_growth, resident_bytes};
+pub use words::{Words, all_gather, word_at};
 
 /// Whether a test can go on. Without its prerequisite it says that it skipped, or fails under `CI=true`.
 #[must_use]
@@ -18,4 +24,11 @@ pub fn require(present: bool, prerequisite: &str) -> bool {
         let _ = writeln!(std::io::stderr(), "skipped {test}: it needs {prerequisite}");
     }
     present
+}
+
+/// The value of an environment variable that tunes a test.
+pub fn tuning<T: std::str::FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    let value = text.parse();
+    Some(value.unwrap_or_else(|_| panic!("{name} has the bad value {text:?}")))
 }

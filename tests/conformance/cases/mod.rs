@@ -1,0 +1,8 @@
+//! The cases. Each is collective, works with any number of ranks, and is listed in `suite.rs`.
+
+pub mod contention;
+pub mod mistakes;
+pub mod programs;
+pub mod threads;
+pub mod transfers;
+pub mod windows;

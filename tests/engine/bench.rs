@@ -1,0 +1,84 @@
+//! `farside bench` measures what it says, and accounts for its bytes.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::support::Placement;
+
+/// The table and the JSON report of a quick run.
+fn bench(hosts: &[u32], options: &[&str]) -> Option<(String, Value)> {
+    let json = tempfile::NamedTempFile::new().unwrap();
+    let mut command = Placement { hosts: hosts.to_vec(), rails: 2 }.command("bench")?;
+    let output =
+        command.arg("--quick").args(options).arg("--json").arg(json.path()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some((
+        String::from_utf8(output.stdout).unwrap(),
+        serde_json::from_reader(json.reopen().unwrap()).unwrap(),
+    ))
+}
+
+fn results(report: &Value) -> impl Iterator<Item = &Value> {
+    report["results"].as_array().unwrap().iter()
+}
+
+#[test]
+fn every_group_is_measured_on_one_host() {
+    let (table, report) = bench(&[3], &[]).unwrap();
+    assert_eq!((&report["version"], &report["target"]["rank"]), (&1.into(), &2.into()));
+    let groups: BTreeSet<_> =
+        results(&report).map(|result| result["group"].as_str().unwrap()).collect();
+    assert_eq!(
+        Vec::from_iter(groups),
+        ["atomics", "bandwidth", "busy", "density", "latency", "rate", "sync"]
+    );
+    for result in results(&report) {
+        let number = |field: &str| result[field].as_f64().unwrap();
+        let bytes = number("megabytes_per_second") * number("microseconds");
+        assert!((bytes / number("bytes") - 1.0).abs() < 1e-9, "{result}");
+        assert_eq!(result["paths"][0], "mapped");
+    }
+    assert_eq!(table.matches("  mapped\n").count(), results(&report).count());
+}
+
+#[test]
+fn paths_and_bytes_are_accounted_for_between_hosts() {
+    let Some((table, report)) = bench(&[1, 1], &["--groups", "bandwidth,density,busy"]) else {
+        return;
+    };
+    let density = results(&report).filter(|result| result["group"] == "density");
+    let paths: Vec<_> = density.map(|result| result["paths"][0].as_str().unwrap()).collect();
+    assert_eq!(paths, ["rdma", "pack-rdma", "active-message", "pack-active-message"].repeat(2));
+    for (end, rail) in
+        [("origin", "rail0"), ("origin", "rail1"), ("target", "rail0"), ("target", "rail1")]
+    {
+        for way in ["bytes_out", "bytes_in"] {
+            let count = |field: &str| report[end]["nics"][rail][field].as_u64().unwrap();
+            // The kernel also counts the headers and acknowledgements of TCP and of the provider.
+            let (ours, kernel) = (count(way), count(&format!("kernel_{way}")));
+            assert!(ours <= kernel && kernel < ours + ours / 10, "{table}");
+        }
+    }
+}
+
+#[test]
+fn the_sweep_forces_both_paths_and_suggests_a_threshold() {
+    let (table, report) = bench(&[2], &["--sweep"]).unwrap();
+    for result in results(&report) {
+        assert_eq!(result["forced_dense"]["paths"][0], "cross-memory");
+        assert_eq!(result["forced_sparse"]["paths"][0], "pack-active-message");
+    }
+    let blocks: BTreeSet<_> =
+        results(&report).filter_map(|result| result["block_bytes"].as_u64()).collect();
+    assert_eq!((blocks.first(), blocks.last()), (Some(&8), Some(&(1 << 20))));
+    let threshold = report["suggested_density_threshold"].as_u64().unwrap();
+    assert!(table.contains(&format!("FARSIDE_DENSITY_THRESHOLD={threshold}\n")), "{table}");
+}
+
+#[test]
+fn a_job_of_one_rank_is_told_what_to_add() {
+    let output = Placement { hosts: vec![1], rails: 1 }.command("bench").unwrap().output().unwrap();
+    assert!(!output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("add -n 2"));
+}

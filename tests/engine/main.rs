@@ -1,0 +1,33 @@
+//! What the engine promises beyond the right bytes: paths, progress, fairness, and bounded costs.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod bench;
+mod counters;
+mod locks;
+mod progress;
+mod resources;
+mod scaling;
+mod sizes;
+
+/// Makes two tests of a function that plays a rank: with all ranks on one host, and with so many on
+/// each of two hosts.
+macro_rules! on_one_host_and_two {
+    ($($name:ident: [$first:literal, $second:literal];)*) => {$(
+        mod $name {
+            use crate::support::Job;
+
+            #[test]
+            fn on_one_host() {
+                Job::on_hosts(&[$first + $second]).run(super::$name);
+            }
+
+            #[test]
+            fn on_two_hosts() {
+                Job::on_hosts(&[$first, $second]).rails(2).run(super::$name);
+            }
+        }
+    )*};
+}
+use on_one_host_and_two;

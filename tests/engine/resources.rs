@@ -1,0 +1,84 @@
+//! Many operations, windows and regions at once cost little memory.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use farside::Primitive::U64;
+use farside::raw::{Assert, Buffer, Comm, Hints, Window};
+use farside::{Layout, Op};
+
+use crate::support::{Words, all_gather, open_descriptors, peak_growth, word_at};
+
+crate::on_one_host_and_two! {
+    two_million_unflushed_accumulates_add_under_64_mib: [1, 1];
+    ten_thousand_windows_take_under_128_mib: [1, 1];
+    a_hundred_thousand_regions_attach: [1, 1];
+}
+
+#[track_caller]
+fn grows_by_less_than(mib: usize, work: impl FnOnce()) {
+    let growth = peak_growth(work);
+    println!("grew by {} KiB", growth >> 10);
+    assert!(growth < mib << 20);
+}
+
+fn two_million_unflushed_accumulates_add_under_64_mib(world: &Comm) {
+    const WORDS: usize = 1000;
+    const EACH: u64 = 2000;
+    let window = Words::create(world, WORDS);
+    grows_by_less_than(64, || {
+        if world.rank() == 0 {
+            window.lock_all(Assert::default()).unwrap();
+            (0..WORDS * EACH as usize).for_each(|step| window.add(&1, 1, step % WORDS));
+            window.unlock_all().unwrap();
+        }
+        world.barrier().unwrap();
+    });
+    assert!((0..WORDS).all(|index| window.load(index) == EACH * u64::from(world.rank())));
+}
+
+fn ten_thousand_windows_take_under_128_mib(world: &Comm) {
+    let kinds = [Words::allocate, Words::create];
+    let descriptors = open_descriptors();
+    grows_by_less_than(128, || {
+        let windows: Vec<_> = (0..10_000).map(|index| kinds[index % 2](world, 8)).collect();
+        for (index, window) in (0..).zip(&windows) {
+            window.lock_all(Assert::default()).unwrap();
+            assert_eq!(window.fetch(Op::Sum, index, 1 - world.rank(), 7), 0);
+            window.unlock_all().unwrap();
+        }
+        world.barrier().unwrap();
+        assert!(windows.iter().map(|window| window.load(7)).eq(0..10_000));
+        assert!(open_descriptors() < descriptors + 64);
+    });
+}
+
+fn a_hundred_thousand_regions_attach(world: &Comm) {
+    const REGIONS: usize = 100_000;
+    let pool: Vec<_> = (0..2 * REGIONS).map(|_| AtomicU64::new(0)).collect();
+    let mut values: Vec<_> = (1..=REGIONS as u64).collect();
+    let mut regions: Vec<*mut u8> =
+        pool.iter().step_by(2).map(|word| word.as_ptr().cast()).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut regions);
+
+    let window = Window::create_dynamic(world, &Hints::new()).unwrap();
+    for &region in &regions {
+        // SAFETY: the word is atomic, and outlives the window.
+        unsafe { window.attach(region, 8) }.unwrap();
+    }
+    let peer = 1 - world.rank();
+    let their_pool = all_gather(world, pool.as_ptr() as u64)[peer as usize] as usize;
+    window.fence(Assert::default()).unwrap();
+    for (index, value) in values.iter_mut().enumerate() {
+        let origin = Buffer::new(std::ptr::from_mut(value).cast(), 1, Layout::of(U64));
+        // SAFETY: `values` outlives the fence.
+        unsafe { window.put(origin, word_at(peer, their_pool + 16 * index, 1)) }.unwrap();
+    }
+    window.fence(Assert::default()).unwrap();
+    let found = pool.iter().map(|word| word.load(Ordering::SeqCst));
+    assert!(found.eq(values.iter().flat_map(|&value| [value, 0])));
+    for region in regions {
+        window.detach(region).unwrap();
+    }
+    window.free().unwrap();
+}
