@@ -51,7 +51,7 @@ kinds! {
     CompareSwap,
     /// Checks the bounds of an access and moves nothing.
     Check,
-    /// Raises counter `id` of `window`.
+    /// Raises counter `id` of `window`. If `op` is 1, not when the access before it was refused.
     Notify,
     /// Asks for a `Synced` with the same `id` and `offset`, after all faults so far.
     Sync,

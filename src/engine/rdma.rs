@@ -150,7 +150,7 @@ impl Core {
             }
         }
         self.accesses[access.0].in_rdma -= 1;
-        self.notify(access, state.notify);
+        self.notify(access, state.notify, true);
     }
 
     /// Walks both layouts, and issues one piece for each overlap while a lane has room.

@@ -112,6 +112,7 @@ impl Core {
     ) -> Result<(), Malformed> {
         let header = record.header;
         match record.kind {
+            Kind::Notify if header.op == 1 && self.windows[key].refused.contains(&peer.0) => {}
             Kind::Notify => {
                 let counters = self.windows[key].exposure.part.control.counters();
                 counters
@@ -146,15 +147,19 @@ impl Core {
         let range =
             start..end.filter(|_| len > 0).ok_or(Malformed("a piece outside its layout"))?;
 
-        let state = &self.windows[key];
+        let state = &mut self.windows[key];
         let part = state.exposure.part;
         if !state
             .regions
             .as_ref()
             .map_or_else(|| place.fits(part.size), |regions| regions.cover(place))
         {
+            state.refused.insert(peer.0);
             self.refuse(peer, record, place);
             return Ok(());
+        }
+        if !state.refused.is_empty() {
+            state.refused.remove(&peer.0);
         }
         let reduction = || {
             let how = Op::from_code(header.op).zip(Primitive::from_code(header.primitive));

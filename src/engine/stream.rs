@@ -185,7 +185,7 @@ impl Core {
         if let Locking::Requested(parked) = &mut self.accesses[id.0].locking {
             *parked += 2 * LONG_HEADER + verb.carried(len);
         }
-        self.notify(id, transfer.notify);
+        self.notify(id, transfer.notify, len > 0);
         request
     }
 
@@ -226,9 +226,9 @@ impl Core {
 
     /// Raises a counter at the target, behind everything that is in the link.
     #[inline]
-    pub(super) fn notify(&mut self, id: AccessId, counter: Option<u32>) {
+    pub(super) fn notify(&mut self, id: AccessId, counter: Option<u32>, moved_data: bool) {
         if let Some(counter) = counter {
-            self.send_marked(id, Kind::Notify, counter, 0);
+            self.send_marked(id, Kind::Notify, counter, moved_data.into());
         }
     }
 
@@ -350,7 +350,7 @@ impl Core {
                 self.advance_op(op, len);
             }
         }
-        self.notify(access, job.notify);
+        self.notify(access, job.notify, true);
         // A flush that follows then needs no message of its own.
         self.seal(peer, !verb.fetches() && tail.is_none());
         self.accesses[access.0].queued -= 1;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use farside_fabric::shm::Mailbox;
 use farside_fabric::transport::{Access as Rights, Region};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
@@ -60,6 +60,8 @@ pub struct WindowState {
     pub holders: FxHashMap<usize, LockKind>,
     pub requests: FxHashMap<usize, LockRequest>,
     pub queue: VecDeque<PeerId>,
+    /// The origins whose last access was out of bounds.
+    pub refused: FxHashSet<usize>,
 }
 
 #[derive(Default)]
@@ -151,6 +153,7 @@ impl Core {
             holders: FxHashMap::default(),
             requests: FxHashMap::default(),
             queue: VecDeque::new(),
+            refused: FxHashSet::default(),
         }));
         self.windows.by_id.insert(id, key);
         for rail in (0..self.net.rails.len()).filter(|_| remote && size > 0) {
