@@ -45,6 +45,7 @@ fn enumeration(Section { title, items }: &Section<Constant>) -> String {
 
 fn defines(Section { title, items }: &Section<Constant>) -> String {
     let define = |Constant { name, value }: &Constant| match *title {
+        "int" if name.starts_with("X_") => format!("#define MPI{name} {value}\n"),
         "int" if value.starts_with('-') => format!("#define MPI_{name} ({value})\n"),
         "int" => format!("#define MPI_{name} {value}\n"),
         _ => format!("#define MPI_{name} (({}){value})\n", c_type(title)),

@@ -24,6 +24,7 @@ fn read(stats: &Stats, name: &CStr) -> Result<Count> {
         error!(
             ERR_ARG,
             "there is no counter {name:?}; there are rdma_out, rdma_in, messages_out, largest_message, pages_migrated, \
+             cache_hits, bytes_prefetched, bytes_from_storage, bytes_to_storage, \
              nics.NIC.bytes_out and bytes_in, and operations and bytes under peers.RANK and paths.PATH, \
              where PATH is one of {}",
             paths.join(", ")
@@ -39,6 +40,10 @@ fn find(stats: &Stats, name: &str) -> Option<u64> {
             "messages_out" => Some(stats.messages_out),
             "largest_message" => Some(stats.largest_message),
             "pages_migrated" => Some(stats.pages_migrated),
+            "cache_hits" => Some(stats.cache_hits),
+            "bytes_prefetched" => Some(stats.bytes_prefetched),
+            "bytes_from_storage" => Some(stats.bytes_from_storage),
+            "bytes_to_storage" => Some(stats.bytes_to_storage),
             _ => None,
         };
     };

@@ -144,7 +144,7 @@ impl<'c, T: Pod, M: Mode> WindowBuilder<'c, T, M> {
         window
     }
 
-    fn with(mut self, key: &str, value: String) -> Self {
+    pub(super) fn with(mut self, key: &str, value: String) -> Self {
         self.hints.insert(key.into(), value);
         self
     }

@@ -53,7 +53,7 @@ impl Exposure {
         let result = last_look(&mut owners);
         // SAFETY: every rank has let go of the window.
         unsafe { self.window.release() };
-        Ok(result)
+        self.window.persist().map(|()| result)
     }
 
     /// Lets go of the window, and leaves its release to a later call.
@@ -89,6 +89,9 @@ impl Exposures {
                 // SAFETY: every rank has let go of the window.
                 unsafe { exposure.window.release() };
                 exposure.owners().clear();
+                if let Err(error) = exposure.window.persist() {
+                    eprintln!("farside: a dropped window is not durable: {error}");
+                }
             }
             outcome.is_none()
         });

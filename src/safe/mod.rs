@@ -19,6 +19,7 @@ mod exposure;
 mod job;
 mod passive;
 mod shareable;
+mod storage;
 mod sync;
 mod target;
 mod window;

@@ -47,6 +47,12 @@ impl<'l> Target<'l> {
         self.or(local.len() / element.size(), element)
     }
 
+    /// `len` elements of `T`, or `len` times what the layout selects.
+    pub(super) fn region<T>(self, len: usize) -> window::Target<'l> {
+        let once = self.or(size_of::<T>(), Layout::bytes());
+        window::Target { count: once.count.saturating_mul(len), ..once }
+    }
+
     #[inline]
     fn or(self, count: usize, layout: &'l Layout) -> window::Target<'l> {
         let (count, layout) = self.shape.unwrap_or((count, layout));

@@ -119,8 +119,13 @@ impl<T: Pod, M: Mode> Window<T, M> {
     pub fn into_vec(self) -> Result<Vec<T>> {
         let elements = self.elements();
         self.close(|owners| {
-            // SAFETY: the window's memory is still there, and no rank uses it any more.
-            take_vec(owners, elements.addr()).unwrap_or_else(|| unsafe { &*elements }.to_vec())
+            take_vec(owners, elements.addr()).unwrap_or_else(|| {
+                let mut copy = bytemuck::zeroed_vec::<T>(elements.len());
+                let (to, len) = (copy.as_mut_ptr().cast(), size_of_val(&copy[..]));
+                // SAFETY: the window's memory is still there. It may be a file, so no slice is made.
+                unsafe { crate::memory::copy_bytes(to, elements.cast(), len) };
+                copy
+            })
         })
     }
 
@@ -136,7 +141,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
         &self.exposure.window
     }
 
-    fn elements(&self) -> *mut [T] {
+    pub(super) fn elements(&self) -> *mut [T] {
         elements_at(self.raw().base(), self.raw().size())
     }
 
@@ -147,6 +152,12 @@ impl<T: Pod, M: Mode> Window<T, M> {
             RmaFlavor,
             "a shared window gives no slice, since peers may store to it at any time; \
              use an operation or `shared_part`"
+        );
+        ensure!(
+            !self.raw().is_file(),
+            RmaFlavor,
+            "a file window gives no slice, since any process may write to the file; \
+             use an operation or `file_part`"
         );
         Ok(self.elements())
     }

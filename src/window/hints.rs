@@ -77,7 +77,11 @@ impl Options {
             InfoValue,
             "{ACCESS}={access}: it must be remote or migrate"
         );
-        ensure!(hints.get(FILE).is_none_or(|path| !path.is_empty()), InfoValue, "{FILE} is empty");
+        ensure!(
+            hints.get(FILE).is_none_or(|path| !path.is_empty()),
+            InfoValue,
+            "{FILE} must be a path, in UTF-8"
+        );
         Ok(Self {
             file: hints.get(FILE).cloned(),
             migrate: access == "migrate",
