@@ -11,8 +11,10 @@ INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
 LINT_PACKAGES := git shellcheck
 
 TRANSPORT_TESTS := cargo test --package farside-fabric --test transport
-# Makes cargo run each test program in a guest that has the RDMA device rxe0.
-ON_SOFT_ROCE := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=scripts/with-soft-roce
+# These make cargo run each test program in a guest that has the RDMA device rxe0.
+RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
+ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
+ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
 .PHONY: demo test soak install test-interop test-cluster lint fuzz halo packages test-packages
 
@@ -48,6 +50,7 @@ test-cluster: halo test-packages
 	scripts/cluster/test $(RELEASE)/farside $(RELEASE)/examples/halo
 	@scripts/install-packages ibverbs-providers
 	$(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ofi_default
+	$(ON_TWO_VERBS_HOSTS) cargo test --test conformance -- --exact core_under_any_launcher --nocapture
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ucx_default
 
