@@ -109,10 +109,17 @@ impl Drop for Site {
 
 /// In a rank of [`Site::this_test`], runs `body` and exits. Elsewhere it does nothing.
 pub fn as_rank(body: impl FnOnce(&mut dyn Bootstrap)) {
-    if env::var_os("LAUNCH_TEST_MARK").is_some() {
+    as_program(|| {
         let mut job = bootstrap::detect().unwrap();
         body(&mut *job);
         job.finalize().unwrap();
+    });
+}
+
+/// The same for a `main` that joins the job by itself.
+pub fn as_program(main: impl FnOnce()) {
+    if env::var_os("LAUNCH_TEST_MARK").is_some() {
+        main();
         std::process::exit(0);
     }
 }

@@ -4,6 +4,7 @@ mod bootstrap;
 mod endings;
 mod harness;
 mod hosts;
+mod library;
 mod ranks;
 mod reports;
 mod streams;
