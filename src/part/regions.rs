@@ -10,14 +10,17 @@ use super::Place;
 use crate::Result;
 use crate::error::{ensure, error};
 
+/// The id of a layout, its offset and its count.
+type PlaceKey = (u64, isize, usize);
+
 /// Attached address ranges, which do not overlap.
 #[derive(Debug, Default)]
 pub struct Regions {
     /// The end of each region, by its start.
     ends: BTreeMap<usize, usize>,
-    /// The last place whose blocks were walked and found attached. Each chunk of a transfer asks
-    /// about the whole of it.
-    verified: Cell<Option<(u64, isize, usize)>>,
+    /// The last place whose blocks were walked, and whether they were all attached. Each chunk of
+    /// a transfer asks about the whole of it.
+    walked: Cell<Option<(PlaceKey, bool)>>,
 }
 
 impl Regions {
@@ -34,13 +37,14 @@ impl Regions {
                  attached already"
             );
         }
+        self.walked.set(None);
         self.ends.insert(start, end);
         Ok(())
     }
 
     /// Removes the region that begins at address `start`.
     pub fn detach(&mut self, start: usize) -> Result<()> {
-        self.verified.set(None);
+        self.walked.set(None);
         let found = self.ends.remove(&start).map(drop);
         found.ok_or_else(|| {
             error!(Base, "cannot detach {start:#x}: no attached region begins there")
@@ -62,18 +66,19 @@ impl Regions {
     /// Whether every block of `place` is attached. Its gaps need not be.
     pub fn cover(&self, place: Place<'_>) -> bool {
         let Some(span) = place.span() else { return false };
-        let key = Some((place.layout.id(), place.offset, place.count));
-        if self.contains(span) || self.verified.get() == key {
+        if self.contains(span) {
             return true;
         }
-        let mut cursor = Cursor::new(place.layout, place.count);
-        while let Some((offset, len)) = cursor.next_block(usize::MAX) {
-            let start = place.offset + offset;
-            if !self.contains(start..start + len as isize) {
-                return false;
-            }
+        let key = (place.layout.id(), place.offset, place.count);
+        if let Some((_, covered)) = self.walked.get().filter(|&(last, _)| last == key) {
+            return covered;
         }
-        self.verified.set(key);
-        true
+        let mut cursor = Cursor::new(place.layout, place.count);
+        let covered = std::iter::from_fn(|| cursor.next_block(usize::MAX)).all(|(offset, len)| {
+            let start = place.offset + offset;
+            self.contains(start..start + len as isize)
+        });
+        self.walked.set(Some((key, covered)));
+        covered
     }
 }
