@@ -145,6 +145,18 @@ fn an_idle_rank_uses_under_a_hundredth_of_a_core(world: &Comm) {
     window.unlock_all().unwrap();
 }
 
+#[test]
+fn an_idle_rank_uses_as_little_on_ofi_rxm() {
+    let job = Job::on_hosts(&[1, 1]).setting("FARSIDE_FABRIC", "ofi:tcp;ofi_rxm");
+    job.run(an_idle_rank_uses_under_a_hundredth_of_a_core);
+}
+
+#[test]
+fn an_idle_rank_uses_as_little_on_ucx() {
+    let job = Job::on_hosts(&[1, 1]).setting("FARSIDE_FABRIC", "ucx");
+    job.run(an_idle_rank_uses_under_a_hundredth_of_a_core);
+}
+
 /// A rank that spun until the scheduler took its core would use milliseconds for each fence.
 #[test]
 fn sixteen_ranks_on_two_cores_give_way_to_each_other() {

@@ -67,6 +67,7 @@ pub(super) struct Failure(pub *mut c_void, pub String);
 /// The objects that outlive the endpoint and all registrations, in the order of their closing.
 pub(super) struct Domain {
     queue: Object<fid_cq>,
+    wait_set: Option<Object<fid_wait>>,
     addresses: Object<fid_av>,
     pub domain: Object<fid_domain>,
     fabric: Object<fid_fabric>,
@@ -75,8 +76,8 @@ pub(super) struct Domain {
 }
 
 impl Domain {
-    /// Opens a domain with room for `completions`, and a descriptor if one is wanted and offered.
-    pub fn open(info: &Info, completions: usize, descriptor: bool) -> Result<Self> {
+    /// Opens a domain with room for `completions`, and a descriptor if the provider has a good one.
+    pub fn open(info: &Info, completions: usize, provider: &Provider) -> Result<Self> {
         let (library, info) = (library::load()?, info.for_endpoint()?);
         // SAFETY: each call gets an open parent and attributes that outlive it, and stores the
         // kind of object that it is named after. `FI_GETWAIT` stores an int under `FI_WAIT_FD`.
@@ -92,11 +93,19 @@ impl Domain {
                     fi_av_attr { type_: info.domain_attr().av_type, ..Default::default() };
                 call!(domain.raw(), ops.av_open(&raw mut attr, out, null_mut()))
             })?;
+            let wait_set = provider.stays_signalled.then(|| {
+                Object::<fid_wait>::open("fi_wait_open", |out| {
+                    let mut attr = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
+                    call!(fabric.raw(), ops.wait_open(&raw mut attr, out))
+                })
+            });
+            let wait_set = wait_set.transpose()?;
             let open_queue = |wait_obj| {
                 let mut attr = fi_cq_attr {
                     size: completions,
                     format: FI_CQ_FORMAT_MSG,
                     wait_obj,
+                    wait_set: wait_set.as_ref().map_or(null_mut(), Object::raw),
                     ..Default::default()
                 };
                 Object::open("fi_cq_open", |out| {
@@ -104,15 +113,18 @@ impl Domain {
                 })
             };
             let mut fd: RawFd = -1;
-            let queue = match descriptor.then(|| open_queue(FI_WAIT_FD)) {
+            let wait_obj = if wait_set.is_some() { FI_WAIT_SET } else { FI_WAIT_FD };
+            let queue = match provider.wakes.then(|| open_queue(wait_obj)) {
                 Some(Ok(queue)) => {
                     let command = FI_GETWAIT as c_int;
-                    call!(queue.fid(), ops.control(command, (&raw mut fd).cast()));
+                    let owner = wait_set.as_ref().map_or(queue.fid(), Object::fid);
+                    call!(owner, ops.control(command, (&raw mut fd).cast()));
                     queue
                 }
                 _ => open_queue(FI_WAIT_NONE)?,
             };
-            Ok(Self { queue, addresses, domain, fabric, info, descriptor: (fd >= 0).then_some(fd) })
+            let descriptor = (fd >= 0).then_some(fd);
+            Ok(Self { queue, wait_set, addresses, domain, fabric, info, descriptor })
         }
     }
 
@@ -153,6 +165,14 @@ impl Domain {
 
     /// Returns 0 if it is safe to sleep on the descriptor.
     pub fn try_wait(&self) -> c_int {
+        if let Some(wait_set) = &self.wait_set {
+            // SAFETY: the set is open. With no time to wait, the call returns at once.
+            match unsafe { call!(wait_set.raw(), ops.wait(0)) } {
+                0 => return -(FI_EAGAIN as c_int),
+                status if status != -libc::ETIMEDOUT => return status,
+                _ => {}
+            }
+        }
         let mut queue = self.queue.fid();
         // SAFETY: the list holds one open queue of this fabric.
         unsafe { call!(self.fabric.raw(), ops.trywait(&raw mut queue, 1)) }

@@ -14,6 +14,8 @@ pub(super) struct Provider {
     pub atomics: bool,
     /// The completion queue's descriptor wakes a sleeper for all that needs a poll.
     pub wakes: bool,
+    /// `fi_trywait` leaves that descriptor readable for ever; only waiting on a wait set clears it.
+    pub stays_signalled: bool,
     /// The first operation to a peer waits for the connection.
     pub connect_blocks: bool,
     /// The receiver hangs if its socket fills up in the middle of a header, so little may be
@@ -33,6 +35,7 @@ impl Provider {
             // `net` claims atomics and then refuses them, and a fetch hangs on `ofi_rxd`.
             atomics: layer != "ofi_rxd" && (hardware || sockets || layer == "ofi_rxm"),
             wakes: !sockets && layer != "ofi_rxd",
+            stays_signalled: name == "net",
             connect_blocks: sockets,
             stalls_when_full: sockets,
         }

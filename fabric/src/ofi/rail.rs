@@ -102,7 +102,7 @@ impl Operation {
 impl Rail {
     pub fn open(device: &Device, mut info: RailInfo) -> Result<Self> {
         let provider = Provider::named(&device.provider);
-        let domain = Domain::open(&device.info, DEPTH + RECEIVES, provider.wakes)?;
+        let domain = Domain::open(&device.info, DEPTH + RECEIVES, &provider)?;
         let endpoint = endpoint::Endpoint::open(&domain, &provider)?;
         endpoint.confirm(&mut info.limits)?;
         let beacon = device.ip.filter(|_| provider.tcp);
