@@ -87,7 +87,8 @@ pub mod raw {
     pub use crate::collective::{Reduction, UserFunction};
     pub use crate::comm::Comm;
     pub use crate::engine::{
-        Claimed, Envelope, Pattern, Request, Runtime, SendMode, Simulation, Status, fuzz_message,
+        Claimed, Envelope, Pattern, Request, Runtime, SendMode, Simulation, Status, forecast,
+        fuzz_message,
     };
     pub use crate::group::Likeness;
     pub use crate::part::LockKind;

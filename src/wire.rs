@@ -66,6 +66,9 @@ kinds! {
     Queued,
     /// Answers a `Sync`.
     Synced,
+    /// Asks a neighbour to copy the overlaps in the payload, into `window` if `op` is 1, and to
+    /// reply to operation `id` with a byte that says whether it did.
+    Assist,
     /// The next bytes of operation `id`.
     Reply,
     /// An access to `window` was out of bounds: the payload has its first and last address.
@@ -150,7 +153,7 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// Takes the first record off `frame`.
-    #[inline]
+    #[inline(always)]
     pub fn take(frame: &mut &'a [u8]) -> Result<Self, Malformed> {
         let header: Header = take(frame)?;
         let kind = *Kind::ALL.get(usize::from(header.kind)).ok_or(Malformed("unknown record"))?;

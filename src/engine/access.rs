@@ -130,9 +130,13 @@ enum Goal {
 
 impl Core {
     /// The access to `rank` of a window, if there has been one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find_access(&self, window: WindowKey, rank: u32) -> Option<AccessId> {
-        self.windows[window].accesses.get(&rank).copied()
+        let state = &self.windows[window];
+        match state.last_access.get() {
+            Some((last, id)) if last == rank => Some(id),
+            _ => state.look_up(rank),
+        }
     }
 
     /// The same, for the window with this id, if it still exists.

@@ -11,13 +11,16 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use farside_fabric::shm::{Block, Share};
+use farside_fabric::shm::{self, Share};
 
 use crate::error::error;
 use crate::{Result, Stats};
 
 mod access;
+mod assist;
+mod batch;
 mod core;
+mod forecast;
 mod fuzz;
 mod layouts;
 mod lifecycle;
@@ -37,8 +40,11 @@ mod thread;
 mod wait;
 mod windows;
 
-pub(crate) use access::{AccessId, Flush};
+pub(crate) use access::{Access, AccessId, Flush};
+pub(crate) use assist::Overlap;
+pub(crate) use batch::Block;
 pub(crate) use core::{Core, Locked};
+pub use forecast::forecast;
 pub use fuzz::fuzz_message;
 pub(crate) use layouts::fits_cache;
 pub use mail::{Claimed, Envelope, Pattern, SendMode};
@@ -59,7 +65,7 @@ struct Engine {
     tasks: request::Tasks,
     thread: Mutex<Option<JoinHandle<()>>>,
     /// What [`Runtime::alloc_mem`] has handed out, by address.
-    allocations: Mutex<BTreeMap<usize, Arc<Block>>>,
+    allocations: Mutex<BTreeMap<usize, Arc<shm::Block>>>,
 }
 
 /// Locks a mutex. A panic elsewhere ends the job, so poison carries no news.
@@ -119,7 +125,7 @@ impl Runtime {
     }
 
     /// The allocation that holds all `len` bytes from `base`, and how a neighbour maps them.
-    pub(crate) fn shareable(&self, base: *mut u8, len: usize) -> Option<(Arc<Block>, Share)> {
+    pub(crate) fn shareable(&self, base: *mut u8, len: usize) -> Option<(Arc<shm::Block>, Share)> {
         let allocations = lock(&self.0.allocations);
         let (start, block) = allocations.range(..=base.addr()).next_back()?;
         let offset = base.addr() - start;

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::access::AccessId;
-use super::core::PeerId;
+use super::core::{Peer, PeerId};
 use super::rdma::{RdmaJob, RdmaState};
 use super::stream::StreamJob;
 use super::{Core, Request, Status};
@@ -61,9 +61,17 @@ pub enum Advance {
     Done,
 }
 
+impl Peer {
+    /// Whether it may be asked for a reply of `len` more bytes.
+    #[inline]
+    pub fn may_await(&self, len: usize) -> bool {
+        self.awaited == 0 || self.awaited + len <= self.link.reply_window()
+    }
+}
+
 impl Core {
     /// Starts an operation of `access` that is complete after `remaining` bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_op(
         &mut self,
         id: AccessId,
@@ -103,15 +111,8 @@ impl Core {
         }
     }
 
-    /// Whether `peer` may be asked for a reply of `len` more bytes.
-    #[inline]
-    pub(super) fn may_await(&self, peer: PeerId, len: usize) -> bool {
-        let peer = &self.peers[peer.0];
-        peer.awaited == 0 || peer.awaited + len <= peer.link.reply_window()
-    }
-
     /// The peer is being asked for the next `len` bytes of an operation.
-    #[inline]
+    #[inline(always)]
     pub(super) fn expect_reply(&mut self, id: OpId, len: usize) {
         let op = &mut self.ops[id.0 as usize];
         op.expected.end += len;
@@ -119,7 +120,7 @@ impl Core {
     }
 
     /// Takes the next `len` bytes of a fetch: their values, or the reason that they do not come.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_reply(
         &mut self,
         peer: PeerId,
@@ -187,7 +188,7 @@ impl Core {
         while let remaining @ 1.. = len - self.ops[op.0 as usize].expected.end {
             let link = &self.peers[peer.0].link;
             let chunk = remaining.min(link.chunk(remaining)).min(link.capacity() - HEADER);
-            if !self.has_room(peer, HEADER) || !self.may_await(peer, chunk) {
+            if !self.has_room(peer, HEADER) || !self.peers[peer.0].may_await(chunk) {
                 return advance;
             }
             let header =

@@ -14,14 +14,14 @@ use super::ops::{Advance, OpId};
 use super::{Core, Transfer, Verb};
 use crate::memory::{self, Held};
 
-const CHUNK: usize = 64 << 10;
+pub const CHUNK: usize = 64 << 10;
 const CHUNKS: usize = 64;
 /// So that a peer that is stopped cannot hold every chunk.
 const CHUNKS_PER_PEER: usize = 16;
 /// The pieces in flight to one peer.
 const MAX_PIECES: usize = 128;
 /// A longer write would hold up the messages behind it.
-const MAX_PIECE: usize = 8 << 20;
+pub const MAX_PIECE: usize = 8 << 20;
 /// Below this, copying through a chunk is cheaper than registering the user's memory.
 const REGISTERED: usize = 64 << 10;
 

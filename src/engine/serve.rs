@@ -1,6 +1,7 @@
 //! Applies the records that arrive. No handler waits, and each checks all that it is told.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
 
 use farside_datatype::{Layout, Op, Primitive};
@@ -10,24 +11,51 @@ use super::link::BULK;
 use super::ops::OpId;
 use super::{Core, WindowKey, out_of_bounds};
 use crate::memory;
-use crate::part::{MAX_SWAPPED, Place, Reduction};
+use crate::part::{MAX_SWAPPED, Part, Place, Reduction};
 use crate::wire::{self, HEADER, Header, Kind, Malformed, Record};
 
 impl Core {
     /// Applies a frame's records in order. A malformed one is dropped, with the rest of its frame.
     #[inline]
     pub(super) fn apply_frame(&mut self, peer: PeerId, mut frame: &[u8]) {
+        // The last window that needed neither parking nor a look at what is attached.
+        let mut plain: Option<(u64, Part)> = None;
         while !frame.is_empty() {
-            let applied = Record::take(&mut frame).and_then(|record| self.apply(peer, &record));
+            let applied = Record::take(&mut frame).and_then(|record| {
+                let Header { slot, window, offset, len, .. } = record.header;
+                if record.kind as u8 <= Kind::CompareSwap as u8 && slot == wire::BLOCK && len > 0 {
+                    if plain.is_none_or(|(id, _)| id != window) {
+                        plain = self.windows.plain(window).map(|part| (window, part));
+                    }
+                    let (offset, len) = (offset as usize, len as usize);
+                    if let Some((_, part)) = &plain
+                        && offset <= part.size
+                        && len <= part.size - offset
+                    {
+                        let place =
+                            Place { offset: offset as isize, count: len, layout: Layout::bytes() };
+                        return self.serve_piece(peer, part, &record, place, 0..len);
+                    }
+                } else if record.kind == Kind::Reply {
+                    return self.take_reply(
+                        peer,
+                        OpId(record.header.id),
+                        record.payload.len(),
+                        Ok(record.payload),
+                    );
+                }
+                plain = None;
+                self.apply(peer, &record)
+            });
             if let Err(Malformed(reason)) = applied {
                 return tracing::debug!(reason, rank = self.peers[peer.0].rank, "dropped a record");
             }
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn apply(&mut self, peer: PeerId, record: &Record<'_>) -> Result<(), Malformed> {
-        let Record { kind, header, payload, .. } = *record;
+        let Record { kind, header, .. } = *record;
         let window =
             |core: &Self| core.windows.find(header.window).ok_or(Malformed("no such window"));
         match kind {
@@ -56,7 +84,8 @@ impl Core {
                 }
                 self.serve_access(peer, key, record, layout)
             }
-            Kind::Reply => self.take_reply(peer, OpId(header.id), payload.len(), Ok(payload)),
+            Kind::Reply => unreachable!("a reply is taken in `apply_frame`"),
+            Kind::Assist => self.assist(peer, window(self)?, record),
             Kind::Lock => self.request_lock(peer, window(self)?, header),
             Kind::Grant | Kind::Queued | Kind::Synced | Kind::Descriptor => {
                 self.answer_access(peer, record)
@@ -138,7 +167,7 @@ impl Core {
         record: &Record<'_>,
         layout: &Layout,
     ) -> Result<(), Malformed> {
-        let Record { kind, header, extent, payload } = *record;
+        let Record { header, extent, .. } = *record;
         let (count, start, len) =
             (extent.count as usize, extent.position as usize, header.len as usize);
         let place = Place { offset: header.offset as isize, count, layout };
@@ -161,6 +190,21 @@ impl Core {
         if !state.refused.is_empty() {
             state.refused.remove(&peer.0);
         }
+        self.serve_piece(peer, &part, record, place, range)
+    }
+
+    /// Carries out `record` on the packed bytes `range` of `place`, which is in bounds.
+    #[inline(always)]
+    fn serve_piece(
+        &mut self,
+        peer: PeerId,
+        part: &Part,
+        record: &Record<'_>,
+        place: Place<'_>,
+        range: Range<usize>,
+    ) -> Result<(), Malformed> {
+        let Record { kind, header, payload, .. } = *record;
+        let (start, len, layout) = (range.start, range.len(), place.layout);
         let reduction = || {
             let how = Op::from_code(header.op).zip(Primitive::from_code(header.primitive));
             let (op, primitive) = how.ok_or(Malformed("no such reduction"))?;
@@ -184,7 +228,7 @@ impl Core {
                 Kind::GetAccumulate => {
                     let how = reduction()?;
                     self.reply(peer, id, len, |to| {
-                        part.update_packed(place, range.clone(), how, data, Some(to))
+                        part.update_packed(place, range, how, data, Some(to))
                     })?;
                 }
                 Kind::CompareSwap
@@ -204,13 +248,13 @@ impl Core {
     ///
     /// # Safety
     /// `fill` writes exactly `len` bytes at the pointer that it gets.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn reply(
         &mut self,
         peer: PeerId,
         id: u32,
         len: usize,
-        fill: impl Fn(*mut u8),
+        fill: impl FnOnce(*mut u8),
     ) -> Result<(), Malformed> {
         if HEADER + len > self.peers[peer.0].link.capacity() {
             return Err(Malformed("a reply too long to send"));

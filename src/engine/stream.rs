@@ -54,14 +54,14 @@ impl Verb {
         !matches!(self, Self::Put | Self::Get)
     }
 
-    #[inline]
-    fn fetches(self) -> bool {
+    #[inline(always)]
+    pub fn fetches(self) -> bool {
         matches!(self, Self::Get | Self::GetAccumulate(_) | Self::CompareSwap)
     }
 
     /// The bytes that travel to the target for `len` bytes of its memory.
-    #[inline]
-    fn carried(self, len: usize) -> usize {
+    #[inline(always)]
+    pub fn carried(self, len: usize) -> usize {
         match self {
             Self::Get | Self::Check | Self::GetAccumulate(Reduction { op: Op::NoOp, .. }) => 0,
             Self::CompareSwap => 2 * len,
@@ -77,8 +77,8 @@ impl Verb {
         }
     }
 
-    #[inline]
-    fn header(self, window: u64, op: OpId) -> Header {
+    #[inline(always)]
+    pub(super) fn header(self, window: u64, op: OpId) -> Header {
         let (kind, how) = match self {
             Self::Put => (Kind::Put, None),
             Self::Get => (Kind::Get, None),
@@ -104,6 +104,33 @@ pub struct Transfer<'a> {
     pub len: usize,
     /// The counter to raise at the target afterwards.
     pub notify: Option<u32>,
+}
+
+/// Decides where each chunk of a stream ends.
+#[derive(Clone, Copy)]
+pub(super) struct Cutter<'a> {
+    /// The most bytes in a record, and the bytes that none may split.
+    pub largest: usize,
+    pub grain: usize,
+    /// The source, if its long blocks are sent from where they lie.
+    pub gathered: Option<Buffer<'a>>,
+}
+
+impl Cutter<'_> {
+    /// The length of the first chunk of `remaining`, and its offset if it is sent from the source.
+    pub fn cut(&self, remaining: Range<usize>, preferred: usize) -> (usize, Option<isize>) {
+        let (whole, chunk) = (|len| len - len % self.grain, preferred.min(self.largest));
+        // A short rest joins the last chunk, since a message costs more than its bytes.
+        let last = remaining.len() <= self.largest.min(chunk + chunk / 4);
+        let len = if last { remaining.len() } else { whole(chunk) };
+        let block = self.gathered.and_then(|source| {
+            Cursor::at(source.layout, source.count, remaining.start).next_block(len)
+        });
+        match block {
+            Some((offset, block)) if block >= GATHERED => (whole(block), Some(offset)),
+            _ => (len, None),
+        }
+    }
 }
 
 /// A transfer by messages, part of which is still to be issued.
@@ -145,7 +172,7 @@ impl Core {
         let parked = if let Locking::Requested(bytes) = access.locking { bytes } else { 0 };
         parked < MAX_PARKED
             && self.has_room(peer, LONG_HEADER + transfer.len)
-            && (!transfer.verb.fetches() || self.may_await(peer, transfer.len))
+            && (!transfer.verb.fetches() || self.peers[peer.0].may_await(transfer.len))
             && (!transfer.verb.is_atomic() || access.queued == 0)
     }
 
@@ -311,30 +338,19 @@ impl Core {
         if !fits_cache(target.layout) {
             largest = largest.min(layouts::MAX_SLICE);
         }
+        let cutter = Cutter { largest, grain, gathered: job.gathers.then_some(source) };
         let (mut advance, mut tail) = (Advance::Stuck, None);
         while !job.remaining.is_empty() {
-            let Range { start, end } = job.remaining;
-            let mut len = self.peers[peer.0].link.chunk(end - start).min(largest);
-            // A short rest joins the last chunk, since a message costs more than its bytes.
-            len = if end - start <= largest.min(len + len / 4) {
-                end - start
-            } else {
-                len - len % grain
-            };
+            let (start, preferred) =
+                (job.remaining.start, self.peers[peer.0].link.chunk(job.remaining.len()));
+            let (len, in_place) = cutter.cut(job.remaining.clone(), preferred);
             if !self.has_room(peer, LONG_HEADER + verb.carried(len))
-                || (verb.fetches() && !self.may_await(peer, len))
+                || (verb.fetches() && !self.peers[peer.0].may_await(len))
             {
                 return advance;
             }
-            tail = None;
-            if job.gathers
-                && let Some((offset, block)) =
-                    Cursor::at(source.layout, source.count, start).next_block(len)
-                && block >= GATHERED
-            {
-                len = block - block % grain;
-                tail = Some(Tail { data: source.base.wrapping_offset(offset), len, op });
-            }
+            tail =
+                in_place.map(|offset| Tail { data: source.base.wrapping_offset(offset), len, op });
             // SAFETY: the buffers are valid until the operation completes.
             unsafe { self.emit(access, op, verb, source, target, start..start + len, tail) };
             job.remaining.start += len;

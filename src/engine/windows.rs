@@ -1,6 +1,7 @@
 //! What the engine keeps about each window: its exposed memory, and the origins at its door.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
@@ -51,8 +52,9 @@ pub struct WindowState {
     pub regions: Option<Regions>,
     registrations: Vec<Option<Region>>,
     pub rdma_in: u64,
-    /// As an origin: the accesses by target, and those with work outstanding.
+    /// As an origin: the accesses by target, the last that was asked for, and those with work outstanding.
     pub accesses: FxHashMap<u32, AccessId>,
+    pub last_access: Cell<Option<(u32, AccessId)>>,
     pub dirty: Vec<AccessId>,
     /// The unused posts of targets on other hosts.
     pub posts: FxHashMap<u32, u32>,
@@ -62,6 +64,13 @@ pub struct WindowState {
     pub queue: VecDeque<PeerId>,
     /// The origins whose last access was out of bounds.
     pub refused: FxHashSet<usize>,
+}
+
+impl WindowState {
+    #[inline(never)]
+    pub fn look_up(&self, rank: u32) -> Option<AccessId> {
+        self.accesses.get(&rank).copied().inspect(|&id| self.last_access.set(Some((rank, id))))
+    }
 }
 
 #[derive(Default)]
@@ -76,6 +85,12 @@ impl Windows {
     #[inline]
     pub fn find(&self, id: u64) -> Option<WindowKey> {
         self.by_id.get(&id).copied()
+    }
+
+    /// The part of the window with this id, unless it is dynamic or origins wait for its lock.
+    pub fn plain(&self, id: u64) -> Option<Part> {
+        let state = &self[self.find(id)?];
+        (state.regions.is_none() && state.queue.is_empty()).then_some(state.exposure.part)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = WindowKey> {
@@ -148,6 +163,7 @@ impl Core {
             registrations: Vec::new(),
             rdma_in: 0,
             accesses: FxHashMap::default(),
+            last_access: Cell::new(None),
             dirty: Vec::new(),
             posts: FxHashMap::default(),
             holders: FxHashMap::default(),

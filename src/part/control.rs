@@ -69,7 +69,7 @@ impl Control {
         &self.fixed().arrivals.0
     }
 
-    /// How many origins have completed an access epoch that the owner has not yet waited for.
+    /// How many times an origin has completed an access epoch.
     pub fn completions(&self) -> &AtomicU32 {
         &self.fixed().completions.0
     }
@@ -81,7 +81,7 @@ impl Control {
         unsafe { std::slice::from_raw_parts(first.cast(), self.counters as usize) }
     }
 
-    /// For each of the window's ranks on this host, its posts that the owner has not yet used.
+    /// For each of the window's ranks on this host, how many times it has posted to the owner.
     pub fn posts(&self) -> &[AtomicU32] {
         let first = self.base.wrapping_add(Self::size(self.counters, 0));
         // SAFETY: `size` leaves room for the posts here.

@@ -92,7 +92,7 @@ impl Part {
     ///
     /// # Safety
     /// The block is in bounds and holds whole elements. `origin` and `result` have `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn update_block(
         &self,
         offset: usize,
@@ -145,7 +145,7 @@ impl Part {
     /// # Safety
     /// `place` is in bounds and has the whole elements `range`. `origin`, unless the operation is
     /// `NoOp`, and `result` have as many bytes as `range`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn update_packed(
         &self,
         place: Place<'_>,

@@ -15,7 +15,7 @@ use crate::part::{MAX_SWAPPED, Reduction};
 const SMALL: usize = 4 << 10;
 
 /// How `op` combines the elements of `target`, if every side that has any holds the same kind.
-#[inline]
+#[inline(always)]
 fn reduction(op: Op, target: Target<'_>, sides: &[Buffer<'_>]) -> Result<Reduction> {
     let name = |layout: &Layout| layout.primitive().map_or("mixed types".into(), |p| p.to_string());
     let primitive = match target.layout.primitive() {
@@ -42,10 +42,10 @@ fn reduction(op: Op, target: Target<'_>, sides: &[Buffer<'_>]) -> Result<Reducti
     Ok(Reduction { op, primitive })
 }
 
-#[inline]
-fn accumulation<'a>(origin: Buffer<'a>, target: Target<'a>, op: Op) -> Result<Call<'a>> {
+#[inline(always)]
+fn accumulation(origin: Buffer<'_>, target: Target<'_>, op: Op) -> Result<Reduction> {
     ensure!(op != Op::NoOp, Op, "{op} is only for operations that fetch");
-    Ok(Call::new(Verb::Accumulate(reduction(op, target, &[origin])?), origin, nothing(), target))
+    reduction(op, target, &[origin])
 }
 
 #[inline]
@@ -101,7 +101,14 @@ impl Window {
         op: Op,
     ) -> Result<()> {
         // SAFETY: as the caller promises.
-        unsafe { self.issue(&accumulation(origin, target, op)?).map(drop) }
+        unsafe {
+            self.batch_or_issue(
+                Verb::Accumulate(accumulation(origin, target, op)?),
+                origin,
+                nothing(),
+                target,
+            )
+        }
     }
 
     /// As [`accumulate`](Self::accumulate), and fetches the old elements into `result`.
@@ -116,8 +123,9 @@ impl Window {
         target: Target<'_>,
         op: Op,
     ) -> Result<()> {
+        let Call { verb, source, .. } = get_accumulation(origin, result, target, op)?;
         // SAFETY: as the caller promises.
-        unsafe { self.issue(&get_accumulation(origin, result, target, op)?).map(drop) }
+        unsafe { self.batch_or_issue(verb, source, result, target) }
     }
 
     /// As [`accumulate`](Self::accumulate), with a request for its local completion.
@@ -130,8 +138,9 @@ impl Window {
         target: Target<'_>,
         op: Op,
     ) -> Result<Request> {
+        let verb = Verb::Accumulate(accumulation(origin, target, op)?);
         // SAFETY: as the caller promises.
-        unsafe { self.issue_with_request(accumulation(origin, target, op)?) }
+        unsafe { self.issue_with_request(Call::new(verb, origin, nothing(), target)) }
     }
 
     /// As [`get_accumulate`](Self::get_accumulate), with a request that completes once the target
@@ -187,8 +196,12 @@ impl Window {
         unsafe {
             let mut operand = [0_u128; 2];
             let copy = Buffer::new(operand.as_mut_ptr().cast(), 1, layout);
-            if op != Op::NoOp {
-                memory::copy(copy, Buffer::new(origin.cast_mut(), 1, layout), 0..layout.size());
+            match (op, layout.is_gapless()) {
+                (Op::NoOp, _) => {}
+                (_, true) => memory::copy_bytes(copy.base, origin, layout.size()),
+                _ => {
+                    memory::copy(copy, Buffer::new(origin.cast_mut(), 1, layout), 0..layout.size())
+                }
             }
             self.get_accumulate(copy, result, target, op)
         }

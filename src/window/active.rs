@@ -93,21 +93,28 @@ impl Window {
     }
 
     pub(super) fn await_post(&self, rank: u32) -> Result<()> {
-        let near = self.near(rank).map(|(index, _)| &self.part().control.posts()[index]);
+        let near = self
+            .near(rank)
+            .map(|(index, near)| (&self.part().control.posts()[index], &near.posts_used));
         let what = self.describe("start", |f| write!(f, "the post of rank {rank}"));
-        self.runtime().wait_until(&what, || {
+        let take = || {
             let mut epochs = lock(&self.epochs);
             let index = epochs.targets.binary_search_by_key(&rank, |&(rank, _)| rank);
-            let Ok((_, posted)) = index.map(|index| &mut epochs.targets[index]) else {
+            let Ok((_, posted @ false)) = index.map(|index| &mut epochs.targets[index]) else {
                 return true;
             };
-            *posted = *posted
-                || match near {
-                    Some(posts) => posts.load(Acquire) > 0 && posts.fetch_sub(1, Relaxed) > 0,
-                    None => self.runtime().core().take_post(self.key, rank),
-                };
+            *posted = match near {
+                // Counting what is used here keeps the poster's cache line free of a second write.
+                Some((posts, used)) => {
+                    let fresh = posts.load(Acquire) != used.load(Relaxed);
+                    used.store(used.load(Relaxed).wrapping_add(fresh.into()), Relaxed);
+                    fresh
+                }
+                None => self.runtime().core().take_post(self.key, rank),
+            };
             *posted
-        })
+        };
+        self.runtime().wait_until(&what, take)
     }
 
     /// Ends the epoch of [`start`](Self::start). Its buffers are free when this returns.
@@ -135,33 +142,28 @@ impl Window {
 
     /// Waits until the origins of [`post`](Self::post) have completed, and their operations too.
     pub fn wait(&self) -> Result<()> {
-        let origins = lock(&self.epochs).origins("wait")?;
-        let completions = self.part().control.completions();
-        let what = self.describe("wait", |f| {
-            write!(
-                f,
-                "{} of {origins} origins to complete",
-                origins.saturating_sub(completions.load(Relaxed))
-            )
-        });
-        self.runtime().wait_until(&what, || self.try_end_exposure(origins))
+        let goal = lock(&self.epochs).completions_due("wait")?;
+        let what = self
+            .describe("wait", |f| write!(f, "{} more origins to complete", self.incomplete(goal)));
+        self.runtime().wait_until(&what, || self.incomplete(goal) <= 0)?;
+        lock(&self.epochs).end_exposure();
+        Ok(())
     }
 
     /// As [`wait`](Self::wait), but returns false in place of waiting.
     pub fn test(&self) -> Result<bool> {
-        let origins = lock(&self.epochs).origins("test")?;
+        let goal = lock(&self.epochs).completions_due("test")?;
         self.runtime().progress()?;
-        Ok(self.try_end_exposure(origins))
-    }
-
-    fn try_end_exposure(&self, origins: u32) -> bool {
-        let completions = self.part().control.completions();
-        let ended = completions.load(Acquire) >= origins;
+        let ended = self.incomplete(goal) <= 0;
         if ended {
-            completions.fetch_sub(origins, Relaxed);
             lock(&self.epochs).end_exposure();
         }
-        ended
+        Ok(ended)
+    }
+
+    /// How many completions are missing for their count to reach `goal`.
+    fn incomplete(&self, goal: u32) -> i32 {
+        goal.wrapping_sub(self.part().control.completions().load(Acquire)) as i32
     }
 }
 

@@ -185,6 +185,10 @@ impl Window {
                 window.paged = votes[7] != 0;
                 window.by_messages |= window.paged;
                 window.file.iter().for_each(|file| file.keep());
+                window.batches =
+                    !(window.all_mapped || flavor == Flavor::Dynamic || trace::is_on())
+                        && window.migration.is_none()
+                        && window.options.threshold.is_none();
                 return Ok(window);
             }
             Ok(window) => {
@@ -235,6 +239,7 @@ impl Window {
                 is_file: card.is_file != 0,
                 address: card.address,
                 refused: AtomicBool::new(false),
+                posts_used: AtomicU32::new(0),
                 mailbox: Arc::clone(node.mailbox(seat)?),
             });
         }
@@ -269,6 +274,7 @@ impl Window {
             passive: AtomicBool::new(false),
             epochs: Mutex::default(),
             me,
+            batches: false,
             uniform: None,
             stored_to: AtomicBool::new(flavor == Flavor::Shared),
             emulated: core.is_emulated(),

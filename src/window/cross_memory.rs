@@ -1,64 +1,139 @@
 //! The cross-memory path: the kernel copies between this process and a neighbour.
 #![allow(unsafe_code)]
 
+use std::fmt::Write;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farside_datatype::Cursor;
-use farside_fabric::shm::cross_memory::{
-    self, Direction, Failure, MAX_BYTES, MAX_SEGMENTS, Segment,
-};
+use farside_datatype::{Buffer, Cursor};
+use farside_fabric::shm::cross_memory::{self, Direction, Failure, MAX_SEGMENTS, Segment};
 use smallvec::SmallVec;
 
-use super::Near;
-use crate::engine::{Transfer, Verb};
+use super::{Near, Window};
+use crate::Result;
+use crate::engine::{AccessId, Overlap, Transfer, Verb};
+use crate::part::Place;
 
-type Segments = SmallVec<[Segment; 16]>;
+/// From this size on, a target that is waiting anyway copies half.
+const ASSISTED: usize = 64 << 10;
+/// The bytes of one round, which bounds how long the target's handler runs.
+const ROUND: usize = 8 << 20;
 
-/// The next blocks under `cursor`, from `base`: up to `most` bytes, and as many as one call takes.
-fn segments(cursor: &mut Cursor<'_>, base: *mut u8, most: usize) -> (Segments, usize) {
-    let (mut list, mut total) = (Segments::new(), 0);
-    while list.len() < MAX_SEGMENTS
-        && total < most
-        && let Some((offset, len)) = cursor.next_block(most - total)
-    {
-        list.push(Segment { iov_base: base.wrapping_offset(offset).cast(), iov_len: len });
-        total += len;
-    }
-    (list, total)
+type Overlaps = SmallVec<[Overlap; 16]>;
+
+/// A put or a get on a neighbour.
+struct Crossing<'a> {
+    near: &'a Near,
+    direction: Direction,
+    buffer: Buffer<'a>,
+    place: Place<'a>,
 }
 
-impl Near {
+impl Crossing<'_> {
+    /// The first overlaps of the packed bytes `range`, as many as one call takes, and their end.
+    fn overlaps(&self, Range { mut start, end }: Range<usize>) -> (Overlaps, usize) {
+        let mut ours = Cursor::at(self.buffer.layout, self.buffer.count, start);
+        let mut theirs = Cursor::at(self.place.layout, self.place.count, start);
+        let mut list = Overlaps::new();
+        while list.len() < MAX_SEGMENTS
+            && start < end
+            && let Some((remote, block)) = theirs.next_block(end - start)
+            && let Some((local, len)) = ours.next_block(block)
+        {
+            let address = self.buffer.base.wrapping_offset(local).expose_provenance();
+            list.push(Overlap { offset: (self.place.offset + remote) as usize, address, len });
+            start += len;
+            if len < block {
+                theirs.seek(start);
+            }
+        }
+        (list, start)
+    }
+
+    /// Copies the packed bytes `range`. Returns false if the kernel cannot.
+    ///
+    /// # Safety
+    /// The place is in bounds, and the buffer is valid.
+    unsafe fn copy(&self, mut range: Range<usize>) -> bool {
+        let segment = |address, len| Segment {
+            iov_base: std::ptr::with_exposed_provenance_mut(address),
+            iov_len: len,
+        };
+        while !range.is_empty() {
+            let (overlaps, end) = self.overlaps(range.clone());
+            let sides = |o: &Overlap| {
+                (segment(o.address, o.len), segment(self.near.address + o.offset, o.len))
+            };
+            let (local, remote): (SmallVec<[_; 16]>, SmallVec<[_; 16]>) =
+                overlaps.iter().map(sides).unzip();
+            // SAFETY: both lists lie in what the transfer describes.
+            if let Err(failure) = unsafe {
+                cross_memory::copy(self.direction, self.near.mailbox.pid(), &local, &remote)
+            } {
+                tracing::debug!(?failure, rank = self.near.rank, "falling back on messages");
+                self.near.refused.fetch_or(matches!(failure, Failure::Refused), Relaxed);
+                return false;
+            }
+            range.start = end;
+        }
+        true
+    }
+}
+
+impl Window {
     /// Carries out a put or a get. Returns false if the kernel cannot, so that messages must.
     ///
     /// # Safety
     /// The transfer is in bounds, and its buffer is valid.
-    pub(super) unsafe fn copy_across(&self, transfer: &Transfer<'_>) -> bool {
+    pub(super) unsafe fn copy_across(
+        &self,
+        near: &Near,
+        id: AccessId,
+        transfer: &Transfer<'_>,
+    ) -> Result<bool> {
         let (direction, buffer) = match transfer.verb {
             Verb::Put => (Direction::Write, transfer.source),
             _ => (Direction::Read, transfer.sink),
         };
-        let place = transfer.target;
-        let address =
-            std::ptr::without_provenance_mut(self.address.wrapping_add_signed(place.offset));
-        let (mut ours, mut theirs) =
-            (Cursor::new(buffer.layout, buffer.count), Cursor::new(place.layout, place.count));
-        let mut done = 0;
-        while done < transfer.len {
-            let (remote, most) = segments(&mut theirs, address, MAX_BYTES.min(transfer.len - done));
-            let (local, len) = segments(&mut ours, buffer.base, most);
-            // SAFETY: both lists lie in what the transfer describes. The kernel stops with the local one.
-            match unsafe { cross_memory::copy(direction, self.mailbox.pid(), &local, &remote) } {
-                Ok(()) => done += len,
-                Err(failure) => {
-                    tracing::debug!(?failure, rank = self.rank, "falling back on messages");
-                    self.refused.fetch_or(matches!(failure, Failure::Refused), Relaxed);
-                    return false;
-                }
-            }
-            if len < most {
-                theirs.seek(done);
+        let crossing = Crossing { near, direction, buffer, place: transfer.target };
+        for start in (0..transfer.len).step_by(ROUND) {
+            // SAFETY: as the caller promises.
+            if !unsafe { self.copy_round(&crossing, id, start..transfer.len.min(start + ROUND))? } {
+                return Ok(false);
             }
         }
-        true
+        Ok(true)
+    }
+
+    unsafe fn copy_round(
+        &self,
+        crossing: &Crossing<'_>,
+        id: AccessId,
+        range: Range<usize>,
+    ) -> Result<bool> {
+        let spare_core =
+            || !self.runtime().node().crowded && crossing.near.mailbox.bell().is_attended();
+        // SAFETY: as the caller promises. `copied` outlives the wait for the request.
+        unsafe {
+            if range.len() < ASSISTED || !spare_core() {
+                return Ok(crossing.copy(range));
+            }
+            let (middle, mut copied) = (range.start + (range.len() / 2).next_multiple_of(4096), 0);
+            let (overlaps, end) = crossing.overlaps(middle..range.end);
+            let request = self.runtime().core().ask_assistance(
+                id,
+                crossing.direction,
+                &overlaps,
+                &raw mut copied,
+            );
+            let ours = crossing.copy(range.start..middle) && crossing.copy(end..range.end);
+            if let Some(request) = request {
+                let what = self.describe("a copy", |f| {
+                    write!(f, "rank {} to do its half", crossing.near.rank)
+                });
+                self.runtime().wait(&what, &request)?;
+            }
+            Ok(ours && (copied == 1 || crossing.copy(middle..end)))
+        }
     }
 }

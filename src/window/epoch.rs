@@ -61,15 +61,16 @@ pub struct Epochs {
     pub locks: SmallVec<[Held; 4]>,
     /// The targets that have been opened, unless under a lock of their own.
     pub opened: Vec<u32>,
-    /// The number of origins, while the window is posted.
-    posted: Option<u32>,
+    /// Whether the window is posted, and how many origins all its posts have named.
+    posted: bool,
+    origins: u32,
     fences: u32,
 }
 
 impl Epochs {
     fn state(&self) -> String {
         match self.mode {
-            Mode::Idle | Mode::Fenced { used: false } if self.posted.is_some() => {
+            Mode::Idle | Mode::Fenced { used: false } if self.posted => {
                 "the window is posted; wait first".into()
             }
             Mode::Idle | Mode::Fenced { used: false } => "no epoch is open".into(),
@@ -113,7 +114,7 @@ impl Epochs {
     }
 
     pub fn check_closed(&self, call: &str) -> Result<()> {
-        self.require(self.is_idle() && self.posted.is_none(), call)
+        self.require(self.is_idle() && !self.posted, call)
     }
 
     pub fn free(&mut self) {
@@ -161,7 +162,7 @@ impl Epochs {
     /// Returns the number of fences so far, this one included.
     pub fn fence(&mut self, assert: Assert) -> Result<u32> {
         self.require(
-            matches!(self.mode, Mode::Idle | Mode::Fenced { .. }) && self.posted.is_none(),
+            matches!(self.mode, Mode::Idle | Mode::Fenced { .. }) && !self.posted,
             "fence",
         )?;
         self.mode = if assert.no_succeed { Mode::Idle } else { Mode::Fenced { used: false } };
@@ -189,25 +190,24 @@ impl Epochs {
 
     pub fn post(&mut self, origins: u32) -> Result<()> {
         self.require(
-            self.posted.is_none()
-                && !matches!(self.mode, Mode::Fenced { used: true } | Mode::Freed),
+            !self.posted && !matches!(self.mode, Mode::Fenced { used: true } | Mode::Freed),
             "post",
         )?;
         if self.is_idle() {
             self.mode = Mode::Idle;
         }
-        self.posted = Some(origins);
+        (self.posted, self.origins) = (true, self.origins.wrapping_add(origins));
         Ok(())
     }
 
-    /// The number of origins that `call` must hear from.
-    pub fn origins(&self, call: &str) -> Result<u32> {
-        self.posted
-            .ok_or_else(|| error!(RmaSync, "{call} is not allowed now: the window is not posted"))
+    /// The count of completions at which the exposure epoch ends.
+    pub fn completions_due(&self, call: &str) -> Result<u32> {
+        ensure!(self.posted, RmaSync, "{call} is not allowed now: the window is not posted");
+        Ok(self.origins)
     }
 
     pub fn end_exposure(&mut self) {
-        self.posted = None;
+        self.posted = false;
     }
 
     #[inline]

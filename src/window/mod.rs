@@ -93,6 +93,8 @@ struct Near {
     /// The base in its own process, and whether the kernel has refused to copy there.
     address: usize,
     refused: AtomicBool,
+    /// How many of its posts this rank has used.
+    posts_used: AtomicU32,
     mailbox: Arc<Mailbox>,
 }
 
@@ -109,6 +111,8 @@ pub struct Window {
     me: usize,
     /// Whether every target is mapped, so that the engine carries nothing for this window.
     all_mapped: bool,
+    /// Whether small blocks may take the short way into a batch.
+    batches: bool,
     /// The size and unit of every part, if they agree.
     uniform: Option<(usize, usize)>,
     /// Whether the user may load and store neighbours' parts, so that their locks cannot be lazy.
@@ -201,6 +205,7 @@ impl Window {
         self.comm.runtime()
     }
 
+    #[inline]
     fn live_core(&self) -> Result<Locked<'_>> {
         let core = self.runtime().core();
         ensure!(!self.freed.load(Relaxed), RmaSync, "the window has been freed");

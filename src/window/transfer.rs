@@ -4,19 +4,29 @@
 use std::fmt::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use farside_datatype::Buffer;
+use farside_datatype::{Buffer, Layout};
 
 use super::{Flavor, Near, Target, Window};
-use crate::engine::{AccessId, Core, Locked, Request, Status, Transfer, Verb, out_of_bounds};
+use crate::engine::{
+    Access, AccessId, Block, Core, Locked, Request, Status, Transfer, Verb, out_of_bounds,
+};
 use crate::error::{ensure, error};
 use crate::memory::{self, nothing};
 use crate::part::Place;
-use crate::plan::{Demand, Route, Tuning, plan};
+use crate::plan::{BATCHED, Demand, Route, Tuning, plan};
 use crate::{Error, Path, Result};
 
 /// So many small operations between flushes go to a computing neighbour by system call, which is
 /// quicker than waking its progress thread. More are a burst, and worth the waking.
 const UNBATCHED: u32 = 16;
+
+/// Whether a small put or get should rather wait in a batch than go by system call at once.
+#[inline]
+fn worth_batching(access: &Access, near: Option<&Near>) -> bool {
+    !access.passive
+        || access.copies >= UNBATCHED
+        || near.is_none_or(|near| near.mailbox.bell().is_attended())
+}
 
 /// An operation as its caller gave it.
 #[derive(Clone, Copy)]
@@ -60,8 +70,7 @@ impl<'a> Call<'a> {
         );
         let target = bytes(self.target.count, self.target.layout)?;
         let (name, rank) = (self.verb.name(), self.target.rank);
-        let fetches = matches!(self.verb, Verb::Get | Verb::GetAccumulate(_) | Verb::CompareSwap);
-        if fetches {
+        if self.verb.fetches() {
             ensure!(
                 target <= sink,
                 Truncate,
@@ -86,7 +95,7 @@ impl<'a> Call<'a> {
 
 /// The packed size of `count` copies of `layout`.
 #[inline]
-pub(super) fn bytes(count: usize, layout: &farside_datatype::Layout) -> Result<usize> {
+pub(super) fn bytes(count: usize, layout: &Layout) -> Result<usize> {
     let len = count.checked_mul(layout.size()).filter(|&len| len <= isize::MAX as usize);
     let len = len.filter(|_| layout.is_gapless() || layout.span(count).is_some());
     len.ok_or_else(|| error!(Count, "{count} copies of {layout} overflow 64-bit offsets"))
@@ -131,9 +140,7 @@ impl Window {
                 Some((near, offset, len)) => {
                     memory::copy_bytes(near.part.base.add(offset), origin.base, len)
                 }
-                None => {
-                    return self.issue(&Call::new(Verb::Put, origin, nothing(), target)).map(drop);
-                }
+                None => return self.put_elsewhere(origin, target),
             }
         }
         Ok(())
@@ -151,12 +158,62 @@ impl Window {
                 Some((near, offset, len)) => {
                     memory::copy_bytes(origin.base, near.part.base.add(offset), len)
                 }
-                None => {
-                    return self.issue(&Call::new(Verb::Get, nothing(), origin, target)).map(drop);
-                }
+                None => return self.get_elsewhere(origin, target),
             }
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn put_elsewhere(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.batch_or_issue(Verb::Put, origin, nothing(), target) }
+    }
+
+    #[inline(never)]
+    unsafe fn get_elsewhere(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.batch_or_issue(Verb::Get, nothing(), origin, target) }
+    }
+
+    /// Starts an operation, by the short way into a batch if it is one small block on each side.
+    ///
+    /// # Safety
+    /// As for [`issue`](Self::issue).
+    #[inline(always)]
+    pub(super) unsafe fn batch_or_issue(
+        &self,
+        verb: Verb,
+        source: Buffer<'_>,
+        sink: Buffer<'_>,
+        target: Target<'_>,
+    ) -> Result<()> {
+        let Target { rank, displacement, count, layout } = target;
+        let block_len = |count: usize, layout: &Layout| {
+            count.checked_mul(layout.size()).filter(|_| layout.is_gapless())
+        };
+        if self.batches
+            && let Some(len) = block_len(count, layout)
+            && len <= BATCHED
+            && (verb == Verb::Get
+                || block_len(source.count, source.layout) == Some(verb.carried(len)))
+            && (!verb.fetches() || block_len(sink.count, sink.layout) == Some(len))
+            && let Ok(mut core) = self.live_core()
+        {
+            let block =
+                Block { verb, source: source.base, sink: sink.base, rank, displacement, len };
+            let worth_starting = |access: &Access| {
+                let near = self.near(rank).map(|(_, near)| near);
+                verb.is_atomic()
+                    || ((self.emulated || near.is_some()) && worth_batching(access, near))
+            };
+            // SAFETY: as the caller promises.
+            if unsafe { core.batch(self.key, block, worth_starting) } {
+                return Ok(());
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.issue(&Call::new(verb, source, sink, target)).map(drop) }
     }
 
     /// As [`put`](Self::put), with a request for its local completion.
@@ -277,7 +334,7 @@ impl Window {
             core.soil(id);
             drop(core);
             // SAFETY: the transfer is in bounds, and the caller vouches for its buffer.
-            let copied = unsafe { near.copy_across(&transfer) };
+            let copied = unsafe { self.copy_across(near, id, &transfer)? };
             core = self.runtime().core();
             if copied {
                 core.count(id, path, len);
@@ -345,10 +402,7 @@ impl Window {
             None => Route::Net { emulated: self.emulated },
         };
         let (mut tuning, access) = (Tuning::new(route, self.options.threshold), core.access(id));
-        if access.passive
-            && access.copies < UNBATCHED
-            && near.is_some_and(|near| !near.mailbox.bell().is_attended())
-        {
+        if !worth_batching(access, near) {
             tuning.batched = 0;
         }
         let Transfer { verb, source, sink, target, len, .. } = *transfer;

@@ -5,6 +5,8 @@ pub mod support;
 
 mod bench;
 mod counters;
+mod explain;
+mod failover;
 mod locks;
 mod progress;
 mod resources;

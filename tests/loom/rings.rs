@@ -35,7 +35,10 @@ impl Tiny {
     }
 
     fn try_send(&self, sender: u32, len: usize, value: u32) -> bool {
-        self.ring().push(sender, len, |bytes| self.shadow(bytes).write(value)).is_ok()
+        let Some(claim) = self.ring().claim(len) else { return false };
+        self.shadow(claim.data()).write(value);
+        self.ring().publish(claim, sender);
+        true
     }
 
     fn receive(&self) -> (u32, usize, u32) {

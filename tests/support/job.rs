@@ -3,7 +3,7 @@
 //! The test starts its own binary again, with its own name as the filter. There it reaches the same
 //! [`Job::run`], which now plays the ranks. So a test has one job, and does little before it.
 
-use std::process::{self, Command, Stdio};
+use std::process::{self, Command, Output, Stdio};
 use std::time::Duration;
 use std::{env, panic, thread};
 
@@ -75,19 +75,7 @@ impl Job {
 
     /// Calls `rank` on every rank, and fails if any of them panics or the job hangs.
     pub fn run(&self, rank: impl Fn(&Comm) + Sync) {
-        if Self::is_running() {
-            self.play(&rank);
-        }
-        let Some(mut command) = self.command() else {
-            return;
-        };
-        let test = thread::current().name().map(str::to_owned).unwrap();
-        command
-            .args(["--exact", &test, "--nocapture", "--quiet"])
-            .env(IN_JOB, "1")
-            .envs(self.settings.iter().cloned())
-            .stdin(Stdio::null());
-        let output = command.output().expect("the job starts");
+        let Some(output) = self.output(rank) else { return };
         let stdout = String::from_utf8_lossy(&output.stdout);
         let noise = ["", "running 1 test", PASSED];
         let lines: Vec<_> = stdout.lines().filter(|l| !noise.contains(l)).collect();
@@ -98,6 +86,21 @@ impl Job {
         assert!(output.status.success(), "the job failed: {}", output.status);
         let ranks = self.placement.hosts.iter().sum::<u32>() as usize;
         assert_eq!(stdout.matches(PASSED).count(), ranks, "ranks that passed");
+    }
+
+    /// Calls `rank` on every rank, and returns how the job ended, unless the test must skip.
+    pub fn output(&self, rank: impl Fn(&Comm) + Sync) -> Option<Output> {
+        if Self::is_running() {
+            self.play(&rank);
+        }
+        let mut command = self.command()?;
+        let test = thread::current().name().map(str::to_owned).unwrap();
+        command
+            .args(["--exact", &test, "--nocapture", "--quiet"])
+            .env(IN_JOB, "1")
+            .envs(self.settings.iter().cloned())
+            .stdin(Stdio::null());
+        Some(command.output().expect("the job starts"))
     }
 
     fn command(&self) -> Option<Command> {

@@ -6,10 +6,8 @@ use std::io;
 /// One stretch of bytes, in this process or in the neighbour.
 pub type Segment = libc::iovec;
 
-/// The most segments on each side of one call.
+/// The most segments on each side of one call. Together they must stay below 2 GiB.
 pub const MAX_SEGMENTS: usize = 256;
-/// The most bytes in one call. The kernel stops short at 2 GiB.
-pub const MAX_BYTES: usize = 1 << 30;
 
 /// Which way the bytes go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

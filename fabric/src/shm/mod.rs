@@ -16,4 +16,4 @@ pub use bell::Bell;
 pub use heap::{Block, Heap};
 pub use mailbox::{Address, Mailbox};
 pub use mapping::{Mapping, Mappings, Share, View};
-pub use ring::{Letter, MAX_LETTER, Ring};
+pub use ring::{Claim, Letter, MAX_LETTER, Ring};

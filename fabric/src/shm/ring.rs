@@ -64,6 +64,22 @@ pub struct Cell {
     inline: UnsafeCell<[u64; INLINE / 8]>,
 }
 
+/// The place of a letter that is being written.
+#[must_use]
+pub struct Claim {
+    data: *mut u8,
+    len: u32,
+    next: Position,
+}
+
+impl Claim {
+    /// Where the letter's bytes go.
+    #[inline]
+    pub fn data(&self) -> *mut u8 {
+        self.data
+    }
+}
+
 /// The oldest letter of a ring. Its bytes stay in place until [`Ring::pop`].
 #[derive(Clone, Copy, Debug)]
 pub struct Letter {
@@ -133,26 +149,33 @@ impl<'a> Ring<'a> {
         self.after(Position::unpack(self.ends.tail.claimed.load(Relaxed)), len).is_some()
     }
 
-    /// Appends a letter whose `len` bytes `fill` writes, or hands `fill` back if there is no room.
+    /// Claims the place of the next letter, of `len` bytes, if there is room. Every later letter
+    /// waits until it is published.
     #[inline]
-    pub fn push<F: FnOnce(*mut u8)>(&self, sender: u32, len: usize, fill: F) -> Result<(), F> {
+    pub fn claim(&self, len: usize) -> Option<Claim> {
         assert!(len <= self.capacity as usize / 2, "a letter of {len} bytes is too long");
         let claimed = &self.ends.tail.claimed;
         let mut tail = claimed.load(Relaxed);
-        let next = loop {
-            let Some(next) = self.after(Position::unpack(tail), len) else { return Err(fill) };
+        loop {
+            let next = self.after(Position::unpack(tail), len)?;
             match claimed.compare_exchange(tail, next.pack(), Relaxed, Relaxed) {
-                Ok(_) => break next,
+                Ok(_) => {
+                    let data = self.bytes(self.cell(Position::unpack(tail).cell), len, next.byte);
+                    return Some(Claim { data, len: len as u32, next });
+                }
                 Err(newer) => tail = newer,
             }
-        };
-        let cell = self.cell(Position::unpack(tail).cell);
-        fill(self.bytes(cell, len, next.byte));
+        }
+    }
+
+    /// Hands the reader a letter that was claimed from this ring, and has been written.
+    #[inline]
+    pub fn publish(&self, Claim { len, next, .. }: Claim, sender: u32) {
+        let cell = self.cell(next.cell.wrapping_sub(1));
         cell.sender.store(sender, Relaxed);
-        cell.len.store(len as u32, Relaxed);
+        cell.len.store(len, Relaxed);
         cell.end.store(next.byte, Relaxed);
         cell.stamp.store(next.cell, Release);
-        Ok(())
     }
 
     /// The oldest letter. Any thread may ask, but only the reader may look at its bytes.

@@ -1,6 +1,7 @@
 //! The `farside` command. Under the names `mpiexec` and `mpirun` it is `farside run`.
 
 mod bench;
+mod explain;
 mod info;
 mod run;
 mod table;
@@ -20,6 +21,7 @@ enum Command {
     Run(Box<run::Options>),
     Bench(Box<bench::Options>),
     Info(info::Options),
+    Explain(explain::Options),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +45,7 @@ fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
     match Command::parse_from(words) {
         Command::Bench(options) => bench::measure(*options),
         Command::Info(options) => info::show(options),
+        Command::Explain(options) => explain::show(options),
         Command::Run(options) => {
             run::launch(*options, std::io::stdout().as_fd().try_clone_to_owned()?)
         }

@@ -9,10 +9,12 @@
 
 use std::time::Instant;
 
+use farside_fabric::shm::Claim;
+
 use super::core::PeerId;
 use super::{Core, Node};
 use crate::Result;
-use crate::wire::{FRAME_HEADER, HEADER, Header};
+use crate::wire::{FRAME_HEADER, HEADER, Header, LONG_HEADER};
 
 mod channel;
 mod failover;
@@ -27,6 +29,22 @@ use ring::RingLink;
 
 /// From this size on, a record is worth a frame of its own.
 pub const BULK: usize = 4 << 10;
+
+/// The most bytes of records in a frame, where no message may exceed `limit`.
+pub fn frame_capacity(over_rails: bool, limit: usize) -> usize {
+    if over_rails {
+        (limit - FRAME_HEADER).min(net::MAX_CHUNK + 2 * LONG_HEADER)
+    } else {
+        limit.min(farside_fabric::shm::MAX_LETTER)
+    }
+}
+
+/// The payload for the next chunk of a stream that has `remaining` bytes to go, over one rail or
+/// over a ring. Even a short stream gets several chunks there, so that both cores work at once.
+#[inline]
+pub fn preferred_chunk(over_rails: bool, remaining: usize) -> usize {
+    if over_rails { net::MAX_CHUNK } else { (remaining / 4).clamp(8 << 10, 32 << 10) & !63 }
+}
 
 enum Carrier {
     Ring(RingLink),
@@ -51,12 +69,14 @@ impl Link {
     pub fn new(node: &Node, net: &Net, rank: u32) -> Result<Self> {
         let (carrier, capacity, batch_limit) = match node.seat_of(rank) {
             // Small batches let the peer apply one while this rank fills the next.
-            Some(seat) => {
-                (Carrier::Ring(RingLink::new(node, seat)?), ring::capacity(node), 2 << 10)
-            }
+            Some(seat) => (
+                Carrier::Ring(RingLink::new(node, seat)?),
+                frame_capacity(false, node.settings.max_msg_size.unwrap_or(usize::MAX)),
+                2 << 10,
+            ),
             None => {
                 let channel = Box::new(Channel::new(node, net, rank)?);
-                let capacity = channel.max_send - FRAME_HEADER;
+                let capacity = frame_capacity(true, channel.max_send);
                 (Carrier::Rails(channel), capacity, 16 << 10)
             }
         };
@@ -134,10 +154,23 @@ impl Link {
     /// The payload for the next chunk of a stream that has `remaining` bytes to go.
     #[inline]
     pub fn chunk(&self, remaining: usize) -> usize {
+        let preferred = preferred_chunk(!self.is_ring(), remaining);
+        self.channel().map_or(preferred, |channel| channel.lanes.chunk(remaining, preferred))
+    }
+
+    /// Whether a new operation may write a record of `len` bytes.
+    #[inline]
+    pub fn has_room(&self, net: &Net, len: usize) -> bool {
         match &self.carrier {
-            Carrier::Ring(_) => ring::chunk(remaining),
-            Carrier::Rails(channel) => channel.lanes.chunk(remaining, net::MAX_CHUNK),
+            Carrier::Ring(ring) => ring.has_room(len),
+            Carrier::Rails(channel) => channel.has_room(net),
         }
+    }
+
+    /// Whether a record of `len` bytes would join the open batch.
+    #[inline(always)]
+    pub fn joins(&self, len: usize) -> bool {
+        !self.batch.is_empty() && self.batch.len() + len <= self.batch_limit
     }
 
     /// How many bytes of replies may be awaited from the peer.
@@ -156,64 +189,67 @@ impl Core {
     /// Whether a new operation may write a record of `len` bytes to `peer`.
     #[inline]
     pub(super) fn has_room(&self, peer: PeerId, len: usize) -> bool {
-        match &self.peers[peer.0].link.carrier {
-            Carrier::Ring(ring) => ring.has_room(len),
-            Carrier::Rails(channel) => channel.has_room(&self.net),
-        }
+        self.peers[peer.0].link.has_room(&self.net, len)
     }
 
     /// Appends a record of `len` bytes, at most the link's capacity.
     ///
     /// # Safety
     /// `fill` writes all `len` bytes at the pointer that it gets, and no others.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn write(
         &mut self,
         peer: PeerId,
         len: usize,
         urgent: bool,
-        mut fill: impl FnMut(*mut u8),
+        fill: impl FnOnce(*mut u8),
     ) {
-        let link = &self.peers[peer.0].link;
-        debug_assert!(len <= link.capacity);
-        let joins = !link.batch.is_empty() && link.batch.len() + len <= link.batch_limit;
-        if !joins && !self.open_batch(peer, len, &mut fill) {
-            return;
+        debug_assert!(len <= self.peers[peer.0].link.capacity);
+        let mut claim = None;
+        if !self.peers[peer.0].link.joins(len) {
+            claim = self.open_batch(peer, len);
         }
         let link = &mut self.peers[peer.0].link;
-        link.urgent |= urgent;
-        link.batch.reserve(len);
-        fill(link.batch.spare_capacity_mut().as_mut_ptr().cast());
-        // SAFETY: `fill` has written the reserved bytes.
-        unsafe { link.batch.set_len(link.batch.len() + len) };
+        if claim.is_none() {
+            link.urgent |= urgent;
+            link.batch.reserve(len);
+        }
+        fill(
+            claim.as_ref().map_or(link.batch.spare_capacity_mut().as_mut_ptr().cast(), Claim::data),
+        );
+        match (claim, &link.carrier) {
+            (Some(claim), Carrier::Ring(ring)) => ring.publish(claim),
+            // SAFETY: `fill` has written the reserved bytes.
+            _ => unsafe { link.batch.set_len(link.batch.len() + len) },
+        }
     }
 
-    /// Makes room in the batch for a record of `len` bytes. Returns false if the record was
-    /// instead written straight into the peer's ring.
-    fn open_batch(&mut self, peer: PeerId, len: usize, fill: &mut dyn FnMut(*mut u8)) -> bool {
+    /// Makes room in the batch for a record of `len` bytes, or claims a frame of its own for it in
+    /// the peer's ring, which saves a copy.
+    fn open_batch(&mut self, peer: PeerId, len: usize) -> Option<Claim> {
         let link = &self.peers[peer.0].link;
         // Over a rail, what is batched rides with a long record rather than cost a message.
         let used = link.batch.len().saturating_sub(FRAME_HEADER);
         if !link.is_ring() && used > 0 && len >= BULK && used < BULK && used + len <= link.capacity
         {
-            return true;
+            return None;
         }
         self.seal(peer, false);
         let link = &mut self.peers[peer.0].link;
         if let Carrier::Ring(ring) = &mut link.carrier
             && len > link.batch_limit
-            && ring.send_in_place(len, fill)
+            && let Some(claim) = ring.claim(len)
         {
             link.sealed += 1;
             self.count_message(len);
-            return false;
+            return Some(claim);
         }
         if !link.is_ring() {
             link.batch = self.net.take_buffer(len);
         }
         link.batch.resize(link.preamble(), 0);
         self.activate(peer);
-        true
+        None
     }
 
     /// Seals the batch unless a record of `len` bytes can still join it.

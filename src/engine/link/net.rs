@@ -11,7 +11,7 @@ use super::{Node, PeerId};
 use crate::engine::lock;
 use crate::engine::rdma::{Piece, Staging};
 use crate::error::error;
-use crate::wire::{FRAME_HEADER, FrameHeader, LONG_HEADER};
+use crate::wire::{FRAME_HEADER, FrameHeader};
 use crate::{NicTraffic, Result};
 
 const CARD_KEY: &str = "rails";
@@ -88,8 +88,7 @@ impl Net {
         let (mut rails, mut cards) = (Vec::new(), Vec::new());
         for transport in transports {
             let mut info = transport.info().clone();
-            let max_send =
-                limit.min(info.limits.max_send).min(MAX_CHUNK + FRAME_HEADER + 2 * LONG_HEADER);
+            let max_send = limit.min(info.limits.max_send);
             let max_rdma = limit.min(info.limits.max_rdma);
             (info.limits.max_send, info.limits.max_rdma) = (max_send, max_rdma);
             let (nic, network, spare) = (info.nic.clone(), info.network, info.spare);

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use farside_fabric::shm::{MAX_LETTER, Mailbox};
+use farside_fabric::shm::{Claim, Mailbox};
 
 use super::{BULK, Carrier, Core, Node};
 use crate::{Result, memory};
@@ -16,17 +16,6 @@ const AWAITED: u32 = 1 << 31;
 const LETTERS: usize = 16;
 /// Half a ring, so that replies are packed straight into it.
 pub const REPLY_WINDOW: usize = 256 << 10;
-
-/// The most bytes in a frame.
-pub fn capacity(node: &Node) -> usize {
-    node.settings.max_msg_size.map_or(MAX_LETTER, |limit| limit.min(MAX_LETTER))
-}
-
-/// Several chunks even for a short stream, so that both cores work at once.
-#[inline]
-pub fn chunk(remaining: usize) -> usize {
-    (remaining / 4).clamp(8 << 10, 32 << 10) & !63
-}
 
 pub struct RingLink {
     mailbox: Arc<Mailbox>,
@@ -73,9 +62,12 @@ impl RingLink {
 
     #[inline]
     fn push(&self, sender: u32, frame: &[u8]) -> bool {
-        // SAFETY: the ring hands out as many bytes as the frame has.
-        let fill = |to| unsafe { memory::copy_bytes(to, frame.as_ptr(), frame.len()) };
-        self.mailbox.ring().push(sender, frame.len(), fill).is_ok()
+        let ring = self.mailbox.ring();
+        let Some(claim) = ring.claim(frame.len()) else { return false };
+        // SAFETY: the claim has as many bytes as the frame.
+        unsafe { memory::copy_bytes(claim.data(), frame.as_ptr(), frame.len()) };
+        ring.publish(claim, sender);
+        true
     }
 
     /// Sends `frame` and leaves it empty. Returns whether it had to be held back.
@@ -95,12 +87,14 @@ impl RingLink {
         held_back
     }
 
-    /// Sends a frame that `fill` writes straight into the ring, if there is room.
-    pub fn send_in_place(&mut self, len: usize, fill: &mut dyn FnMut(*mut u8)) -> bool {
-        let sent =
-            !self.is_backed_up() && self.mailbox.ring().push(self.seat as u32, len, fill).is_ok();
+    /// Claims room in the ring for the next frame, which the caller writes there and publishes.
+    pub fn claim(&self, len: usize) -> Option<Claim> {
+        if self.is_backed_up() { None } else { self.mailbox.ring().claim(len) }
+    }
+
+    pub fn publish(&self, claim: Claim) {
+        self.mailbox.ring().publish(claim, self.seat as u32);
         self.mailbox.summon();
-        sent
     }
 
     #[inline]
