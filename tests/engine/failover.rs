@@ -7,8 +7,7 @@ use std::time::Duration;
 use farside::raw::{Assert, Buffer, Comm, Simulation, Target};
 use farside::{Datatype, ErrorClass, Layout, Op, Primitive};
 
-use crate::support::Job;
-use crate::support::words::{Words, word_at};
+use crate::support::{Job, Words, word_at};
 
 const ROUNDS: u64 = 24;
 /// The words of a dense put, and of each of the strided put and the accumulate.
