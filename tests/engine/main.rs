@@ -9,6 +9,7 @@ mod explain;
 mod failover;
 mod locks;
 mod progress;
+mod rails;
 mod resources;
 mod scaling;
 mod sizes;

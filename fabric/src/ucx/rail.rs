@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::null;
 use std::time::{Duration, Instant};
@@ -48,6 +49,8 @@ pub(super) struct Rail {
     gather: Option<Gather>,
     info: RailInfo,
     address: Address,
+    /// Every address of this host.
+    ips: Vec<IpAddr>,
     tcp: Option<Tcp>,
     peers: Vec<Peer>,
     /// The messages that the caller holds.
@@ -80,6 +83,7 @@ impl Rail {
         let ports = tcp.as_ref().map(|tcp| tcp.ports).unwrap_or_default();
         Ok(Self {
             address: Address::local(nic.ip, ports, address),
+            ips: if_addrs::get_if_addrs().iter().flatten().map(|nic| nic.ip()).collect(),
             tcp,
             memory: Memory::new(&worker.context),
             gather: (nic.kind == Kind::Rdma).then(|| Gather::new(worker.ucp)).transpose()?,
@@ -245,7 +249,7 @@ impl Transport for Rail {
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
         let address = Address::decode(address)?;
-        let status = match self.address.shadows(&address) {
+        let status = match self.address.shadows(&address, &self.ips) {
             true => sys::UCS_ERR_UNREACHABLE,
             false => sys::UCS_OK,
         };
@@ -401,7 +405,7 @@ impl Transport for Rail {
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
         let Peer { address, probe, .. } = self.peers.get_mut(endpoint.0 as usize)?;
         // A knock at this host's own address would always be answered.
-        let tcp = self.tcp.as_ref().filter(|_| !self.address.shadows(address))?;
+        let tcp = self.tcp.as_ref().filter(|_| !self.address.shadows(address, &self.ips))?;
         tcp.host_answers(address, probe)
     }
 }

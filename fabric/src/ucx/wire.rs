@@ -49,10 +49,10 @@ impl Address {
         Self { stack: fingerprint(&[&boot, &namespace.to_le_bytes()]), ip, ports, worker }
     }
 
-    /// Whether `other` is on another host but has this address, as container bridges do. What is
-    /// sent to it would never leave this host.
-    pub fn shadows(&self, other: &Self) -> bool {
-        self.ip.is_some() && self.ip == other.ip && self.stack != other.stack
+    /// Whether `other` is on another host but has one of this host's `ips`, as container bridges
+    /// do. What is sent to it would never leave this host.
+    pub fn shadows(&self, other: &Self, ips: &[IpAddr]) -> bool {
+        self.stack != other.stack && other.ip.is_some_and(|ip| ips.contains(&ip))
     }
 
     /// Where the worker listens, over tcp.
@@ -147,10 +147,11 @@ mod tests {
     }
 
     #[test]
-    fn the_same_ip_address_is_a_shadow_only_on_another_host() {
-        let here = Address::local("172.17.0.1".parse().ok(), Ports::default(), vec![]);
-        let there = Address { stack: !here.stack, ..here.clone() };
-        assert!(here.shadows(&there) && !here.shadows(&here));
-        assert!(!here.shadows(&Address { ip: "172.17.0.2".parse().ok(), ..there }));
+    fn an_ip_address_of_this_host_is_a_shadow_only_on_another_host() {
+        let ips = ["10.0.0.1", "172.17.0.1"].map(|ip| ip.parse().unwrap());
+        let here = Address::local(Some(ips[0]), Ports::default(), vec![]);
+        let there = Address { stack: !here.stack, ip: Some(ips[1]), ..here.clone() };
+        assert!(here.shadows(&there, &ips) && !here.shadows(&here, &ips));
+        assert!(!here.shadows(&there, &ips[..1]));
     }
 }
