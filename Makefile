@@ -43,6 +43,8 @@ test-interop: halo test-packages
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
 	tests/interop/run '$(CARGO_TARGET_DIR)/interop'
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
+	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
+	  cargo test --test conformance --test engine -- libfabric ucx
 
 # Farside under real daemons, on hosts made of namespaces, and on real verbs under qemu.
 test-cluster: halo test-packages
