@@ -31,7 +31,18 @@ pub fn exports(table: &Table) -> String {
             .map(|p| format!("{}: {}", p.name, raw_type(p, table)))
             .collect();
         let parameters = parameters.join(", ");
-        let (returns, body) = (scalar(function.returns.unwrap_or("int")), body(function));
+        let (returns, mut body) = (scalar(function.returns.unwrap_or("int")), body(function));
+        if let Some((first, _)) = function.implementation.and_then(|path| path.split_once(" or ")) {
+            let general = function.name.to_lowercase();
+            text += &format!(
+                "#[inline(never)]\nunsafe extern \"C\" fn {general}({parameters}) -> {returns} {{\n    {body}\n}}\n"
+            );
+            let names: Vec<_> = function.parameters.iter().map(|p| p.name).collect();
+            let names = names.join(", ");
+            body = format!(
+                "{SAFETY}\n    unsafe {{ if crate::{first}({names}) {{ SUCCESS }} else {{ {general}({names}) }} }}"
+            );
+        }
         // The twins do not call each other, so that either can be replaced. The compiler folds them into one.
         for name in [&function.name, &format!("P{}", function.name)] {
             text += &format!(
@@ -42,9 +53,11 @@ pub fn exports(table: &Table) -> String {
     text
 }
 
+const SAFETY: &str = "// SAFETY: the program keeps MPI's rules for these arguments.";
+
 fn body(function: &Function) -> String {
     let (name, scope) = (&function.name, scope(function));
-    let Some(path) = function.implementation else {
+    let Some(path) = function.implementation.and_then(|path| path.rsplit(" or ").next()) else {
         return format!("unsupported({name:?}, {scope})");
     };
     let arguments: Vec<_> = function.parameters.iter().map(argument).collect();
@@ -53,7 +66,7 @@ fn body(function: &Function) -> String {
         Some(_) => call,
         None => format!("guard({name:?}, {scope}, move || {call})"),
     };
-    format!("// SAFETY: the program keeps MPI's rules for these arguments.\n    {call}")
+    format!("{SAFETY}\n    {call}")
 }
 
 /// Whose error handler hears of a failure: that of the first window or communicator passed.

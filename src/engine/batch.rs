@@ -76,12 +76,18 @@ impl Core {
         let header = Header { payload, offset, len, ..verb.header(window_id, op) };
         // SAFETY: the header and the source's bytes fill the record.
         unsafe {
-            self.write(peer, HEADER + carried, passive || fetches, move |record| {
-                record.cast::<Header>().write_unaligned(header);
-                if carried > 0 {
-                    memory::copy_bytes(record.add(HEADER), source, carried);
-                }
-            });
+            self.write(
+                peer,
+                HEADER + carried,
+                passive || fetches,
+                #[inline(always)]
+                move |record| {
+                    record.cast::<Header>().write_unaligned(header);
+                    if carried > 0 {
+                        memory::copy_bytes(record.add(HEADER), source, carried);
+                    }
+                },
+            );
         }
         if !fetches {
             self.accesses[id.0].mark = self.peers[peer.0].link.mark();

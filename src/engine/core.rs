@@ -226,7 +226,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let busy = self.is_busy();
         self.node.busy.store(busy, Relaxed);

@@ -52,7 +52,7 @@ pub(crate) use node::Node;
 pub use request::{Request, Status};
 pub use simulation::Simulation;
 pub(crate) use stream::{Transfer, Verb};
-pub(crate) use tally::MappedTally;
+pub(crate) use tally::{MappedTally, Meter};
 pub(crate) use windows::{Exposure, WindowKey, out_of_bounds};
 
 /// One rank's engine. Clones share it.
@@ -69,7 +69,7 @@ struct Engine {
 }
 
 /// Locks a mutex. A panic elsewhere ends the job, so poison carries no news.
-#[inline]
+#[inline(always)]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -138,7 +138,7 @@ impl Runtime {
         &self.0.node
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn core(&self) -> Locked<'_> {
         Locked::new(lock(&self.0.core))
     }

@@ -92,13 +92,22 @@ impl Core {
     }
 
     /// `bytes` more of an operation have moved.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance_op(&mut self, id: OpId, bytes: usize) {
         let op = &mut self.ops[id.0 as usize];
         op.remaining -= bytes;
         if op.remaining > 0 {
             return;
         }
+        if let (Some((access, generation)), None, None) = (op.access, &op.request, &op.rdma) {
+            self.accesses[access.0].generations.leave(generation);
+            self.ops.remove(id.0 as usize);
+        } else {
+            self.end_op(id);
+        }
+    }
+
+    fn end_op(&mut self, id: OpId) {
         let op = self.ops.remove(id.0 as usize);
         if let Some((access, generation)) = op.access {
             if let Some(rdma) = op.rdma {

@@ -1,9 +1,9 @@
 //! Keeps the counters, and tells targets about the RDMA that they cannot see.
 #![allow(unsafe_code)]
 
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -64,17 +64,6 @@ impl MappedTally {
         Self { maker: thread_token(), own, others: OnceLock::new(), ranks, moved: Moved::default() }
     }
 
-    #[inline(always)]
-    pub fn count(&self, target: usize, bytes: usize) {
-        match self.own.get(target) {
-            Some(own) if thread_token() == self.maker => {
-                own.operations.store(own.operations.load(Relaxed) + 1, Relaxed);
-                own.bytes.store(own.bytes.load(Relaxed) + bytes as u64, Relaxed);
-            }
-            _ => self.count_elsewhere(target, bytes),
-        }
-    }
-
     fn row_len(&self) -> usize {
         self.own.len() + 128 / size_of::<Counter>()
     }
@@ -101,6 +90,48 @@ impl MappedTally {
                 stats.add(Path::Mapped, rank, Traffic { operations, bytes });
             }
         }
+    }
+}
+
+/// One target's place in a [`MappedTally`], with all that counting needs in one cache line.
+#[derive(Debug)]
+pub struct Meter {
+    maker: usize,
+    own: *const Counter,
+    tally: Arc<MappedTally>,
+    target: usize,
+}
+
+// SAFETY: the pointer leads into the tally, which is kept alive and is all atomic.
+unsafe impl Send for Meter {}
+// SAFETY: as above.
+unsafe impl Sync for Meter {}
+
+impl Meter {
+    pub fn new(tally: &Arc<MappedTally>, target: usize) -> Self {
+        Self {
+            maker: tally.maker,
+            own: &raw const tally.own[target],
+            tally: Arc::clone(tally),
+            target,
+        }
+    }
+
+    /// Whether this thread counts with plain stores.
+    #[inline(always)]
+    pub fn is_own(&self) -> bool {
+        thread_token() == self.maker
+    }
+
+    #[inline(always)]
+    pub fn count(&self, bytes: usize) {
+        if !self.is_own() {
+            return self.tally.count_elsewhere(self.target, bytes);
+        }
+        // SAFETY: see above.
+        let own = unsafe { &*self.own };
+        own.operations.store(own.operations.load(Relaxed) + 1, Relaxed);
+        own.bytes.store(own.bytes.load(Relaxed) + bytes as u64, Relaxed);
     }
 }
 

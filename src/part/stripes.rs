@@ -45,7 +45,7 @@ pub struct Stripes([Stripe; STRIPES]);
 
 impl Stripes {
     /// Takes the stripes of the bytes `offsets`, which are at least one.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&self, offsets: Range<usize>) -> Held<'_> {
         let (first, last) = (offsets.start / GRANULE, (offsets.end - 1) / GRANULE);
         if first == last {
@@ -55,6 +55,7 @@ impl Stripes {
         self.hold_several(first, last - first + 1)
     }
 
+    #[inline(never)]
     fn hold_several(&self, first: usize, granules: usize) -> Held<'_> {
         let run = u16::MAX >> STRIPES.saturating_sub(granules);
         let mask = run.rotate_left((first % STRIPES) as u32);

@@ -77,6 +77,22 @@ impl Window {
     /// As for [`put`](Self::put).
     #[inline(always)]
     pub unsafe fn accumulate(&self, origin: Buffer<'_>, target: Target<'_>, op: Op) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            if self.try_accumulate(origin, target, op) {
+                Ok(())
+            } else {
+                self.accumulate_in_general(origin, target, op)
+            }
+        }
+    }
+
+    /// Does an [`accumulate`](Self::accumulate) of a small mapped block, or else nothing. Returns which.
+    ///
+    /// # Safety
+    /// As for `accumulate`.
+    #[inline(always)]
+    pub unsafe fn try_accumulate(&self, origin: Buffer<'_>, target: Target<'_>, op: Op) -> bool {
         if let Some(primitive) = target.layout.primitive()
             && origin.layout.primitive() == Some(primitive)
             && op != Op::NoOp
@@ -87,10 +103,9 @@ impl Window {
             unsafe {
                 near.part.update_block(offset, len, Reduction { op, primitive }, origin.base, None)
             };
-            return Ok(());
+            return true;
         }
-        // SAFETY: as the caller promises.
-        unsafe { self.accumulate_in_general(origin, target, op) }
+        false
     }
 
     #[inline(never)]

@@ -14,7 +14,7 @@ use super::hints::Options;
 use super::migrate::Migration;
 use super::{CLOSED, Flavor, Hints, Near, Window};
 use crate::comm::Comm;
-use crate::engine::{Exposure, MappedTally, lock};
+use crate::engine::{Exposure, MappedTally, Meter, lock};
 use crate::error::{ensure, error};
 use crate::part::{Control, Part};
 use crate::storage::{Backing, Pager};
@@ -217,6 +217,8 @@ impl Window {
             storage.push(Box::new(view));
             Ok(base)
         };
+        let tally =
+            Arc::new(MappedTally::new(ranks.iter().map(|&r| comm.group().member(r)).collect()));
         let mut near = Vec::with_capacity(cards.len());
         for (&rank, card) in ranks.iter().zip(cards) {
             let (base, control, mapped) = match (rank == comm.rank(), card.memory.is_some()) {
@@ -239,6 +241,7 @@ impl Window {
                 is_file: card.is_file != 0,
                 address: card.address,
                 refused: AtomicBool::new(false),
+                meter: Meter::new(&tally, near.len()),
                 posts_used: AtomicU32::new(0),
                 mailbox: Arc::clone(node.mailbox(seat)?),
             });
@@ -246,8 +249,6 @@ impl Window {
 
         let me = ranks.binary_search(&comm.rank()).expect("a rank is its own neighbour");
         let remote = ranks.len() < comm.size() as usize;
-        let tally =
-            Arc::new(MappedTally::new(ranks.iter().map(|&r| comm.group().member(r)).collect()));
         let exposure = Exposure {
             id: comm.context(),
             part: near[me].part,

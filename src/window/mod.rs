@@ -14,7 +14,7 @@ use farside_datatype::Layout;
 use farside_fabric::shm::Mailbox;
 
 use crate::comm::Comm;
-use crate::engine::{Locked, MappedTally, Runtime, WindowKey};
+use crate::engine::{Locked, MappedTally, Meter, Runtime, WindowKey};
 use crate::error::{ensure, error};
 use crate::part::Part;
 use crate::storage::Backing;
@@ -89,6 +89,7 @@ struct Near {
     /// Its base is null unless it is mapped.
     part: Part,
     mapped: bool,
+    meter: Meter,
     is_file: bool,
     /// The base in its own process, and whether the kernel has refused to copy there.
     address: usize,
@@ -205,7 +206,7 @@ impl Window {
         self.comm.runtime()
     }
 
-    #[inline]
+    #[inline(always)]
     fn live_core(&self) -> Result<Locked<'_>> {
         let core = self.runtime().core();
         ensure!(!self.freed.load(Relaxed), RmaSync, "the window has been freed");
@@ -217,14 +218,11 @@ impl Window {
         &self.near[self.me].part
     }
 
-    /// The target `rank` and its position, if it is mapped, open and where it is expected.
+    /// The target `rank`, if it is mapped, open and where it is expected.
     #[inline(always)]
-    fn open_and_mapped(&self, rank: u32) -> Option<(usize, &Near)> {
-        let index = rank.wrapping_sub(self.first) as usize;
-        self.near
-            .get(index)
-            .filter(|near| near.open_for.load(Acquire) == rank)
-            .map(|near| (index, near))
+    fn open_and_mapped(&self, rank: u32) -> Option<&Near> {
+        let near = self.near.get(rank.wrapping_sub(self.first) as usize)?;
+        (near.open_for.load(Acquire) == rank).then_some(near)
     }
 
     /// The target `rank` and its position, if it is on this host.

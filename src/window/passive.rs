@@ -192,11 +192,17 @@ impl Window {
     /// Returns once the operations so far on `rank` are complete at the target.
     #[inline(always)]
     pub fn flush(&self, rank: u32) -> Result<()> {
-        if self.open_and_mapped(rank).is_some() && self.passive.load(Relaxed) {
+        if self.try_flush(rank) { Ok(()) } else { self.flush_one(rank, true) }
+    }
+
+    /// Does a [`flush`](Self::flush) of an open, mapped target, or else nothing. Returns which.
+    #[inline(always)]
+    pub fn try_flush(&self, rank: u32) -> bool {
+        let mapped = self.open_and_mapped(rank).is_some() && self.passive.load(Relaxed);
+        if mapped {
             fence(SeqCst);
-            return Ok(());
         }
-        self.flush_one(rank, true)
+        mapped
     }
 
     /// Returns once the buffers of the operations so far on `rank` are free.

@@ -19,6 +19,8 @@ use crate::{Error, Path, Result};
 /// So many small operations between flushes go to a computing neighbour by system call, which is
 /// quicker than waking its progress thread. More are a burst, and worth the waking.
 const UNBATCHED: u32 = 16;
+/// The most bytes that `copy_bytes` moves without a call.
+const INLINE: usize = 32;
 
 /// Whether a small put or get should rather wait in a batch than go by system call at once.
 #[inline]
@@ -103,7 +105,8 @@ pub(super) fn bytes(count: usize, layout: &Layout) -> Result<usize> {
 
 impl Window {
     /// The target, its offset and the length, if both sides are one block of the same length, in
-    /// bounds, and the target is mapped and open. The operation is then counted.
+    /// bounds, and the target is mapped and open. The operation is then counted, which under the
+    /// limit [`INLINE`] must need no call either.
     #[inline(always)]
     pub(super) fn mapped_block(
         &self,
@@ -111,7 +114,7 @@ impl Window {
         target: Target<'_>,
         most: usize,
     ) -> Option<(&Near, usize, usize)> {
-        let (index, near) = self.open_and_mapped(target.rank)?;
+        let near = self.open_and_mapped(target.rank)?;
         if !origin.layout.is_gapless() || !target.layout.is_gapless() {
             return None;
         }
@@ -121,11 +124,32 @@ impl Window {
         if origin.count.checked_mul(origin.layout.size())? != len
             || offset.checked_add(len)? > near.part.size
             || len.wrapping_sub(1) >= most
+            || (most == INLINE && !near.meter.is_own())
         {
             return None;
         }
-        self.tally.count(index, len);
+        near.meter.count(len);
         Some((near, offset, len))
+    }
+
+    /// Puts or gets at once, if it is one block of at most `most` bytes on an open, mapped target.
+    #[inline(always)]
+    unsafe fn copy_block(
+        &self,
+        verb: Verb,
+        origin: Buffer<'_>,
+        target: Target<'_>,
+        most: usize,
+    ) -> bool {
+        let Some((near, offset, len)) = self.mapped_block(origin, target, most) else {
+            return false;
+        };
+        let block = near.part.base.wrapping_add(offset);
+        let (to, from) =
+            if verb == Verb::Put { (block, origin.base) } else { (origin.base, block) };
+        // SAFETY: the block is in bounds, and the caller vouches for the origin.
+        unsafe { memory::copy_bytes(to, from, len) };
+        true
     }
 
     /// Writes `origin` to `target`.
@@ -134,16 +158,14 @@ impl Window {
     /// `origin` stays valid and unchanged until the operation is locally complete.
     #[inline(always)]
     pub unsafe fn put(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
-        // SAFETY: the block is in bounds, and the caller vouches for the origin.
+        // SAFETY: as the caller promises.
         unsafe {
-            match self.mapped_block(origin, target, usize::MAX) {
-                Some((near, offset, len)) => {
-                    memory::copy_bytes(near.part.base.add(offset), origin.base, len)
-                }
-                None => return self.put_elsewhere(origin, target),
+            if self.copy_block(Verb::Put, origin, target, usize::MAX) {
+                Ok(())
+            } else {
+                self.put_elsewhere(origin, target)
             }
         }
-        Ok(())
     }
 
     /// Reads `target` into `origin`.
@@ -152,16 +174,34 @@ impl Window {
     /// `origin` stays valid, and is not used otherwise, until the operation is locally complete.
     #[inline(always)]
     pub unsafe fn get(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
-        // SAFETY: the block is in bounds, and the caller vouches for the origin.
+        // SAFETY: as the caller promises.
         unsafe {
-            match self.mapped_block(origin, target, usize::MAX) {
-                Some((near, offset, len)) => {
-                    memory::copy_bytes(origin.base, near.part.base.add(offset), len)
-                }
-                None => return self.get_elsewhere(origin, target),
+            if self.copy_block(Verb::Get, origin, target, usize::MAX) {
+                Ok(())
+            } else {
+                self.get_elsewhere(origin, target)
             }
         }
-        Ok(())
+    }
+
+    /// Does a [`put`](Self::put) that needs no call at all, or else nothing. Returns which.
+    ///
+    /// # Safety
+    /// As for `put`.
+    #[inline(always)]
+    pub unsafe fn try_put(&self, origin: Buffer<'_>, target: Target<'_>) -> bool {
+        // SAFETY: as the caller promises.
+        unsafe { self.copy_block(Verb::Put, origin, target, INLINE) }
+    }
+
+    /// Does a [`get`](Self::get) that needs no call at all, or else nothing. Returns which.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn try_get(&self, origin: Buffer<'_>, target: Target<'_>) -> bool {
+        // SAFETY: as the caller promises.
+        unsafe { self.copy_block(Verb::Get, origin, target, INLINE) }
     }
 
     #[inline(never)]
@@ -202,10 +242,10 @@ impl Window {
         {
             let block =
                 Block { verb, source: source.base, sink: sink.base, rank, displacement, len };
-            let worth_starting = |access: &Access| {
+            let atomic = verb.is_atomic();
+            let worth_starting = move |access: &Access| {
                 let near = self.near(rank).map(|(_, near)| near);
-                verb.is_atomic()
-                    || ((self.emulated || near.is_some()) && worth_batching(access, near))
+                atomic || ((self.emulated || near.is_some()) && worth_batching(access, near))
             };
             // SAFETY: as the caller promises.
             if unsafe { core.batch(self.key, block, worth_starting) } {
@@ -296,7 +336,7 @@ impl Window {
                 }
             }
         }
-        self.tally.count(index, len);
+        near.meter.count(len);
         near.notify(call.notify);
         Ok(())
     }

@@ -133,6 +133,14 @@ impl Datatype {
         Ok(Buffer::new(base.cast_mut().cast(), count, layout))
     }
 
+    /// As [`at`](Self::at), unless that has an error to raise or `MPI_BOTTOM` to check.
+    #[inline(always)]
+    pub fn plainly_at<'call>(self, base: *const c_void, count: usize) -> Option<Buffer<'call>> {
+        let object = self.find().filter(|object| object.committed.load(Relaxed))?;
+        (base.addr() >= FIRST_PAGE)
+            .then(|| Buffer::new(base.cast_mut().cast(), count, &object.layout))
+    }
+
     /// `count` copies of the type at `base`, with a length that does not overflow.
     #[inline]
     pub fn buffer<'call>(self, base: *const c_void, count: impl Integer) -> Result<Buffer<'call>> {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod notify;
+pub mod shortcut;
 pub mod storage;
 pub mod sync;
 pub mod transfer;
