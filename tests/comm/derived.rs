@@ -118,7 +118,7 @@ fn an_intercommunicator_joins_two_groups_and_merges() {
         let side = world.rank() % 2;
         let ranks_on = |side: u32| (side..world.size()).step_by(2);
         let local = world.split(Some(side), 0).unwrap().unwrap();
-        let (leader, their_leader) = (local.size() - 1, ranks_on(1 - side).last().unwrap());
+        let (leader, their_leader) = (local.size() - 1, ranks_on(1 - side).next_back().unwrap());
         let bridge = (local.rank() == leader).then_some((world, their_leader));
         let inter = local.create_inter(leader, bridge, 3).unwrap().dup().unwrap();
         assert!(inter.remote_group().unwrap().iter().eq(ranks_on(1 - side)));

@@ -4,6 +4,7 @@
 pub mod support;
 
 mod comms;
+mod compiler;
 mod epochs;
 mod memory;
 mod programs;
@@ -30,9 +31,4 @@ fn ring(comm: &Comm) -> (u32, u32) {
 #[track_caller]
 fn refused<T>(result: farside::Result<T>) -> ErrorClass {
     result.err().expect("the call should have been refused").class()
-}
-
-#[test]
-fn misuse_does_not_compile() {
-    trybuild::TestCases::new().compile_fail("tests/safe/misuse/*.rs");
 }

@@ -1,3 +1,5 @@
+// error[E0506]
+
 use farside::{Active, Window};
 
 fn main() {

@@ -1,3 +1,5 @@
+// error[E0597]
+
 use farside::{Active, Window};
 
 fn main() {

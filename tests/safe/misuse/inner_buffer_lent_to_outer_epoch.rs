@@ -1,3 +1,5 @@
+// error[E0597]
+
 use farside::{Passive, Window};
 
 fn main() {

@@ -1,3 +1,5 @@
+// error[E0308]
+
 use farside::{Active, Window};
 
 fn main() {

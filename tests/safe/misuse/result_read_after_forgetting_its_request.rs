@@ -1,3 +1,5 @@
+// error[E0503]
+
 use farside::{Passive, Window};
 
 fn main() {

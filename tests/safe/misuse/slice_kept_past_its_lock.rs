@@ -1,3 +1,5 @@
+// error[E0521]
+
 use farside::{Passive, Window};
 
 fn main() {

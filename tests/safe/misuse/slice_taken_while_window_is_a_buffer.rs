@@ -1,3 +1,5 @@
+// error[E0499]
+
 use farside::{Active, Window};
 
 fn main() {

@@ -1,3 +1,5 @@
+// error[E0505]
+
 use farside::{Passive, Window};
 
 fn main() {
