@@ -226,10 +226,7 @@ pub trait Transport: Send {
 
     /// Starts a NIC atomic, where [`Limits::atomics`] allows. It never returns [`Posted::Done`].
     fn atomic(&mut self, _atomic: Atomic, _token: Token) -> Result<Posted> {
-        Err(Error::Violation(format!(
-            "{} has no atomics",
-            self.info().provider
-        )))
+        Err(Error::Violation(format!("{} has no atomics", self.info().provider)))
     }
 
     /// Makes progress and returns the next event. An error means that the whole rail has failed.

@@ -5,13 +5,14 @@
 #![allow(unsafe_code)]
 
 use bytemuck::{Pod, Zeroable};
-use farside_datatype::Buffer;
+
 use farside_fabric::shm::cross_memory::{self, Direction, MAX_SEGMENTS, Segment};
 use smallvec::SmallVec;
 
 use super::core::PeerId;
+use super::ops::Sink;
 use super::{AccessId, Core, Request, WindowKey};
-use crate::memory::Held;
+
 use crate::wire::{HEADER, Header, Kind, Malformed, Record};
 
 /// Bytes that are contiguous both in the window and in the origin's process.
@@ -42,7 +43,7 @@ impl Core {
             return None;
         }
         let request = Request::pending();
-        let op = self.begin_op(id, 1, Some(Held::new(Buffer::bytes(copied, 1))), Some(&request));
+        let op = self.begin_op(id, 1, Sink::Block(copied), Some(&request));
         self.expect_reply(op, 1);
         let header = Header::new(Kind::Assist, window, op.0);
         self.send_record(

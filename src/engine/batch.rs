@@ -4,16 +4,16 @@
 //! and every error, to that way.
 #![allow(unsafe_code)]
 
-use farside_datatype::Buffer;
-
-use super::access::{Access, Locking};
+use super::access::{Access, AccessId, Locking};
 use super::ops::OpId;
 use super::{Core, Verb, WindowKey};
 use crate::Path;
-use crate::memory::{self, Held};
 use crate::plan::BATCHED;
 use crate::stats::Traffic;
 use crate::wire::{HEADER, Header, LONG_HEADER};
+
+/// The most bytes of a block that is appended in line. It fits the smallest frame.
+const JOINED: usize = 32;
 
 /// An operation whose sides are each one block of `len` bytes.
 #[derive(Clone, Copy)]
@@ -52,46 +52,61 @@ impl Core {
         if len.wrapping_sub(1) >= BATCHED || offset > size || len > size - offset {
             return false;
         }
-        let Access { peer, window_id, passive, dirty, .. } = *access;
-        let (carried, fetches, state) = (verb.carried(len), verb.fetches(), &self.peers[peer.0]);
-        if (verb.is_atomic() && access.queued > 0)
-            || LONG_HEADER + len.max(carried) > state.link.capacity()
-            || (fetches && !state.may_await(len))
-            || !(state.link.joins(HEADER + carried)
-                || (worth_starting(access) && state.link.has_room(&self.net, HEADER + carried)))
-        {
+        let (carried, fetches, peer) =
+            (verb.carried(len), verb.fetches(), &mut self.peers[access.peer.0]);
+        if (verb.is_atomic() && access.queued > 0) || (fetches && !peer.may_await(len)) {
+            return false;
+        }
+        let op = if fetches { OpId(self.ops.vacant_key() as u32) } else { OpId::NONE };
+        let header = Header {
+            payload: carried as u32,
+            offset: offset as i64,
+            len: len as u32,
+            ..verb.header(access.window_id, op)
+        };
+        let joined = access.dirty
+            && len <= JOINED
+            // SAFETY: the caller vouches for the source.
+            && unsafe { peer.link.join(header, source, access.passive || fetches) };
+        // SAFETY: as above.
+        if !joined && !unsafe { self.write_block(id, header, source, fetches, worth_starting) } {
             return false;
         }
 
+        let access = &mut self.accesses[id.0];
         access.traffic[Path::ActiveMessage as usize] += Traffic::one(len);
-        if !dirty {
-            self.soil(id);
-        }
-        let mut op = OpId::NONE;
         if fetches {
-            op = self.begin_op(id, len, Some(Held::new(Buffer::bytes(sink, len))), None);
-            self.expect_reply(op, len);
+            self.begin_fetch(id, sink, len);
+        } else {
+            access.mark = self.peers[access.peer.0].link.mark();
         }
-        let (payload, offset, len) = (carried as u32, offset as i64, len as u32);
-        let header = Header { payload, offset, len, ..verb.header(window_id, op) };
-        // SAFETY: the header and the source's bytes fill the record.
-        unsafe {
-            self.write(
-                peer,
-                HEADER + carried,
-                passive || fetches,
-                #[inline(always)]
-                move |record| {
-                    record.cast::<Header>().write_unaligned(header);
-                    if carried > 0 {
-                        memory::copy_bytes(record.add(HEADER), source, carried);
-                    }
-                },
-            );
+        true
+    }
+
+    /// Writes a block's record where that takes more than appending it.
+    #[inline(never)]
+    unsafe fn write_block(
+        &mut self,
+        id: AccessId,
+        header: Header,
+        source: *const u8,
+        fetches: bool,
+        worth_starting: impl FnOnce(&Access) -> bool,
+    ) -> bool {
+        let (access, carried) = (&self.accesses[id.0], header.payload as usize);
+        let (peer, link, urgent) =
+            (access.peer, &self.peers[access.peer.0].link, access.passive || fetches);
+        if LONG_HEADER + header.len as usize > link.capacity()
+            || !(link.joins(HEADER + carried)
+                || (worth_starting(access) && link.has_room(&self.net, HEADER + carried)))
+        {
+            return false;
         }
-        if !fetches {
-            self.accesses[id.0].mark = self.peers[peer.0].link.mark();
-        }
+        self.soil(id);
+        // SAFETY: the caller vouches for the source, which is only read if it has bytes.
+        let payload =
+            if carried == 0 { &[] } else { unsafe { std::slice::from_raw_parts(source, carried) } };
+        self.send_record(peer, header, payload, urgent);
         true
     }
 }

@@ -11,7 +11,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::core::PeerId;
-use super::ops::{Job, Op, OpId};
+use super::ops::{Extras, Job, Op, OpId, Sink};
 use super::{Core, Request, Runtime, Status};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -297,16 +297,9 @@ impl Core {
                 }
             }
             Body::Offered(send) => {
-                let (sink, request) = (Some(Held::new(sink)), Some((request.clone(), outcome)));
-                let op = Op {
-                    peer,
-                    access: None,
-                    remaining: len + 1,
-                    sink,
-                    expected: 0..0,
-                    request,
-                    rdma: None,
-                };
+                let (sink, extras) = (Sink::new(sink), Some(Extras::completing(request, outcome)));
+                let op =
+                    Op { peer, access: None, remaining: len + 1, sink, expected: 0..0, extras };
                 let op = OpId(self.ops.insert(op) as u32);
                 self.queue(peer, Job::Pull { op, send, len });
             }

@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use farside_datatype::Buffer;
+
 use super::access::AccessId;
 use super::core::{Peer, PeerId};
 use super::rdma::{RdmaJob, RdmaState};
@@ -33,12 +35,63 @@ pub struct Op {
     pub access: Option<(AccessId, u64)>,
     /// The bytes that are still to move, plus one while it has a job.
     pub remaining: usize,
-    /// Where fetched bytes go. Replies come in order, so these are the packed bytes asked for and
-    /// not yet here.
-    pub sink: Option<Held>,
+    pub sink: Sink,
+    /// Replies come in order, so these are the packed bytes asked for and not yet here.
     pub expected: Range<usize>,
+    pub extras: Option<Box<Extras>>,
+}
+
+/// What a small operation does without.
+#[derive(Default)]
+pub struct Extras {
     pub request: Option<(Request, Result<Status>)>,
-    pub rdma: Option<Box<RdmaState>>,
+    pub rdma: Option<RdmaState>,
+}
+
+impl Extras {
+    pub fn completing(request: &Request, outcome: Result<Status>) -> Box<Self> {
+        Box::new(Self { request: Some((request.clone(), outcome)), rdma: None })
+    }
+}
+
+/// Where fetched bytes go.
+pub enum Sink {
+    None,
+    Block(*mut u8),
+    Laid(Box<Held>),
+}
+
+// SAFETY: as for `Held`.
+unsafe impl Send for Sink {}
+
+impl Sink {
+    pub fn new(buffer: Buffer<'_>) -> Self {
+        if buffer.layout.is_gapless() {
+            Self::Block(buffer.base)
+        } else {
+            Self::Laid(Box::new(Held::new(buffer)))
+        }
+    }
+
+    /// Stores `bytes` at `position` of the packed stream.
+    ///
+    /// # Safety
+    /// The sink is valid, and has those bytes.
+    #[inline(always)]
+    pub unsafe fn fill(&self, position: usize, bytes: &[u8]) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self {
+                Self::None => {}
+                Self::Block(base) => memory::scatter(
+                    Buffer::bytes(base.wrapping_add(position), bytes.len()),
+                    0,
+                    bytes,
+                ),
+                Self::Laid(held) => memory::scatter(held.buffer(), position, bytes),
+            }
+        }
+    }
 }
 
 /// The part of a transfer that is still to be issued.
@@ -76,7 +129,7 @@ impl Core {
         &mut self,
         id: AccessId,
         remaining: usize,
-        sink: Option<Held>,
+        sink: Sink,
         request: Option<&Request>,
     ) -> OpId {
         let access = &mut self.accesses[id.0];
@@ -86,9 +139,23 @@ impl Core {
             remaining,
             sink,
             expected: 0..0,
-            request: request.map(|request| (request.clone(), Ok(Status::default()))),
-            rdma: None,
+            extras: request.map(|request| Extras::completing(request, Ok(Status::default()))),
         }) as u32)
+    }
+
+    /// Starts the operation whose `len` bytes have just been asked for, and go to one block.
+    #[inline(always)]
+    pub(super) fn begin_fetch(&mut self, id: AccessId, sink: *mut u8, len: usize) {
+        let access = &mut self.accesses[id.0];
+        self.peers[access.peer.0].awaited += len + REPLY_COST;
+        self.ops.insert(Op {
+            peer: access.peer,
+            access: Some((id, access.generations.join())),
+            remaining: len,
+            sink: Sink::Block(sink),
+            expected: 0..len,
+            extras: None,
+        });
     }
 
     /// `bytes` more of an operation have moved.
@@ -99,7 +166,7 @@ impl Core {
         if op.remaining > 0 {
             return;
         }
-        if let (Some((access, generation)), None, None) = (op.access, &op.request, &op.rdma) {
+        if let (Some((access, generation)), None) = (op.access, &op.extras) {
             self.accesses[access.0].generations.leave(generation);
             self.ops.remove(id.0 as usize);
         } else {
@@ -109,13 +176,14 @@ impl Core {
 
     fn end_op(&mut self, id: OpId) {
         let op = self.ops.remove(id.0 as usize);
+        let Extras { request, rdma } = *op.extras.unwrap_or_default();
         if let Some((access, generation)) = op.access {
-            if let Some(rdma) = op.rdma {
-                self.end_rdma(access, *rdma);
+            if let Some(rdma) = rdma {
+                self.end_rdma(access, rdma);
             }
             self.accesses[access.0].generations.leave(generation);
         }
-        if let Some((request, outcome)) = op.request {
+        if let Some((request, outcome)) = request {
             request.complete(outcome);
         }
     }
@@ -140,18 +208,15 @@ impl Core {
         let op = self.ops.get_mut(id.0 as usize);
         let op = op.filter(|op| op.peer == peer && (1..=op.expected.len()).contains(&len));
         let op = op.ok_or(Malformed("a reply that was not asked for"))?;
-        match (bytes, &op.sink, &mut op.request) {
+        match (bytes, op.extras.as_mut().and_then(|extras| extras.request.as_mut())) {
             // SAFETY: no more was asked for than the sink holds, and it is valid until completion.
-            (Ok(bytes), Some(sink), _) => unsafe {
-                memory::scatter(sink.buffer(), op.expected.start, bytes);
-            },
-            (Err(error), _, Some((_, outcome))) => *outcome = Err(error),
-            (Err(error), _, None) => {
+            (Ok(bytes), _) => unsafe { op.sink.fill(op.expected.start, bytes) },
+            (Err(error), Some((_, outcome))) => *outcome = Err(error),
+            (Err(error), None) => {
                 if let Some((access, _)) = op.access {
                     self.accesses[access.0].fault.get_or_insert(error);
                 }
             }
-            (Ok(_), None, _) => {}
         }
         op.expected.start += len;
         let awaited = &mut self.peers[peer.0].awaited;

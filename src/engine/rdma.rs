@@ -14,10 +14,10 @@ use super::ops::{Advance, OpId};
 use super::{Core, Transfer, Verb};
 use crate::memory::{self, Held};
 
-pub const CHUNK: usize = 64 << 10;
-const CHUNKS: usize = 64;
+pub const CHUNK: usize = 128 << 10;
+const CHUNKS: usize = 32;
 /// So that a peer that is stopped cannot hold every chunk.
-const CHUNKS_PER_PEER: usize = 16;
+const CHUNKS_PER_PEER: usize = 12;
 /// The pieces in flight to one peer.
 const MAX_PIECES: usize = 128;
 /// A longer write would hold up the messages behind it.
@@ -116,13 +116,13 @@ impl Core {
         let Transfer { target, len, notify, .. } = *transfer;
         let writes = transfer.verb == Verb::Put;
         let local = if writes { transfer.source } else { transfer.sink };
-        let mut state = Box::new(RdmaState { regions: SmallVec::new(), notify });
+        let mut state = RdmaState { regions: SmallVec::new(), notify };
         let mut staged = packs;
         if !packs && self.net.rails.iter().any(|rail| rail.info.limits.local_registration) {
             // SAFETY: as the caller promises.
             staged = len < REGISTERED || !unsafe { self.register(local, writes, &mut state) };
         }
-        self.ops[op.0 as usize].rdma = Some(state);
+        self.ops[op.0 as usize].extras.get_or_insert_default().rdma = Some(state);
         self.accesses[access.0].in_rdma += 1;
         let target = (target.offset, target.count, target.layout.clone());
         RdmaJob { access, op, writes, staged, local: Held::new(local), target, remaining: 0..len }
@@ -281,9 +281,10 @@ impl Core {
         let region = match (local_registration, piece.staged) {
             (false, _) => None,
             (true, Some(_)) => Some(self.net.staging.region(rail, &mut **transport)?),
-            (true, None) => {
-                self.ops[piece.op.0 as usize].rdma.as_ref().and_then(|state| state.regions[rail])
-            }
+            (true, None) => self.ops[piece.op.0 as usize]
+                .extras
+                .as_ref()
+                .and_then(|extras| extras.rdma.as_ref()?.regions[rail]),
         };
         let Piece { local, offset, len, .. } = *piece;
         let rdma = Rdma { endpoint, local, region, remote, offset, len };
@@ -301,16 +302,12 @@ impl Core {
         lane.heard = true;
         let rails = (lane.rail, lane.peer_rail);
         if let Some((chunk, position)) = piece.staged {
-            if let Some(sink) = &self.ops[piece.op.0 as usize].sink {
-                // SAFETY: the read has filled the chunk, and the sink has these bytes.
-                unsafe {
-                    memory::scatter(
-                        sink.buffer(),
-                        position,
-                        std::slice::from_raw_parts(piece.local, piece.len),
-                    );
-                }
-            }
+            // SAFETY: a read has filled the chunk, and its sink has these bytes. A write has none.
+            unsafe {
+                self.ops[piece.op.0 as usize]
+                    .sink
+                    .fill(position, std::slice::from_raw_parts(piece.local, piece.len))
+            };
             self.net.staging.free.push(chunk);
         }
         self.count_rdma(piece.access, rails, piece.writes, piece.len);

@@ -12,7 +12,7 @@ use super::access::{Access, AccessId, Locking, MAX_PARKED};
 use super::core::PeerId;
 use super::layouts::{self, fits_cache};
 use super::link::{BULK, Tail};
-use super::ops::{Advance, Job, OpId};
+use super::ops::{Advance, Job, OpId, Sink};
 use super::{Core, Request, Status};
 use crate::Path;
 use crate::memory::{self, Held};
@@ -201,7 +201,7 @@ impl Core {
         let (mut op, mut request) = (OpId::NONE, None);
         if verb.fetches() && len > 0 {
             request = wants_request.then(Request::pending);
-            op = self.begin_op(id, len, Some(Held::new(transfer.sink)), request.as_ref());
+            op = self.begin_op(id, len, Sink::new(transfer.sink), request.as_ref());
         } else if wants_request {
             request = Some(Request::completed(Status::default()));
         }
@@ -224,7 +224,12 @@ impl Core {
         request: Option<&Request>,
     ) {
         let Transfer { verb, source, sink, target, len, notify } = *transfer;
-        let op = self.begin_op(id, len + 1, verb.fetches().then(|| Held::new(sink)), request);
+        let op = self.begin_op(
+            id,
+            len + 1,
+            if verb.fetches() { Sink::new(sink) } else { Sink::None },
+            request,
+        );
         let access = &mut self.accesses[id.0];
         access.queued += 1;
         let peer = access.peer;

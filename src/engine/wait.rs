@@ -37,7 +37,7 @@ impl Patience {
 const CROWDED: Patience = Patience::new(1, 0, 200);
 const ONE_HOST: Patience = Patience::new(64, 10, 2000);
 /// A poll is a system call here, and an answer takes tens of microseconds.
-const MANY_HOSTS: Patience = Patience::new(1, 30, 2000);
+const MANY_HOSTS: Patience = Patience::new(1, 60, 2000);
 
 impl Runtime {
     /// One step of progress, unless another thread is taking one. Returns whether anything happened.

@@ -12,9 +12,10 @@ use super::atomic::Ordering::{Acquire, Relaxed, Release};
 const STRIPES: usize = 16;
 const GRANULE: usize = 32 << 10;
 
+/// One lock, in a cache line of its own.
 #[derive(Debug, Default)]
 #[repr(C, align(64))]
-struct Stripe(AtomicU32);
+pub struct Stripe(AtomicU32);
 
 impl Stripe {
     #[inline]
@@ -27,6 +28,11 @@ impl Stripe {
         if !self.try_take() {
             self.take_contended();
         }
+    }
+
+    #[inline]
+    fn release(&self) {
+        self.0.store(0, Release);
     }
 
     #[cold]
@@ -49,18 +55,19 @@ impl Stripes {
     pub fn hold(&self, offsets: Range<usize>) -> Held<'_> {
         let (first, last) = (offsets.start / GRANULE, (offsets.end - 1) / GRANULE);
         if first == last {
-            self.0[first % STRIPES].take();
-            return Held { stripes: self, mask: 1 << (first % STRIPES) };
+            let stripe = &self.0[first % STRIPES];
+            stripe.take();
+            return Held::One(stripe);
         }
-        self.hold_several(first, last - first + 1)
+        Held::Several(self, self.take_several(first, last - first + 1))
     }
 
     #[inline(never)]
-    fn hold_several(&self, first: usize, granules: usize) -> Held<'_> {
+    fn take_several(&self, first: usize, granules: usize) -> u16 {
         let run = u16::MAX >> STRIPES.saturating_sub(granules);
         let mask = run.rotate_left((first % STRIPES) as u32);
         self.each(mask, Stripe::take);
-        Held { stripes: self, mask }
+        mask
     }
 
     #[inline]
@@ -74,14 +81,19 @@ impl Stripes {
 
 /// Holds some stripes until it is dropped.
 #[must_use]
-pub struct Held<'a> {
-    stripes: &'a Stripes,
-    mask: u16,
+pub enum Held<'a> {
+    /// The usual case.
+    One(&'a Stripe),
+    /// Those in the mask.
+    Several(&'a Stripes, u16),
 }
 
 impl Drop for Held<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.stripes.each(self.mask, |stripe| stripe.0.store(0, Release));
+        match *self {
+            Self::One(stripe) => stripe.release(),
+            Self::Several(stripes, mask) => stripes.each(mask, Stripe::release),
+        }
     }
 }

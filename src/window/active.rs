@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use smallvec::SmallVec;
 
 use super::{Assert, Flavor, Window};
-use crate::engine::lock;
 use crate::error::error;
 use crate::part::Control;
 use crate::wire::Kind;
@@ -21,7 +20,7 @@ impl Window {
     pub fn fence(&self, assert: Assert) -> Result<()> {
         let _span = tracing::trace_span!("fence").entered();
         let number = {
-            let mut epochs = lock(&self.epochs);
+            let mut epochs = self.epochs.lock();
             let number = epochs.fence(assert)?;
             self.close_all(&mut epochs);
             number
@@ -80,7 +79,7 @@ impl Window {
     pub fn post(&self, origins: &Group, assert: Assert) -> Result<()> {
         let _span = tracing::trace_span!("post").entered();
         let origins = self.ranks_of(origins)?;
-        lock(&self.epochs).post(origins.len() as u32)?;
+        self.epochs.lock().post(origins.len() as u32)?;
         for origin in origins.into_iter().filter(|_| !assert.no_check) {
             self.signal(origin, Kind::Post, self.comm.rank(), |control| &control.posts()[self.me])?;
         }
@@ -89,7 +88,7 @@ impl Window {
 
     /// Starts an epoch on `targets`. An operation waits for its own target's post.
     pub fn start(&self, targets: &Group, assert: Assert) -> Result<()> {
-        lock(&self.epochs).start(&self.ranks_of(targets)?, assert)
+        self.epochs.lock().start(&self.ranks_of(targets)?, assert)
     }
 
     pub(super) fn await_post(&self, rank: u32) -> Result<()> {
@@ -98,7 +97,7 @@ impl Window {
             .map(|(index, near)| (&self.part().control.posts()[index], &near.posts_used));
         let what = self.describe("start", |f| write!(f, "the post of rank {rank}"));
         let take = || {
-            let mut epochs = lock(&self.epochs);
+            let mut epochs = self.epochs.lock();
             let index = epochs.targets.binary_search_by_key(&rank, |&(rank, _)| rank);
             let Ok((_, posted @ false)) = index.map(|index| &mut epochs.targets[index]) else {
                 return true;
@@ -121,7 +120,7 @@ impl Window {
     pub fn complete(&self) -> Result<()> {
         let _span = tracing::trace_span!("complete").entered();
         let targets: SmallVec<[(u32, bool); 16]> = {
-            let mut epochs = lock(&self.epochs);
+            let mut epochs = self.epochs.lock();
             epochs.check_started()?;
             self.close_all(&mut epochs);
             epochs.end();
@@ -142,21 +141,21 @@ impl Window {
 
     /// Waits until the origins of [`post`](Self::post) have completed, and their operations too.
     pub fn wait(&self) -> Result<()> {
-        let goal = lock(&self.epochs).completions_due("wait")?;
+        let goal = self.epochs.lock().completions_due("wait")?;
         let what = self
             .describe("wait", |f| write!(f, "{} more origins to complete", self.incomplete(goal)));
         self.runtime().wait_until(&what, || self.incomplete(goal) <= 0)?;
-        lock(&self.epochs).end_exposure();
+        self.epochs.lock().end_exposure();
         Ok(())
     }
 
     /// As [`wait`](Self::wait), but returns false in place of waiting.
     pub fn test(&self) -> Result<bool> {
-        let goal = lock(&self.epochs).completions_due("test")?;
+        let goal = self.epochs.lock().completions_due("test")?;
         self.runtime().progress()?;
         let ended = self.incomplete(goal) <= 0;
         if ended {
-            lock(&self.epochs).end_exposure();
+            self.epochs.lock().end_exposure();
         }
         Ok(ended)
     }

@@ -2,19 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
 use farside_datatype::Op;
 use farside_fabric::shm::Share;
+use spin::mutex::SpinMutex;
 
 use super::hints::Options;
 use super::migrate::Migration;
 use super::{CLOSED, Flavor, Hints, Near, Window};
 use crate::comm::Comm;
-use crate::engine::{Exposure, MappedTally, Meter, lock};
+use crate::engine::{Exposure, MappedTally, Meter};
 use crate::error::{ensure, error};
 use crate::part::{Control, Part};
 use crate::storage::{Backing, Pager};
@@ -273,7 +274,7 @@ impl Window {
             near: near.into(),
             tally,
             passive: AtomicBool::new(false),
-            epochs: Mutex::default(),
+            epochs: SpinMutex::default(),
             me,
             batches: false,
             uniform: None,
@@ -294,7 +295,7 @@ impl Window {
 
     /// Fails if an epoch is open, so that the window cannot be freed.
     pub fn check_no_epoch(&self) -> Result<()> {
-        lock(&self.epochs).check_closed("free")
+        self.epochs.lock().check_closed("free")
     }
 
     /// Waits until no target has anything of this rank's left to apply. It comes before the
@@ -321,7 +322,7 @@ impl Window {
     /// # Safety
     /// No operation on the window is in progress, from any rank.
     pub unsafe fn release(&self) {
-        let mut epochs = lock(&self.epochs);
+        let mut epochs = self.epochs.lock();
         epochs.free();
         self.close_all(&mut epochs);
         if let Ok(mut core) = self.live_core() {

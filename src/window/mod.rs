@@ -6,12 +6,13 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
 
 use farside_datatype::Layout;
 use farside_fabric::shm::Mailbox;
+use spin::mutex::SpinMutex;
 
 use crate::comm::Comm;
 use crate::engine::{Locked, MappedTally, Meter, Runtime, WindowKey};
@@ -107,7 +108,8 @@ pub struct Window {
     tally: Arc<MappedTally>,
     /// Whether a passive-target epoch is open.
     passive: AtomicBool,
-    epochs: Mutex<epoch::Epochs>,
+    /// Held only briefly, and never across a wait. Unlike a futex, it unlocks with a plain store.
+    epochs: SpinMutex<epoch::Epochs, spin::relax::Yield>,
     /// This rank's position in `near`.
     me: usize,
     /// Whether every target is mapped, so that the engine carries nothing for this window.
@@ -216,6 +218,12 @@ impl Window {
     #[inline]
     fn part(&self) -> &Part {
         &self.near[self.me].part
+    }
+
+    /// Whether the short ways, such as [`try_put`](Self::try_put), stand a chance with `rank`.
+    #[inline(always)]
+    pub fn is_open_and_mapped(&self, rank: u32) -> bool {
+        self.open_and_mapped(rank).is_some()
     }
 
     /// The target `rank`, if it is mapped, open and where it is expected.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::epoch::{Admission, Epochs, Held, Hold};
 use super::{CLOSED, Window};
 use crate::Result;
-use crate::engine::{AccessId, Core, Flush, Locked, lock};
+use crate::engine::{AccessId, Core, Flush, Locked};
 use crate::part::LockKind;
 
 impl Window {
@@ -24,7 +24,7 @@ impl Window {
     pub(super) fn open(&self, verb: &str, rank: u32) -> Result<()> {
         self.check_rank(rank)?;
         loop {
-            let mut epochs = lock(&self.epochs);
+            let mut epochs = self.epochs.lock();
             match (epochs.admit(verb, rank)?, self.near(rank)) {
                 (Admission::Active | Admission::Passive, _) => {
                     return self.mark_open(&mut epochs, rank, None);
@@ -37,7 +37,7 @@ impl Window {
                     drop(epochs);
                     self.settle_pending_lock()?;
                     self.acquire(near, LockKind::Shared)?;
-                    let mut epochs = lock(&self.epochs);
+                    let mut epochs = self.epochs.lock();
                     if epochs.admit(verb, rank) == Ok(Admission::AfterSharedLock) {
                         epochs.locks.push(Held {
                             rank,
@@ -61,7 +61,7 @@ impl Window {
     }
 
     /// Lets operations through to `rank`. The first of them asks for the lock `wanted`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn mark_open(
         &self,
         epochs: &mut Epochs,
@@ -92,7 +92,7 @@ impl Window {
     }
 
     /// Stops letting operations through to `rank`. Returns its access, if it was open and has one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn close(&self, rank: u32) -> Option<AccessId> {
         if let Some((_, near)) = self.near(rank).filter(|(_, near)| near.mapped) {
             near.open_for.store(CLOSED, Relaxed);

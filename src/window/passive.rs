@@ -15,7 +15,7 @@ use super::active::deferred;
 use super::epoch::{Held, Hold};
 use super::{Assert, Near, Window};
 use crate::Result;
-use crate::engine::{AccessId, lock};
+use crate::engine::AccessId;
 use crate::part::{LockKind, Ticket};
 
 thread_local! {
@@ -38,7 +38,7 @@ impl Window {
             (false, Some(_)) => Hold::Directly,
             (false, None) => Hold::ByMessage,
         };
-        let mut epochs = lock(&self.epochs);
+        let mut epochs = self.epochs.lock();
         epochs.lock(Held { rank, kind, hold })?;
         self.passive.store(true, Relaxed);
         if let (Hold::Directly, Some(near)) = (hold, near) {
@@ -46,7 +46,7 @@ impl Window {
                 epochs.held(rank).into_iter().for_each(|lock| lock.hold = Hold::NotYet);
                 drop(epochs);
                 self.await_turn(near, ticket)?;
-                epochs = lock(&self.epochs);
+                epochs = self.epochs.lock();
                 epochs.held(rank).into_iter().for_each(|lock| lock.hold = hold);
             }
             near.part.control.holder().store(self.runtime().rank(), Relaxed);
@@ -60,13 +60,13 @@ impl Window {
     /// Completes the operations on `rank`, and ends its epoch.
     pub fn unlock(&self, rank: u32) -> Result<()> {
         self.check_rank(rank)?;
-        let mut epochs = lock(&self.epochs);
+        let mut epochs = self.epochs.lock();
         let held = epochs.check_unlock(rank)?;
         let mut fault = Ok(());
         if let Some(access) = self.close(rank) {
             drop(epochs);
             fault = deferred(self.unlock_accesses("unlock", &[access]))?;
-            epochs = lock(&self.epochs);
+            epochs = self.epochs.lock();
         }
         self.drop_lock(held);
         epochs.unlock(rank);
@@ -76,7 +76,7 @@ impl Window {
 
     /// Starts an epoch with a shared lock on every rank, each taken when it is first needed.
     pub fn lock_all(&self, assert: Assert) -> Result<()> {
-        lock(&self.epochs).lock_all(assert)?;
+        self.epochs.lock().lock_all(assert)?;
         self.passive.store(true, Relaxed);
         let all = self.stored_to.load(Relaxed);
         let mut stored_to =
@@ -86,7 +86,7 @@ impl Window {
 
     /// Completes all operations, and ends the epoch of [`lock_all`](Self::lock_all).
     pub fn unlock_all(&self) -> Result<()> {
-        let mut epochs = lock(&self.epochs);
+        let mut epochs = self.epochs.lock();
         epochs.check_locked_all()?;
         let (accesses, locks) = (self.close_all(&mut epochs), std::mem::take(&mut epochs.locks));
         let mut fault = Ok(());
@@ -94,7 +94,7 @@ impl Window {
             // The epoch stays open meanwhile, or another thread's next one would lose its locks.
             drop(epochs);
             fault = deferred(self.unlock_accesses("unlock_all", &accesses))?;
-            epochs = lock(&self.epochs);
+            epochs = self.epochs.lock();
         }
         fence(SeqCst);
         locks.into_iter().for_each(|held| self.drop_lock(held));
@@ -228,7 +228,7 @@ impl Window {
             return self.flush_accesses(core, "flush", &[id], remote);
         }
         self.check_rank(rank)?;
-        lock(&self.epochs).check_flush(Some(rank))?;
+        self.epochs.lock().check_flush(Some(rank))?;
         fence(SeqCst);
         Ok(())
     }
@@ -246,7 +246,7 @@ impl Window {
     fn flush_every(&self, remote: bool) -> Result<()> {
         let _span = tracing::trace_span!("flush all").entered();
         if !self.passive.load(Relaxed) {
-            lock(&self.epochs).check_flush(None)?;
+            self.epochs.lock().check_flush(None)?;
         }
         fence(SeqCst);
         self.flush_dirty("flush_all", remote)

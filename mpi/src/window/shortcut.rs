@@ -20,13 +20,17 @@ fn sides<'call, N: Integer>(
     (rank, displacement, count, datatype): (c_int, Aint, N, Datatype),
     win: Win,
 ) -> Option<(&'call Window, Buffer<'call>, Target<'call>)> {
-    if origin.2 != datatype || origin.1.wide() != count.wide() {
+    let window = &win.find()?.window;
+    if !window.is_open_and_mapped(rank as u32)
+        || origin.2 != datatype
+        || origin.1.wide() != count.wide()
+    {
         return None;
     }
     let buffer = datatype.plainly_at(origin.0, count.wide() as usize)?;
     let target =
         Target { rank: rank as u32, displacement, count: buffer.count, layout: buffer.layout };
-    Some((&win.find()?.window, buffer, target))
+    Some((window, buffer, target))
 }
 
 macro_rules! transfers {

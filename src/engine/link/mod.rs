@@ -13,8 +13,8 @@ use farside_fabric::shm::Claim;
 
 use super::core::PeerId;
 use super::{Core, Node};
-use crate::Result;
 use crate::wire::{FRAME_HEADER, HEADER, Header, LONG_HEADER};
+use crate::{Result, memory};
 
 mod channel;
 mod failover;
@@ -43,7 +43,7 @@ pub fn frame_capacity(over_rails: bool, limit: usize) -> usize {
 /// over a ring. Even a short stream gets several chunks there, so that both cores work at once.
 #[inline]
 pub fn preferred_chunk(over_rails: bool, remaining: usize) -> usize {
-    if over_rails { net::MAX_CHUNK } else { (remaining / 4).clamp(8 << 10, 32 << 10) & !63 }
+    if over_rails { net::MAX_CHUNK } else { (remaining / 4).clamp(16 << 10, 48 << 10) & !63 }
 }
 
 enum Carrier {
@@ -173,6 +173,29 @@ impl Link {
         !self.batch.is_empty() && self.batch.len() + len <= self.batch_limit
     }
 
+    /// Appends `header` and its payload if they fit the open batch as it is. Returns whether they did.
+    ///
+    /// # Safety
+    /// `payload` has as many bytes as the header says.
+    #[inline(always)]
+    pub unsafe fn join(&mut self, header: Header, payload: *const u8, urgent: bool) -> bool {
+        let (used, carried) = (self.batch.len(), header.payload as usize);
+        if !self.joins(HEADER + carried) || used + HEADER + carried > self.batch.capacity() {
+            return false;
+        }
+        self.urgent |= urgent;
+        // SAFETY: the batch has room for both.
+        unsafe {
+            let record = self.batch.as_mut_ptr().add(used);
+            record.cast::<Header>().write_unaligned(header);
+            if carried > 0 {
+                memory::copy_bytes(record.add(HEADER), payload, carried);
+            }
+            self.batch.set_len(used + HEADER + carried);
+        }
+        true
+    }
+
     /// How many bytes of replies may be awaited from the peer.
     #[inline]
     pub fn reply_window(&self) -> usize {
@@ -274,7 +297,7 @@ impl Core {
         unsafe {
             self.write(peer, HEADER + payload.len(), urgent, |record| {
                 record.cast::<Header>().write_unaligned(header);
-                record.add(HEADER).copy_from_nonoverlapping(payload.as_ptr(), payload.len());
+                memory::copy_bytes(record.add(HEADER), payload.as_ptr(), payload.len());
             });
         }
     }

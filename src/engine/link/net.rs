@@ -18,7 +18,7 @@ const CARD_KEY: &str = "rails";
 const SECRET_KEY: &str = "secret";
 
 /// The most data in one frame.
-pub const MAX_CHUNK: usize = 64 << 10;
+pub const MAX_CHUNK: usize = 128 << 10;
 /// Unacknowledged bytes, over all peers, beyond which each peer gets one frame at a time.
 const MAX_HELD: usize = 16 << 20;
 /// The buffers of each size that are kept for reuse.
