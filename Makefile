@@ -8,7 +8,7 @@ RELEASE := $(CARGO_TARGET_DIR)/release
 BUILD_PACKAGES := gcc libc6-dev pkg-config libhwloc-dev libudev-dev libfabric1 libucx0
 TEST_PACKAGES := g++ cmake iproute2 procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
-LINT_PACKAGES := git shellcheck
+LINT_PACKAGES := git shellcheck python3-venv
 
 TRANSPORT_TESTS := cargo test --package farside-fabric --test transport
 # These make cargo run each test program in a guest that has the RDMA device rxe0.
@@ -16,7 +16,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test soak install test-interop test-cluster lint fuzz halo packages test-packages
+.PHONY: demo test soak install test-interop test-cluster test-instructions bench-peers lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -56,6 +56,18 @@ test-cluster: halo test-packages
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ucx_default
 
+# Fails if a mapped operation has grown by more than a tenth.
+test-instructions: halo test-packages
+	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
+	benches/instructions/check $(RELEASE)/examples/instructions '$(CARGO_TARGET_DIR)/interop'
+
+ROUNDS ?= 3
+bench-peers: test-packages
+	@scripts/install-packages python3
+	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
+	benches/peers/compare.py --prefix '$(CARGO_TARGET_DIR)/interop' --rounds $(ROUNDS) --chart '$(CARGO_TARGET_DIR)/leads.svg'
+	benches/peers/programs.py '$(CARGO_TARGET_DIR)/interop'
+
 lint: packages
 	@scripts/install-packages $(LINT_PACKAGES)
 	scripts/lint
@@ -65,7 +77,7 @@ fuzz: test-packages
 	fuzz/run $(FUZZ_SECONDS)
 
 halo: packages
-	cargo build --release --bin farside --example halo
+	cargo build --release --bin farside --example halo --example instructions
 
 packages:
 	@scripts/install-packages $(BUILD_PACKAGES)
