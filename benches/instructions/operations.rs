@@ -19,13 +19,16 @@ fn main() {
         window.lock_all(|epoch| match name.as_str() {
             "put" => repeat(|rank, at| epoch.put(black_box(&value), (rank, at))),
             "get" => repeat(|rank, at| epoch.get(sinks.next().expect("one each"), (rank, at))),
-            "accumulate" => repeat(|rank, at| epoch.accumulate(black_box(&value), (rank, at), Op::Sum)),
+            "accumulate" => {
+                repeat(|rank, at| epoch.accumulate(black_box(&value), (rank, at), Op::Sum))
+            }
             "flush" => repeat(|rank, _| epoch.flush(rank)),
             "put+flush" => repeat(|rank, at| {
                 epoch.put(black_box(&value), (rank, at))?;
                 epoch.flush(rank)
             }),
             _ => panic!("there is no operation {name}"),
-        })
+        })?;
+        Ok(())
     });
 }
