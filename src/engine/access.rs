@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::Core;
 use super::core::PeerId;
+use super::nic_atomics::NicRoute;
 use super::windows::{Descriptor, WindowKey};
 use crate::part::LockKind;
 use crate::stats::Traffic;
@@ -95,6 +96,7 @@ pub struct Access {
     described: Option<Vec<u8>>,
     /// The keys that each lane has imported.
     pub(super) imported: SmallVec<[(usize, RemoteRegion); 2]>,
+    pub(super) nic_route: Option<NicRoute>,
     /// The frame of the last record that gets no reply.
     pub(super) mark: u64,
     /// The mark at the end of the last epoch that did not wait for it. Direct access must.
@@ -171,6 +173,7 @@ impl Core {
             keys: None,
             described: None,
             imported: SmallVec::new(),
+            nic_route: None,
             mark: 0,
             closing_mark: 0,
             sync_sent: 0,

@@ -197,6 +197,11 @@ impl Core {
         self.windows.contended.retain(|&contended| contended != key);
         for id in state.accesses.into_values() {
             let access = self.accesses.remove(id.0);
+            if let Some(route) = access.nic_route
+                && let Some(transport) = &mut self.net.rails[route.rail].transport
+            {
+                transport.forget(route.remote);
+            }
             for (lane, remote) in access.imported {
                 let rail = self.channel(access.peer).lanes.all[lane].rail;
                 if let Some(transport) = &mut self.net.rails[rail].transport {

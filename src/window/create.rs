@@ -27,6 +27,9 @@ const CLASSES: [ErrorClass; 10] = {
     [Other, NoMemory, NoSpace, Io, Size, Displacement, Base, InfoValue, RmaShared, Unsupported]
 };
 
+/// A `first` with which the fast path finds no target.
+const NO_FAST_PATH: u32 = 1 << 31;
+
 /// What a rank tells its neighbours about its part.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -175,8 +178,20 @@ impl Window {
         let failure = if window.is_err() { u64::from(comm.size() - comm.rank()) } else { 0 };
         let [size, unit, counters] =
             [mine.size, mine.unit, mine.counters].map(|value| value as u64);
-        let mut votes =
-            [failure, size, !size, unit, !unit, counters, !counters, mine.is_file as u64];
+        let network = window.as_ref().ok().and_then(Option::as_ref).and_then(Self::atomic_network);
+        let (network, not_network) = network.map_or((u64::MAX, u64::MAX), |id| (id, !id));
+        let mut votes = [
+            failure,
+            size,
+            !size,
+            unit,
+            !unit,
+            counters,
+            !counters,
+            mine.is_file as u64,
+            network,
+            not_network,
+        ];
         comm.allreduce_pod(&mut votes, Op::Max)?;
         let agreed = |index: usize| votes[index] == !votes[index + 1];
 
@@ -186,10 +201,16 @@ impl Window {
                 window.paged = votes[7] != 0;
                 window.by_messages |= window.paged;
                 window.file.iter().for_each(|file| file.keep());
-                window.batches =
-                    !(window.all_mapped || flavor == Flavor::Dynamic || trace::is_on())
-                        && window.migration.is_none()
-                        && window.options.threshold.is_none();
+                window.options.nic_atomics = agreed(8) && !window.paged;
+                if window.options.nic_atomics {
+                    window.first = NO_FAST_PATH;
+                }
+                window.batches = !(window.options.nic_atomics
+                    || window.all_mapped
+                    || flavor == Flavor::Dynamic
+                    || trace::is_on())
+                    && window.migration.is_none()
+                    && window.options.threshold.is_none();
                 return Ok(window);
             }
             Ok(window) => {
@@ -201,6 +222,13 @@ impl Window {
         };
         ensure!(votes[0] != 0, InfoValue, "farside_notify_counters must be the same on all ranks");
         Err(shared_error(&comm, comm.size() - votes[0] as u32, error)?)
+    }
+
+    /// The network over which this rank wants, and can have, NIC atomics.
+    fn atomic_network(&self) -> Option<u64> {
+        let spans_hosts = self.near.len() < self.comm.size() as usize;
+        let fits = self.flavor == Flavor::Allocate && spans_hosts && self.migration.is_none();
+        self.runtime().core().atomic_network().filter(|_| self.options.nic_atomics && fits)
     }
 
     /// Maps the neighbours' parts and starts to serve this one.
@@ -268,8 +296,8 @@ impl Window {
         let key = unsafe { core.expose(exposure, flavor == Flavor::Dynamic, remote)? };
         options.threshold = options.threshold.or(node.settings.density_threshold);
         Ok(Self {
-            // While tracing, the fast path finds no target, and so every operation gets its span.
-            first: if trace::is_on() { 1 << 31 } else { ranks[0] },
+            // While tracing, every operation must get its span.
+            first: if trace::is_on() { NO_FAST_PATH } else { ranks[0] },
             all_mapped: !remote && near.iter().all(|near| near.mapped),
             near: near.into(),
             tally,

@@ -17,6 +17,7 @@ const SPREAD: &str = "alloc_shared_noncontig";
 const FILE: &str = "farside_file";
 const ACCESS: &str = "farside_access";
 const CACHE_SIZE: &str = "farside_cache_size";
+const NIC_ATOMICS: &str = "farside_nic_atomics";
 const MAX_COUNTERS: usize = 1 << 16;
 
 /// The standard's hints allow shortcuts that Farside does not need, so their defaults hold.
@@ -37,6 +38,8 @@ pub(super) struct Options {
     pub threshold: Option<usize>,
     /// Whether the parts of a shared window need not follow each other.
     pub spread: bool,
+    /// Whether the NICs apply all atomics. It stays set only if every rank can have that.
+    pub nic_atomics: bool,
     pub file: Option<String>,
     /// Whether pages come to the rank that reads them, and how many bytes of them it keeps.
     pub migrate: bool,
@@ -49,6 +52,7 @@ impl Default for Options {
             counters: 16,
             threshold: None,
             spread: false,
+            nic_atomics: false,
             file: None,
             migrate: false,
             cache_size: 64 << 20,
@@ -65,6 +69,7 @@ impl Options {
             };
             hints.get(key).map(parse).transpose()
         };
+        let flag = |key: &str| hints.get(key).is_some_and(|value| value.trim() == "true");
         let counters = number(COUNTERS, 0)?.unwrap_or(Self::default().counters as usize);
         ensure!(
             counters <= MAX_COUNTERS,
@@ -88,7 +93,8 @@ impl Options {
             cache_size: number(CACHE_SIZE, PAGE)?.unwrap_or(Self::default().cache_size),
             counters: counters as u32,
             threshold: number(THRESHOLD, 1)?,
-            spread: hints.get(SPREAD).is_some_and(|value| value.trim() == "true"),
+            spread: flag(SPREAD),
+            nic_atomics: flag(NIC_ATOMICS),
         })
     }
 }
@@ -99,6 +105,7 @@ impl Window {
         let Options { counters, threshold, spread, migrate, cache_size, .. } = self.options;
         let mut hints = Hints::from(STANDARD.map(|(key, value)| (key.into(), value.into())));
         hints.insert(COUNTERS.into(), counters.to_string());
+        hints.insert(NIC_ATOMICS.into(), self.options.nic_atomics.to_string());
         hints.extend(threshold.map(|threshold| (THRESHOLD.into(), threshold.to_string())));
         hints.extend(self.options.file.clone().map(|path| (FILE.into(), path)));
         hints.insert(ACCESS.into(), if migrate { "migrate" } else { "remote" }.into());

@@ -30,6 +30,7 @@ mod declare;
 mod epoch;
 mod hints;
 mod migrate;
+mod nic_atomics;
 mod notify;
 mod open;
 mod passive;

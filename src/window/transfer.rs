@@ -49,7 +49,7 @@ impl<'a> Call<'a> {
 
     /// The transfer of `len` bytes to a target whose displacements are in `unit`s.
     #[inline]
-    fn transfer(&self, len: usize, unit: usize) -> Transfer<'a> {
+    pub fn transfer(&self, len: usize, unit: usize) -> Transfer<'a> {
         let Self {
             verb,
             source,
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
     }
 
     #[cold]
-    fn out_of_bounds(&self, place: Place<'_>, size: Option<usize>) -> Error {
+    pub fn out_of_bounds(&self, place: Place<'_>, size: Option<usize>) -> Error {
         let span = place.span().filter(|_| !matches!(place.offset, isize::MIN | isize::MAX));
         out_of_bounds(self.verb.name(), self.target.rank, span, size)
     }
@@ -292,6 +292,9 @@ impl Window {
         // SAFETY: as the caller promises.
         unsafe {
             match self.near(rank) {
+                _ if self.options.nic_atomics && call.verb.is_atomic() => {
+                    self.issue_on_nic(call, len).map(|()| None)
+                }
                 Some((index, near)) if near.mapped => {
                     self.issue_mapped(call, len, index).map(|()| None)
                 }

@@ -8,6 +8,7 @@ mod counters;
 mod explain;
 mod failover;
 mod locks;
+mod nic_atomics;
 mod progress;
 mod rails;
 mod resources;

@@ -136,7 +136,8 @@ impl Core {
             match what {
                 Posted::Frame { sequence } => self.channel(peer).sent(sequence),
                 Posted::Piece(piece) => self.channel(peer).take_back(lane, piece),
-                Posted::Control { .. } => {}
+                // Whoever waits for an atomic finds that its rail is gone.
+                Posted::Control { .. } | Posted::Atomic(_) => {}
             }
         }
         for peer in (0..self.peers.len()).map(PeerId) {

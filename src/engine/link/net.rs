@@ -9,6 +9,7 @@ use slab::Slab;
 
 use super::{Node, PeerId};
 use crate::engine::lock;
+use crate::engine::nic_atomics::Fetched;
 use crate::engine::rdma::{Piece, Staging};
 use crate::error::error;
 use crate::wire::{FRAME_HEADER, FrameHeader};
@@ -54,6 +55,7 @@ pub enum Posted {
         _header: Box<FrameHeader>,
     },
     Piece(Piece),
+    Atomic(Fetched),
 }
 
 pub struct InFlight {

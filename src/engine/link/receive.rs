@@ -6,6 +6,7 @@ use farside_fabric::transport::{Event, Token};
 use super::channel::{MAX_FRAMES, WINDOW};
 use super::net::{InFlight, Posted};
 use super::{Channel, Core, PeerId};
+use crate::engine::nic_atomics;
 use crate::wire::{self, FRAME_HEADER, FrameHeader, Header, Kind, Malformed};
 
 /// The completions that one step of progress takes from a rail.
@@ -51,7 +52,11 @@ impl Core {
                     }
                     break;
                 }
-                Ok(Some(Event::Completed(token) | Event::Fetched(token, _))) => {
+                Ok(Some(Event::Fetched(token, old))) => {
+                    self.end_atomic(token, Some(old));
+                    break;
+                }
+                Ok(Some(Event::Completed(token))) => {
                     if self.completed(token) {
                         break;
                     }
@@ -89,8 +94,17 @@ impl Core {
                 tracing::debug!(cause, "a control message was lost");
                 self.net.in_flight.remove(token.0 as usize);
             }
+            Some(InFlight { what: Posted::Atomic(_), .. }) => self.end_atomic(token, None),
             Some(&InFlight { rail, .. }) => self.net.broken.push((rail, cause.to_owned())),
             None => {}
+        }
+    }
+
+    fn end_atomic(&mut self, token: Token, old: Option<u64>) {
+        if let Some(InFlight { peer, what: Posted::Atomic(fetched), .. }) =
+            self.net.in_flight.try_remove(token.0 as usize)
+        {
+            fetched.get_or_init(|| old.ok_or_else(|| nic_atomics::lost(self.peers[peer.0].rank)));
         }
     }
 
