@@ -106,6 +106,17 @@ fn sim_without_local_registration_on_four_rails() {
     conforms(Job::simulated(&[1, 1], config).rails(4), 11, NETWORK);
 }
 
+/// More ranks, and more programs, than the placements above have time for.
+#[test]
+fn random_programs_on_sim_agree_with_the_model() {
+    let config = sim::Config { seed: 12, max_msg_size: 300, ..Default::default() };
+    Job::simulated(&[2, 1, 2, 1], config).rails(2).run(|world| {
+        for seed in 12..16 {
+            suite::run(world, Kinds::HOST, "mixed_modes", seed);
+        }
+    });
+}
+
 /// Alone, this is a job of one rank. Under any launcher it is one rank of that launcher's job:
 /// `mpiexec -n 2 BINARY --exact core_under_any_launcher --nocapture`. `TEST_CASES=/` runs every case.
 #[test]

@@ -130,16 +130,22 @@ fn a_flush_means_that_the_data_is_there(world: &Comm) {
 /// Rank 0 sleeps outside Farside, and rank 1 waits for it inside.
 fn an_idle_rank_uses_under_a_hundredth_of_a_core(world: &Comm) {
     const IDLE: Duration = Duration::from_secs(2);
+    const SETTLING: Duration = Duration::from_millis(300);
     let window = Words::create(world, 1);
     window.lock_all(Assert::default()).unwrap();
     window.fetch(Op::Sum, 1, 1 - world.rank(), 0);
     world.barrier().unwrap();
-    let before = cpu_time();
-    if world.rank() == 0 {
+    let stopwatch = std::thread::spawn(|| {
+        sleep(SETTLING);
+        let before = cpu_time();
         sleep(IDLE);
+        cpu_time() - before
+    });
+    if world.rank() == 0 {
+        sleep(SETTLING + IDLE + SETTLING);
     }
     world.barrier().unwrap();
-    let used = cpu_time() - before;
+    let used = stopwatch.join().unwrap();
     println!("rank {} used {used:?} of {IDLE:?}", world.rank());
     assert!(used < IDLE / 100);
     window.unlock_all().unwrap();

@@ -2,6 +2,7 @@
 //!
 //! The test starts its own binary again, with its own name as the filter. There it reaches the same
 //! [`Job::run`], which now plays the ranks. So a test has one job, and does little before it.
+//! A job that lasts `TEST_TIMEOUT` seconds (300) counts as hung.
 
 use std::process::{self, Command, Output, Stdio};
 use std::time::Duration;
@@ -10,8 +11,9 @@ use std::{env, panic, thread};
 use farside::raw::sim;
 use farside::raw::{Comm, Runtime, Simulation};
 
+use super::placement::has_fabric;
 use super::process::refuse_cross_memory;
-use super::{Placement, tuning};
+use super::{Placement, require, tuning};
 
 /// Set in the processes that play the ranks.
 const IN_JOB: &str = "TEST_IS_RANK";
@@ -109,6 +111,10 @@ impl Job {
             return Some(Command::new(binary));
         }
         let mut command = self.placement.command("run")?;
+        let fabric = self.settings.iter().find(|(name, _)| *name == "FARSIDE_FABRIC");
+        let fabric = fabric.map_or("auto", |(_, value)| value);
+        let is_local = self.placement.hosts.len() == 1;
+        require(is_local || has_fabric(fabric), &format!("the fabric {fabric}")).then_some(())?;
         let seconds = self.patience.as_secs().to_string();
         command.args(["--timeout", &seconds]).arg(binary);
         Some(command)

@@ -1,7 +1,8 @@
 //! Command lines that start ranks on this host, or on private hosts made of namespaces.
 
+use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use super::require;
 
@@ -50,5 +51,15 @@ fn testbed_works() -> bool {
         let mut probe = Command::new(WITH_HOSTS);
         probe.args(["--", "true"]).stderr(Stdio::null());
         probe.status().is_ok_and(|status| status.success())
+    })
+}
+
+/// Whether this value of `FARSIDE_FABRIC` finds its library and provider on the testbed.
+pub(super) fn has_fabric(fabric: &str) -> bool {
+    static FOUND: Mutex<BTreeMap<String, bool>> = Mutex::new(BTreeMap::new());
+    *FOUND.lock().unwrap().entry(fabric.into()).or_insert_with(|| {
+        let mut info = Command::new(WITH_HOSTS);
+        info.args(["--", FARSIDE, "info"]).env("FARSIDE_FABRIC", fabric);
+        !String::from_utf8_lossy(&info.output().unwrap().stdout).contains("would fail")
     })
 }
