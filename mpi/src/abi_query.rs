@@ -66,8 +66,8 @@ pub unsafe fn set_fortran_booleans(
     falsehood: *mut c_void,
 ) -> Result {
     let known = booleans(size)?;
-    // SAFETY: the caller's promise.
     let bytes = |variable: *mut c_void| {
+        // SAFETY: the caller's promise.
         unsafe { array(variable.cast::<u8>(), size as usize, "a logical") }.map(Vec::from)
     };
     known

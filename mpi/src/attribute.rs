@@ -150,8 +150,8 @@ pub fn get<H: Annotated>(
 pub fn delete<H: Annotated>(object: H, id: c_int) -> Result {
     if let Some(Attribute { key, value }) = attribute(object, id)? {
         if let Some(delete) = key.delete {
-            // SAFETY: the program registered the callback for this key and type of object.
             callback_result(
+                // SAFETY: the program registered the callback for this key and type of object.
                 unsafe { delete(object, id, pointer(value), pointer(key.extra_state)) },
                 "delete",
                 id,

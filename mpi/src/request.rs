@@ -171,8 +171,8 @@ impl Requests {
         indices: impl ExactSizeIterator<Item = usize>,
         statuses: *mut Status,
     ) -> Result {
-        // SAFETY: the caller's promise: there is a status for each, unless they are ignored.
         let status = |place| {
+            // SAFETY: the caller's promise: there is a status for each, unless they are ignored.
             (!statuses.is_null()).then(|| unsafe { Out::optional(statuses.add(place)) }).flatten()
         };
         let (count, mut failures) = (indices.len(), Vec::new());

@@ -103,9 +103,11 @@ impl Core {
             return false;
         }
         self.soil(id);
-        // SAFETY: the caller vouches for the source, which is only read if it has bytes.
-        let payload =
-            if carried == 0 { &[] } else { unsafe { std::slice::from_raw_parts(source, carried) } };
+        let payload = match carried {
+            0 => &[],
+            // SAFETY: the caller vouches for the source.
+            _ => unsafe { std::slice::from_raw_parts(source, carried) },
+        };
         self.send_record(peer, header, payload, urgent);
         true
     }

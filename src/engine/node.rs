@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use farside_fabric::bootstrap::Bootstrap;
 use farside_fabric::shm::{Heap, Mailbox, Mappings};
@@ -14,6 +15,11 @@ use crate::{Error, Result};
 
 const MAILBOX_KEY: &str = "mailbox";
 
+/// A millisecond, unless so many `ranks` share so few `cpus` that timers alone would fill them.
+pub fn tick(ranks: usize, cpus: usize) -> Duration {
+    Duration::from_millis((ranks / (8 * cpus.max(1))).clamp(1, 500) as u64)
+}
+
 pub struct Node {
     pub rank: u32,
     pub size: u32,
@@ -24,6 +30,8 @@ pub struct Node {
     pub seat: usize,
     /// Whether the host has fewer cores than ranks.
     pub crowded: bool,
+    /// How long a batch or an acknowledgement may be put off.
+    pub tick: Duration,
     /// Whether the other ranks are threads of this process.
     pub simulated: bool,
     pub settings: Settings,
@@ -56,12 +64,14 @@ impl Node {
         mailboxes[seat] = OnceLock::from(Arc::clone(&inbox));
         let host = std::env::var("FARSIDE_JOB_HOST")
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
+        let cpus = super::thread::job_cpus().count() as usize;
         Ok(Self {
             rank,
             size: bootstrap.size(),
             application: bootstrap.application(),
             host,
-            crowded: neighbours.len() > super::thread::job_cpus().count() as usize,
+            crowded: neighbours.len() > cpus,
+            tick: tick(neighbours.len(), cpus),
             simulated: false,
             neighbours,
             seat,

@@ -17,10 +17,8 @@ use super::{Runtime, lock};
 use crate::Result;
 use crate::error::error;
 
-/// How long a batch or an acknowledgement may be put off.
-const TICK: Duration = Duration::from_millis(1);
-/// The sleep between tries at work that raises no event.
-const NAP: Duration = Duration::from_micros(50);
+/// The tries in each tick at work that raises no event.
+const NAPS: u32 = 20;
 /// The timer runs on for so many ticks after the last use, to spare the next use a system call.
 const LINGER: u32 = 8;
 
@@ -84,12 +82,12 @@ fn serve(runtime: &Runtime) {
                 linger = linger.max(1) - 1;
             }
             // A ring that came to nothing silences the bell for a tick.
-            if rung || !arm_bell(runtime) { Some(TICK) } else { Some(Duration::ZERO) }
+            if rung || !arm_bell(runtime) { Some(node.tick) } else { Some(Duration::ZERO) }
         } else {
             let ended = !runtime.0.tasks.is_empty() && runtime.0.tasks.drive();
             let mut core = lock(&runtime.0.core);
             let mut worked = ended | core.progress();
-            if last_tick.elapsed() >= TICK {
+            if last_tick.elapsed() >= node.tick {
                 core.tick();
                 worked |= core.progress();
                 (last_tick, linger) = (Instant::now(), linger.max(1) - 1);
@@ -108,13 +106,13 @@ fn serve(runtime: &Runtime) {
             match armed {
                 _ if letters => continue,
                 Armed::Busy => Some(Duration::ZERO),
-                Armed::Nap if core.is_busy() => Some(NAP),
-                Armed::Sleep if core.is_stalled() => Some(NAP),
+                Armed::Nap if core.is_busy() => Some(node.tick / NAPS),
+                Armed::Sleep if core.is_stalled() => Some(node.tick / NAPS),
                 Armed::Sleep if linger == 0 => {
                     node.dozing.store(true, Relaxed);
                     None
                 }
-                _ => Some(TICK),
+                _ => Some(node.tick),
             }
         };
         rung = sleep(&watched, limit);

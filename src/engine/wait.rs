@@ -12,9 +12,8 @@ use crate::Result;
 
 /// The steps that one test call takes while messages keep arriving.
 const TEST_STEPS: usize = 32;
-/// Sleeps grow between these, so that a condition on the clock is met in proportion.
-const FIRST_SLEEP: Duration = Duration::from_millis(1);
-const LAST_SLEEP: Duration = Duration::from_millis(128);
+/// Sleeps double from one tick to so many, so that a condition on the clock is met in proportion.
+const LONGEST_SLEEP: u32 = 128;
 
 /// How long a waiter keeps its core after the last sign of life.
 #[derive(Clone, Copy)]
@@ -140,7 +139,7 @@ impl Runtime {
             (false, false) => ONE_HOST,
             (false, true) => MANY_HOSTS,
         };
-        let (mut idle_since, mut polls, mut sleep) = (None, patience.polls, FIRST_SLEEP);
+        let (mut idle_since, mut polls, mut sleep) = (None, patience.polls, 1);
         loop {
             let worked = self.step();
             if done() {
@@ -162,15 +161,15 @@ impl Runtime {
             } else if idle < patience.yielding {
                 std::thread::yield_now();
             } else {
-                if sleep == LAST_SLEEP {
+                if sleep == LONGEST_SLEEP {
                     long();
                 }
-                match self.sleep(sleep, done) {
+                match self.sleep(sleep * node.tick, done) {
                     Woke::Done => return Ok(()),
                     Woke::ByEvent => idle_since = None,
                     Woke::ByClock => {}
                 }
-                sleep = LAST_SLEEP.min(2 * sleep);
+                sleep = LONGEST_SLEEP.min(2 * sleep);
             }
         }
     }

@@ -111,7 +111,9 @@ impl Program {
             };
             let (below, len) = shape.room();
             let (size, unit) = (&mut sizes[lane.target as usize], units[lane.target as usize]);
-            let usable = |zero: &usize| zero % unit == 0 && zero % lane.primitive.align() == 0;
+            let usable = |zero: &usize| {
+                zero.is_multiple_of(unit) && zero.is_multiple_of(lane.primitive.align())
+            };
             let zero = (*size + below..).find(usable).unwrap();
             *size = zero - below + len;
             Slot { lane, zero, shape }

@@ -50,7 +50,8 @@ type Case = (String, Box<dyn Fn(&mut Run)>);
 
 /// The cases whose names start with `core` make a short suite for slow machines.
 fn cases() -> Vec<Case> {
-    let plain: [(&str, fn(&mut Run)); _] = [
+    type Plain = fn(&mut Run);
+    let plain: [(&str, Plain); _] = [
         ("core/mixed_modes", programs::mixed_modes),
         ("core/long_transfers", programs::long_transfers),
         ("core/exclusive_locks_exclude", contention::exclusive_locks_exclude),

@@ -108,7 +108,11 @@ fn unplug(nic: &str) {
 fn cut_a_real_rail(fabric: &str, nic: &'static str) {
     let job = Job::on_hosts(&[1, 1]).rails(3).setting("FARSIDE_FABRIC", fabric);
     let output = job.setting("FARSIDE_RAIL_TIMEOUT", 1).output(|comm| {
-        stream_through(comm, || (comm.rank() == 1).then(|| unplug(nic)).unwrap_or_default());
+        stream_through(comm, || {
+            if comm.rank() == 1 {
+                unplug(nic);
+            }
+        });
     });
     let Some(output) = output else { return };
     let errors = String::from_utf8_lossy(&output.stderr);

@@ -114,7 +114,7 @@ fn a_reader_waits_for_a_reader_behind_a_writer(window: &Words, rank: u32) {
 
 fn readers_cross_behind_writers(window: &Words, rank: u32) {
     let (first, second) = if rank < 2 { (3, 0) } else { (0, 3) };
-    let is_reader = rank % 2 == 0;
+    let is_reader = rank.is_multiple_of(2);
     if is_reader {
         hold(window, Shared, first);
     }
