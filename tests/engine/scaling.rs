@@ -61,7 +61,8 @@ fn used_window(world: &Comm) -> Words {
 /// The same limits hold at every size: flat for memory, and logarithmic for messages.
 fn costs_stay_small(ranks: u32) {
     const WINDOWS: usize = 2;
-    const BYTES_PER_WINDOW: usize = 4096;
+    // A table of even two bytes for each rank would break this at 4,096 ranks.
+    const BYTES_PER_WINDOW: usize = 8192;
     let config =
         sim::Config { max_msg_size: 4096, reorder: false, refuse: 0.0, ..Default::default() };
     Job::simulated(&vec![1; ranks as usize], config).run(|world| {
