@@ -63,7 +63,7 @@ mod wire;
 
 pub use error::{Error, ErrorClass, Result};
 pub use farside_datatype::{
-    Datatype, Distribution, Element, Integer, Layout, Op, Order, Primitive,
+    Datatype, Distribution, Element, Error as DatatypeError, Integer, Layout, Op, Order, Primitive,
 };
 pub use group::Group;
 pub use plan::Path;
@@ -71,7 +71,7 @@ pub use plan::Path;
 pub use safe::datatype_of_view;
 pub use safe::{
     Active, Comm, Epoch, Local, Message, Mode, Passive, Request, Shareable, Sink, Source, Target,
-    Typed, View, Window, WindowBuilder, run, run_on,
+    Typed, View, Window, WindowBuilder, run,
 };
 pub use stats::{NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};
@@ -93,6 +93,7 @@ pub mod raw {
     pub use crate::group::Likeness;
     pub use crate::part::LockKind;
     pub use crate::plan::{Demand, Route, Tuning, plan};
+    pub use crate::safe::run_on;
     pub use crate::settings::Settings;
     pub use crate::storage::Need;
     pub use crate::window::{Assert, Flavor, Hints, Target, Window};

@@ -156,12 +156,14 @@ impl Layout {
 
     /// A nonzero number that only this layout and its clones have in this process.
     #[inline]
+    #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.id
     }
 
     /// Whether any count of copies is the single block `0..count * size`. An empty layout is not.
     #[inline]
+    #[doc(hidden)]
     pub fn is_gapless(&self) -> bool {
         self.gapless
     }
@@ -189,6 +191,7 @@ impl Layout {
     /// what the density hides: one huge block among many tiny ones.
     ///
     /// An irregular layout counts its blocks on the first call; later calls take constant time.
+    #[doc(hidden)]
     pub fn bytes_in_blocks_below(&self, count: usize, threshold: usize) -> usize {
         match self.view(count) {
             View::Block(len) if len < threshold => len,
@@ -212,6 +215,7 @@ impl Layout {
 
     /// The offset of the block, if `count` copies are one block. No data is a block at 0.
     #[inline]
+    #[doc(hidden)]
     pub fn as_block(&self, count: usize) -> Option<isize> {
         match self.blocks {
             _ if count == 0 => Some(0),
@@ -222,6 +226,7 @@ impl Layout {
     }
 
     /// The strides of `count` copies, if they are equal blocks on a regular grid.
+    #[doc(hidden)]
     pub fn strides(&self, count: usize) -> Option<Strides> {
         let mut dimensions = SmallVec::new();
         let mut view = self.view(count);
@@ -242,6 +247,7 @@ impl Layout {
     ///
     /// # Panics
     /// If the copies overflow, or `range` is not within their stream.
+    #[doc(hidden)]
     pub fn slice(&self, count: usize, range: Range<usize>) -> Self {
         assert!(
             self.span(count).is_some()

@@ -130,12 +130,14 @@ impl Primitive {
 
     /// The number that stands for this primitive on the wire.
     #[inline]
+    #[doc(hidden)]
     pub const fn code(self) -> u8 {
         self as u8
     }
 
     /// The inverse of [`code`](Self::code).
     #[inline]
+    #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
     }

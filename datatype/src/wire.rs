@@ -28,12 +28,14 @@ const EMPTY: u8 = 4;
 
 impl Layout {
     /// Appends the wire form to `out`.
+    #[doc(hidden)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         self.encode_header(out);
         Encoder::new(out).shape(self.shape(), false);
     }
 
     /// How many bytes [`encode`](Self::encode) appends. Counted once, then remembered.
+    #[doc(hidden)]
     pub fn encoded_len(&self) -> usize {
         let count = || {
             let mut len = 0;
@@ -53,6 +55,7 @@ impl Layout {
     }
 
     /// Reads the layout that fills `bytes`.
+    #[doc(hidden)]
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
         let mut decoder = Decoder { rest: bytes, nodes: Vec::new() };
         decoder

@@ -127,7 +127,8 @@ pub fn alloc_mem(size: Aint, info: Info, base: Out<*mut c_void>) -> Result {
 pub fn free_mem(base: *mut c_void) -> Result {
     let runtime = runtime()?;
     if !base.is_null() {
-        runtime.free_mem(base.cast())?;
+        // SAFETY: the program is done with the memory.
+        unsafe { runtime.free_mem(base.cast()) }?;
     }
     Ok(())
 }

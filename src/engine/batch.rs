@@ -7,10 +7,10 @@
 use super::access::{Access, AccessId, Locking};
 use super::ops::OpId;
 use super::{Core, Verb, WindowKey};
-use crate::Path;
 use crate::plan::BATCHED;
 use crate::stats::Traffic;
 use crate::wire::{HEADER, Header, LONG_HEADER};
+use crate::{Path, memory};
 
 /// The most bytes of a block that is appended in line. It fits the smallest frame.
 const JOINED: usize = 32;
@@ -103,12 +103,15 @@ impl Core {
             return false;
         }
         self.soil(id);
-        let payload = match carried {
-            0 => &[],
-            // SAFETY: the caller vouches for the source.
-            _ => unsafe { std::slice::from_raw_parts(source, carried) },
-        };
-        self.send_record(peer, header, payload, urgent);
+        // SAFETY: the header and the source's bytes, for which the caller vouches, fill the record.
+        unsafe {
+            self.write(peer, HEADER + carried, urgent, |record| {
+                record.cast::<Header>().write_unaligned(header);
+                if carried > 0 {
+                    memory::copy_bytes(record.add(HEADER), source, carried);
+                }
+            });
+        }
         true
     }
 }

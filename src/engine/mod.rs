@@ -121,7 +121,11 @@ impl Runtime {
     }
 
     /// Frees what [`alloc_mem`](Self::alloc_mem) returned, once no window lies over it.
-    pub fn free_mem(&self, base: *mut u8) -> Result<()> {
+    ///
+    /// # Safety
+    /// The caller does not use that memory again.
+    #[allow(unsafe_code)]
+    pub unsafe fn free_mem(&self, base: *mut u8) -> Result<()> {
         let block = lock(&self.0.allocations).remove(&base.addr());
         block.map(drop).ok_or_else(|| error!(Base, "{base:p} is not the start of allocated memory"))
     }

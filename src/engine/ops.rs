@@ -242,7 +242,10 @@ impl Core {
     #[inline]
     pub(super) fn advance_jobs(&mut self, peer: PeerId) -> bool {
         let mut moved = false;
-        while let Some(mut job) = self.peers[peer.0].jobs.pop_front() {
+        // Once the engine has stopped, the buffers of queued jobs may be gone.
+        while !self.is_stopped()
+            && let Some(mut job) = self.peers[peer.0].jobs.pop_front()
+        {
             let advance = match &mut job {
                 Job::Stream(job) => self.advance_stream(peer, job),
                 Job::Rdma(job) => self.advance_rdma(peer, job),

@@ -210,7 +210,8 @@ impl Core {
             unsafe { self.emit(id, op, verb, transfer.source, transfer.target, 0..len, None) };
         }
         if let Locking::Requested(parked) = &mut self.accesses[id.0].locking {
-            *parked += 2 * LONG_HEADER + verb.carried(len);
+            // A parked fetch also holds up a reply, out of a window that all traffic shares.
+            *parked += 2 * LONG_HEADER + verb.carried(len).max(len);
         }
         self.notify(id, transfer.notify, len > 0);
         request

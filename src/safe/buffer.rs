@@ -24,7 +24,7 @@ pub trait Source<'a, T>: Describe<T> {}
 /// Memory with elements of type `T` that an operation may write for as long as `'a`.
 ///
 /// That is any [`Source`] but a shared reference. The trait is sealed.
-pub trait Sink<'a, T>: Source<'a, T> {}
+pub trait Sink<'a, T>: Source<'a, T> + sealed::Writable {}
 
 /// A buffer whose primitive type is known, so that it can take part in a reduction.
 ///
@@ -35,18 +35,28 @@ pub trait Typed<T>: DescribeElements<T> {}
 pub(super) mod sealed {
     use super::{Buffer, Result};
 
+    /// Keeps other crates from making a sink of a shared reference to their own element type.
+    pub trait Writable {}
+
+    impl<T: ?Sized> Writable for &mut T {}
+    impl<T> Writable for super::Local<'_, T> {}
+    impl<B: Writable> Writable for super::View<'_, B> {}
+
     /// Consecutive elements.
     pub trait Array<T> {
+        #[doc(hidden)]
         fn as_raw(&mut self) -> *mut [T];
     }
 
     pub trait Describe<T> {
         /// The bytes to move.
+        #[doc(hidden)]
         fn describe(&mut self) -> Result<Buffer<'_>>;
     }
 
     pub trait DescribeElements<T> {
         /// The same bytes as `describe`, with their primitive type.
+        #[doc(hidden)]
         fn describe_elements(&mut self) -> Result<Buffer<'_>>;
     }
 }

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use farside_datatype::Op;
 
 use super::exposure::Exposures;
+use super::job::InFlight;
 use super::{Sink, Source, Typed};
 use crate::collective::Reduction;
 use crate::engine::{Request, Runtime, SendMode, Status, lock};
@@ -146,6 +147,7 @@ impl Comm {
     ///
     /// Messages from one rank to another that a receive could both match arrive in order.
     pub fn send<'a, T: Pod>(&self, mut data: impl Source<'a, T>, to: u32, tag: i32) -> Result<()> {
+        let _in_flight = InFlight::new(self.runtime());
         // SAFETY: the source is borrowed until the request has been waited for.
         let request = unsafe { self.raw.send(data.describe()?, to, tag, SendMode::Standard) }?;
         let what = format_args!("a send to rank {to} with tag {tag} on {}", self.raw);
@@ -160,6 +162,7 @@ impl Comm {
         from: Option<u32>,
         tag: Option<i32>,
     ) -> Result<Message> {
+        let _in_flight = InFlight::new(self.runtime());
         // SAFETY: the sink is borrowed until the request has been waited for.
         let request = unsafe { self.raw.recv(into.describe()?, from, tag) }?;
         self.finish_recv(&request, from, tag)
@@ -174,6 +177,7 @@ impl Comm {
         from: Option<u32>,
         tag: i32,
     ) -> Result<Message> {
+        let _in_flight = InFlight::new(self.runtime());
         // SAFETY: the sink is borrowed until the request has been waited for, on every path.
         let request = unsafe { self.raw.recv(into.describe()?, from, Some(tag)) }?;
         let sent = self.send(data, to, tag);
@@ -206,6 +210,7 @@ impl Comm {
     /// Runs a collective, while no other thread does.
     pub(super) fn collectively<R>(&self, call: impl FnOnce(&comm::Comm) -> R) -> R {
         let _turn = lock(&self.turn);
+        let _in_flight = InFlight::new(self.runtime());
         let result = call(&self.raw);
         self.exposures.sweep();
         result

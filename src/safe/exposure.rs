@@ -17,7 +17,7 @@ use farside_datatype::Op;
 use crate::comm::Comm;
 use crate::engine::{Request, lock};
 use crate::error::Result;
-use crate::window::Window;
+use crate::window::{Flavor, Window};
 
 /// The owners of a window's memory, by the address of that memory.
 pub(super) type Owners = BTreeMap<usize, Box<dyn Any + Send>>;
@@ -51,6 +51,9 @@ impl Exposure {
         self.farewell.runtime().wait(&"every rank to free a window", &request)?;
         let mut owners = std::mem::take(&mut *self.owners());
         let result = last_look(&mut owners);
+        if let Some(request) = self.last_look_barrier()? {
+            self.farewell.runtime().wait(&"every rank to read its part of a window", &request)?;
+        }
         // SAFETY: every rank has let go of the window.
         unsafe { self.window.release() };
         self.window.persist().map(|()| result)
@@ -61,9 +64,15 @@ impl Exposure {
     /// # Safety
     /// As for [`close`](Self::close).
     pub unsafe fn close_later(self: &Arc<Self>) {
-        if let Ok(request) = self.let_go() {
+        let last = |request| Ok(self.last_look_barrier()?.unwrap_or(request));
+        if let Ok(request) = self.let_go().and_then(last) {
             lock(&self.all.closing).push((request, Arc::clone(self)));
         }
+    }
+
+    /// One rank owns all parts of a shared window, and must keep them while the others read theirs.
+    fn last_look_barrier(&self) -> Result<Option<Request>> {
+        (self.window.flavor() == Flavor::Shared).then(|| self.farewell.ibarrier()).transpose()
     }
 
     fn let_go(&self) -> Result<Request> {
@@ -117,7 +126,8 @@ mod tests {
     use std::sync::Arc;
 
     use crate::engine::Simulation;
-    use crate::{Active, Op, Window, run_on};
+    use crate::raw::run_on;
+    use crate::{Active, Op, Window};
 
     #[test]
     fn memory_is_released_once_every_rank_has_dropped_its_window() {

@@ -44,7 +44,6 @@ pub fn run<R>(rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
 }
 
 /// As [`run`], on a runtime that the caller starts and finishes, and uses for nothing else.
-#[doc(hidden)]
 pub fn run_on<R>(runtime: &Runtime, rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
     let (world, exposures) = (crate::comm::Comm::world(runtime), Arc::<Exposures>::default());
     let outcome = abort_on_panic(runtime, "the program panicked", || {
@@ -63,6 +62,32 @@ pub(super) fn abort_on_panic<R>(runtime: &Runtime, reason: &str, body: impl FnOn
         std::mem::forget(payload);
         runtime.abort(PANICKED, reason)
     })
+}
+
+/// Ends the job if it is dropped by a panic that began after it was made.
+///
+/// A call holds one while its operations are incomplete. A `tracing` subscriber runs inside the
+/// library and may panic, and unwinding would free the buffers.
+#[must_use]
+pub(super) struct InFlight<'a> {
+    runtime: &'a Runtime,
+    was_panicking: bool,
+}
+
+impl<'a> InFlight<'a> {
+    #[inline]
+    pub fn new(runtime: &'a Runtime) -> Self {
+        Self { runtime, was_panicking: std::thread::panicking() }
+    }
+}
+
+impl Drop for InFlight<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if std::thread::panicking() && !self.was_panicking {
+            self.runtime.abort(PANICKED, "a call panicked with operations in progress");
+        }
+    }
 }
 
 /// Whether a collective call that gave `error` may have ended before the other ranks' did.

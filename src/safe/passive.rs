@@ -12,6 +12,7 @@ use std::mem::MaybeUninit;
 use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
+use super::job::InFlight;
 use super::{Epoch, Passive, Sink, Source, Target, Typed};
 use crate::engine::{self, Runtime};
 use crate::error::Result;
@@ -56,6 +57,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         target: impl Into<Target<'l>>,
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source is borrowed until the flush has completed the operation.
         unsafe { self.window.put(data, target.for_bytes(data)) }?;
         self.flush(target.rank)
@@ -69,6 +71,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         target: impl Into<Target<'l>>,
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the sink is borrowed until the flush has completed the operation.
         unsafe { self.window.get(into, target.for_bytes(into)) }?;
         self.flush_local(target.rank)
@@ -83,6 +86,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         op: Op,
     ) -> Result<()> {
         let (data, target) = (data.describe_elements()?, self.admit(target)?);
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source is borrowed until the flush has completed the operation.
         unsafe { self.window.accumulate(data, target.for_elements(data), op) }?;
         self.flush(target.rank)
@@ -99,6 +103,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, before) = (data.describe_elements()?, before.describe_elements()?);
         let target = self.admit(target)?.for_elements(before);
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source and the sink are borrowed until the flush has completed the operation.
         unsafe { self.window.get_accumulate(data, before, target, op) }?;
         self.flush_local(target.rank)
@@ -205,6 +210,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         counter: u32,
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source is borrowed until the flush has completed the operation.
         unsafe { self.window.put_notify(data, target.for_bytes(data), counter) }?;
         self.flush_local(target.rank)
@@ -232,6 +238,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         counter: u32,
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the sink is borrowed until the flush has completed the operation.
         unsafe { self.window.get_notify(into, target.for_bytes(into), counter) }?;
         self.flush_local(target.rank)
@@ -254,6 +261,7 @@ impl<T: Element> Epoch<'_, T, Passive> {
     #[inline]
     pub fn fetch_and_op_now(&self, value: T, target: (u32, usize), op: Op) -> Result<T> {
         let mut before = T::zeroed();
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: `before` is left alone until the flush has completed the operation.
         unsafe { self.start_fetch_and_op(value, &raw mut before, target, op) }?;
         self.flush_local(target.0)?;
@@ -264,6 +272,7 @@ impl<T: Element> Epoch<'_, T, Passive> {
     #[inline]
     pub fn compare_and_swap_now(&self, current: T, new: T, target: (u32, usize)) -> Result<T> {
         let mut before = T::zeroed();
+        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: `before` is left alone until the flush has completed the operation.
         unsafe { self.start_compare_and_swap(current, new, &raw mut before, target) }?;
         self.flush_local(target.0)?;

@@ -57,7 +57,8 @@ impl<T> DerefMut for Shareable<T> {
 
 impl<T> Drop for Shareable<T> {
     fn drop(&mut self) {
-        if let Err(error) = self.runtime.free_mem(self.elements.cast()) {
+        // SAFETY: this owns the memory.
+        if let Err(error) = unsafe { self.runtime.free_mem(self.elements.cast()) } {
             tracing::warn!("shareable memory was not freed: {error}");
         }
     }

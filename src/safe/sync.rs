@@ -8,7 +8,7 @@
 
 use bytemuck::Pod;
 
-use super::job::{abort_on_panic, is_job_failure};
+use super::job::{InFlight, abort_on_panic, is_job_failure};
 use super::{Epoch, Window};
 use crate::Group;
 use crate::error::{Result, error};
@@ -140,6 +140,7 @@ impl<T: Pod> Window<T, Active> {
         let window = &self.exposure.window;
         open(window)?;
         let result = run_body(window, None, body);
+        let _in_flight = InFlight::new(window.comm().runtime());
         let closed = close(window);
         self.out_of_step = closed.as_ref().is_err_and(is_job_failure);
         result.and_then(|result| closed.map(|()| result))
@@ -246,6 +247,7 @@ impl<T: Pod> Window<T, Passive> {
     ) -> Result<R> {
         self.raw().lock_all(assert)?;
         let result = run_body(self.raw(), None, body);
+        let _in_flight = InFlight::new(self.raw().comm().runtime());
         let closed = self.raw().unlock_all();
         result.and_then(|result| closed.map(|()| result))
     }
@@ -259,6 +261,7 @@ impl<T: Pod> Window<T, Passive> {
     ) -> Result<R> {
         self.raw().lock(kind, rank, Assert::default())?;
         let result = run_body(self.raw(), Some(rank), body);
+        let _in_flight = InFlight::new(self.raw().comm().runtime());
         let closed = self.raw().unlock(rank);
         result.and_then(|result| closed.map(|()| result))
     }

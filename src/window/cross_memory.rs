@@ -10,7 +10,6 @@ use farside_fabric::shm::cross_memory::{self, Direction, Failure, MAX_SEGMENTS, 
 use smallvec::SmallVec;
 
 use super::{Near, Window};
-use crate::Result;
 use crate::engine::{AccessId, Overlap, Transfer, Verb};
 use crate::part::Place;
 
@@ -90,7 +89,7 @@ impl Window {
         near: &Near,
         id: AccessId,
         transfer: &Transfer<'_>,
-    ) -> Result<bool> {
+    ) -> bool {
         let (direction, buffer) = match transfer.verb {
             Verb::Put => (Direction::Write, transfer.source),
             _ => (Direction::Read, transfer.sink),
@@ -98,11 +97,11 @@ impl Window {
         let crossing = Crossing { near, direction, buffer, place: transfer.target };
         for start in (0..transfer.len).step_by(ROUND) {
             // SAFETY: as the caller promises.
-            if !unsafe { self.copy_round(&crossing, id, start..transfer.len.min(start + ROUND))? } {
-                return Ok(false);
+            if !unsafe { self.copy_round(&crossing, id, start..transfer.len.min(start + ROUND)) } {
+                return false;
             }
         }
-        Ok(true)
+        true
     }
 
     unsafe fn copy_round(
@@ -110,13 +109,13 @@ impl Window {
         crossing: &Crossing<'_>,
         id: AccessId,
         range: Range<usize>,
-    ) -> Result<bool> {
+    ) -> bool {
         let spare_core =
             || !self.runtime().node().crowded && crossing.near.mailbox.bell().is_attended();
         // SAFETY: as the caller promises. `copied` outlives the wait for the request.
         unsafe {
             if range.len() < ASSISTED || !spare_core() {
-                return Ok(crossing.copy(range));
+                return crossing.copy(range);
             }
             let (middle, mut copied) = (range.start + (range.len() / 2).next_multiple_of(4096), 0);
             let (overlaps, end) = crossing.overlaps(middle..range.end);
@@ -131,9 +130,12 @@ impl Window {
                 let what = self.describe("a copy", |f| {
                     write!(f, "rank {} to do its half", crossing.near.rank)
                 });
-                self.runtime().wait(&what, &request)?;
+                if let Err(error) = self.runtime().wait(&what, &request) {
+                    // The neighbour cannot be stopped from copying, so the buffer must not be freed.
+                    self.runtime().abort(1, &error.to_string());
+                }
             }
-            Ok(ours && (copied == 1 || crossing.copy(middle..end)))
+            ours && (copied == 1 || crossing.copy(middle..end))
         }
     }
 }

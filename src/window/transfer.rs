@@ -377,7 +377,7 @@ impl Window {
             core.soil(id);
             drop(core);
             // SAFETY: the transfer is in bounds, and the caller vouches for its buffer.
-            let copied = unsafe { self.copy_across(near, id, &transfer)? };
+            let copied = unsafe { self.copy_across(near, id, &transfer) };
             core = self.runtime().core();
             if copied {
                 core.count(id, path, len);

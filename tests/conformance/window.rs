@@ -160,7 +160,8 @@ impl Exposed {
             assert_eq!(found, GUARD, "the bytes next to the window");
         }
         if self.flavor == Flavor::CreateOverAllocMem {
-            runtime.free_mem(guarded.address(0)).unwrap();
+            // SAFETY: the window over it is freed.
+            unsafe { runtime.free_mem(guarded.address(0)) }.unwrap();
         }
     }
 }

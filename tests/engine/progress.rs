@@ -187,3 +187,28 @@ fn sixteen_ranks_on_two_cores_give_way_to_each_other() {
         assert!(total < Duration::from_secs(1), "{FENCES} fences used {total:?}");
     });
 }
+
+/// The flush's request for a receipt rides in a batch that holds nothing urgent itself.
+#[test]
+fn a_flush_behind_another_windows_fence_epoch_wakes_a_computing_neighbour() {
+    Job::on_hosts(&[2]).run(|comm| {
+        let (passive, active, done) =
+            (Words::create(comm, 1), Words::create(comm, 1), Words::allocate(comm, 1));
+        active.fence(Assert::default()).unwrap();
+        if comm.rank() == 0 {
+            passive.lock_all(Assert::default()).unwrap();
+            passive.add(&1, 1, 0);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            active.add(&1, 1, 0);
+            passive.unlock_all().unwrap();
+            done.lock_all(Assert::default()).unwrap();
+            done.add(&1, 1, 0);
+            done.unlock_all().unwrap();
+        }
+        while comm.rank() == 1 && done.load(0) == 0 {
+            std::thread::yield_now();
+        }
+        active.fence(Assert::default()).unwrap();
+        assert_eq!([passive.load(0), active.load(0)], [u64::from(comm.rank()); 2]);
+    });
+}

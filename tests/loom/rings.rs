@@ -84,3 +84,16 @@ fn a_place_is_reused_only_after_it_has_been_read() {
         });
     }
 }
+
+#[test]
+fn a_letter_that_held_up_a_later_one_knows_it() {
+    model(3, || {
+        let tiny = Arc::new(Tiny::default());
+        let (first, theirs) = (tiny.ring().claim(8).unwrap(), Arc::clone(&tiny));
+        // This writer rings, and whoever it wakes looks at the ring.
+        let second =
+            thread::spawn(move || theirs.try_send(2, 8, 0) && theirs.ring().peek().is_some());
+        let held_up = tiny.ring().publish(first, 1);
+        assert!(second.join().unwrap() || held_up);
+    });
+}

@@ -19,7 +19,7 @@ type Outcome = Result<(), Box<dyn Error>>;
 /// Runs `test` on each rank of a job of one, of three on one host, and of five on two hosts.
 fn in_jobs(test: impl Fn(&Comm) -> Outcome + Sync) {
     for hosts in [vec![0], vec![0; 3], vec![0, 1, 1, 0, 1]] {
-        Simulation::new(hosts).run(|runtime, _| farside::run_on(&runtime, &test));
+        Simulation::new(hosts).run(|runtime, _| farside::raw::run_on(&runtime, &test));
     }
 }
 

@@ -93,7 +93,7 @@ fn empty_windows_have_empty_slices() {
 #[test]
 fn ranks_that_disagree_on_a_window_all_get_an_error() {
     Simulation::new(vec![0, 0, 1]).run(|runtime, _| {
-        farside::run_on(&runtime, |world| {
+        farside::raw::run_on(&runtime, |world| {
             let usual = || refused(Window::<u32, Active>::allocate(world, 1));
             let classes = match world.rank() {
                 1 => [
@@ -135,5 +135,19 @@ fn the_job_ends_though_one_rank_leaks_a_window() {
             std::mem::forget(window);
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_shared_window_keeps_every_part_until_all_ranks_have_read_theirs() {
+    Simulation::new(vec![0; 2]).run(|runtime, _| {
+        farside::raw::run_on(&runtime, |world| {
+            let len = if world.rank() == 0 { 1 } else { 1 << 22 };
+            let mut window = Window::<u64, Active>::builder(world).shared(len)?;
+            let (rank, sevens) = (world.rank(), vec![7; len]);
+            window.fence(|epoch| epoch.put(&sevens, (rank, 0)))?;
+            assert!(window.into_vec()? == sevens);
+            Ok(())
+        });
     });
 }

@@ -35,7 +35,9 @@ pub fn detect() -> Result<Box<dyn Bootstrap>> {
 
 /// Says why the job ends, where the launcher will not.
 fn announce_abort(rank: u32, status: i32, reason: &str) {
-    eprintln!("farside: rank {rank} aborted the job with status {status}: {reason}");
+    // This must not panic, as `eprintln!` may.
+    let line = format!("farside: rank {rank} aborted the job with status {status}: {reason}\n");
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
 }
 
 /// What a rank can tell `farside run` about itself.

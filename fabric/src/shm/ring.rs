@@ -9,8 +9,8 @@ use std::cell::UnsafeCell;
 
 use crossbeam_utils::CachePadded;
 
-use super::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::atomic::{AtomicU32, AtomicU64};
+use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::atomic::{AtomicU32, AtomicU64, fence};
 
 /// The most bytes in one letter.
 pub const MAX_LETTER: usize = 64 << 10;
@@ -168,14 +168,17 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// Hands the reader a letter that was claimed from this ring, and has been written.
+    /// Hands the reader a letter that was claimed from this ring, and has been written. Returns
+    /// whether a later one has been claimed, which this one may have held up.
     #[inline]
-    pub fn publish(&self, Claim { len, next, .. }: Claim, sender: u32) {
+    pub fn publish(&self, Claim { len, next, .. }: Claim, sender: u32) -> bool {
         let cell = self.cell(next.cell.wrapping_sub(1));
         cell.sender.store(sender, Relaxed);
         cell.len.store(len, Relaxed);
         cell.end.store(next.byte, Relaxed);
         cell.stamp.store(next.cell, Release);
+        fence(SeqCst);
+        self.ends.tail.claimed.load(Relaxed) != next.pack()
     }
 
     /// The oldest letter. Any thread may ask, but only the reader may look at its bytes.

@@ -260,6 +260,10 @@ impl Channel {
             return true;
         }
         let index = (sequence - self.first) as usize;
+        if self.frames[index].posted {
+            // It is to be sent again, but the rail of its closed lane has not let go of it yet.
+            return false;
+        }
         let len = self.frames[index].len();
         let lane =
             if len < BULK { self.lanes.used.first().copied() } else { self.lanes.for_bulk() };

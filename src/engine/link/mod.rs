@@ -134,11 +134,13 @@ impl Link {
         }
     }
 
-    /// Whether the peer is sure to get everything written so far, even if this rank ends.
+    /// Whether the peer knows of this rank and is sure to get everything written so far.
     pub fn is_drained(&self) -> bool {
         self.batch.is_empty()
             && !self.is_backed_up()
-            && self.channel().is_none_or(|channel| channel.acked == self.sealed)
+            && self.channel().is_none_or(|channel| {
+                channel.acked == self.sealed && !channel.lanes.used.is_empty()
+            })
     }
 
     /// Whether the link needs neither progress nor ticks.
@@ -341,9 +343,8 @@ impl Core {
     /// Sends frame `mark` if it is still open, and makes sure that it is acknowledged at once.
     #[inline]
     pub(super) fn ask_receipt(&mut self, peer: PeerId, mark: u64) {
-        let link = &mut self.peers[peer.0].link;
+        let link = &self.peers[peer.0].link;
         if link.awaited < mark && (mark > link.sealed || !link.has_applied(mark)) {
-            link.urgent |= link.batch.is_empty();
             self.send_frame(peer, true, None);
         }
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use farside_fabric::shm::{Claim, Mailbox};
 
 use super::{BULK, Carrier, Core, Node};
+use crate::error::error;
 use crate::{Result, memory};
 
 /// Set beside the sender's seat on a letter whose receipt it waits for.
@@ -66,7 +67,10 @@ impl RingLink {
         let Some(claim) = ring.claim(frame.len()) else { return false };
         // SAFETY: the claim has as many bytes as the frame.
         unsafe { memory::copy_bytes(claim.data(), frame.as_ptr(), frame.len()) };
-        ring.publish(claim, sender);
+        // A later letter that was urgent may have been stuck behind this one when its writer rang.
+        if ring.publish(claim, sender) {
+            self.mailbox.summon();
+        }
         true
     }
 
@@ -79,7 +83,7 @@ impl RingLink {
             self.backlog.push_back((sender, frame.clone()));
         }
         frame.clear();
-        if urgent || held_back {
+        if urgent || awaited || held_back {
             self.mailbox.summon();
         } else {
             self.mailbox.wake_sleepers();
@@ -124,7 +128,7 @@ impl Core {
         let peer = match self.peer(rank) {
             Ok(peer) => peer,
             Err(error) => {
-                self.fail(error);
+                self.fail(error!(PeerLost, "rank {rank} cannot be reached: {error}"));
                 return false;
             }
         };

@@ -281,6 +281,7 @@ pub fn of_creation(run: &mut Run) {
         }
     }
     refused(run.comm.runtime().alloc_mem(HUGE), ErrorClass::NoMemory, &[HUGE.to_string()]);
-    refused(run.comm.runtime().free_mem(memory.address(0)), ErrorClass::Base, &[]);
+    // SAFETY: it is refused.
+    refused(unsafe { run.comm.runtime().free_mem(memory.address(0)) }, ErrorClass::Base, &[]);
     Scene::new(run).finish();
 }
