@@ -9,6 +9,7 @@ pub mod support;
 mod arithmetic;
 mod call;
 mod cases;
+mod files;
 mod memory;
 mod model;
 mod origin;

@@ -6,6 +6,7 @@
 use std::alloc::{self, Layout};
 use std::sync::LazyLock;
 
+use farside::ErrorClass;
 use farside::raw::Hints;
 use fastrand::Rng;
 
@@ -38,6 +39,11 @@ pub trait Kind: Sync {
     /// The flavours of window that can lie in it.
     fn flavors(&self) -> &'static [Flavor] {
         &Flavor::ALL
+    }
+
+    /// The error for a window that is too large for it.
+    fn exhausted(&self) -> ErrorClass {
+        ErrorClass::NoMemory
     }
 
     /// The hints that put a new window in it.

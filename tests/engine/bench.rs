@@ -31,7 +31,7 @@ fn every_group_is_measured_on_one_host() {
         results(&report).map(|result| result["group"].as_str().unwrap()).collect();
     assert_eq!(
         Vec::from_iter(groups),
-        ["atomics", "bandwidth", "busy", "density", "latency", "rate", "sync"]
+        ["atomics", "bandwidth", "busy", "density", "latency", "migration", "rate", "sync"]
     );
     for result in results(&report) {
         let number = |field: &str| result[field].as_f64().unwrap();
@@ -60,6 +60,13 @@ fn paths_and_bytes_are_accounted_for_between_hosts() {
             assert!(ours <= kernel && kernel < ours + ours / 10, "{table}");
         }
     }
+}
+
+#[test]
+fn only_migrating_gets_meet_the_cache() {
+    let Some((_, report)) = bench(&[1, 1], &["--groups", "migration"]) else { return };
+    let cached = |result: &Value| result["paths"].as_array().unwrap().contains(&"cache".into());
+    assert_eq!(Vec::from_iter(results(&report).map(cached)), [false, true, false, true]);
 }
 
 #[test]

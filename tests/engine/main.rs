@@ -8,6 +8,7 @@ mod counters;
 mod explain;
 mod failover;
 mod locks;
+mod migration;
 mod nic_atomics;
 mod progress;
 mod rails;

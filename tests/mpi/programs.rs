@@ -34,6 +34,14 @@ fn situations_that_trouble_other_libraries_are_handled() {
 }
 
 #[test]
+fn windows_use_files_and_migrate_pages() {
+    for hosts in ONE_HOST_AND_TWO {
+        let folder = tempfile::tempdir().unwrap();
+        passes("storage", &[hosts], &[folder.path().to_str().unwrap()]);
+    }
+}
+
+#[test]
 fn datatypes_decode_count_and_pack() {
     passes("datatypes", &[&[1]], &[]);
 }

@@ -6,8 +6,10 @@ pub mod support;
 mod comms;
 mod compiler;
 mod epochs;
+mod files;
 mod memory;
 mod programs;
+mod stored;
 
 use std::error::Error;
 

@@ -277,7 +277,7 @@ pub fn of_creation(run: &mut Run) {
         let guilty = run.rank() == culprit;
         refused(make(8, usize::from(!guilty)), ErrorClass::Displacement, &[]);
         if matches!(run.flavor, Flavor::Allocate | Flavor::Shared) {
-            refused(make(if guilty { HUGE } else { 8 }, 1), ErrorClass::NoMemory, &[]);
+            refused(make(if guilty { HUGE } else { 8 }, 1), run.kinds.window.exhausted(), &[]);
         }
     }
     refused(run.comm.runtime().alloc_mem(HUGE), ErrorClass::NoMemory, &[HUGE.to_string()]);

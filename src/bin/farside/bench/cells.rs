@@ -7,6 +7,7 @@ use farside::raw::LockKind;
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
+use super::chase::Chase;
 use super::shape::{Shape, WORD};
 
 pub const KIB: usize = 1 << 10;
@@ -29,6 +30,8 @@ pub enum Group {
     Sync,
     /// A target that computes and makes no call
     Busy,
+    /// Dependent gets, each with a flush, by remote access and by page migration
+    Migration,
     #[value(skip)]
     Sweep,
 }
@@ -78,13 +81,23 @@ pub struct Cell {
     pub target: Shape,
     /// The operations in one step. Each has memory of its own.
     pub burst: usize,
+    pub chase: Option<Chase>,
 }
 
 impl Cell {
     /// One contiguous operation and a flush.
     pub fn new(group: Group, verb: Verb, bytes: usize) -> Self {
         let (name, shape) = (verb.to_string(), Shape::contiguous(bytes));
-        Self { group, name, verb, sync: Sync::Flush, origin: shape, target: shape, burst: 1 }
+        Self {
+            group,
+            name,
+            verb,
+            sync: Sync::Flush,
+            origin: shape,
+            target: shape,
+            burst: 1,
+            chase: None,
+        }
     }
 
     pub fn shaped(group: Group, verb: Verb, shapes: &str, [origin, target]: [Shape; 2]) -> Self {
@@ -150,6 +163,7 @@ fn of_group(group: Group, quick: bool) -> Vec<Cell> {
             vec![exclusive_lock],
         ]
         .concat(),
+        Group::Migration => super::chase::cells(quick),
         Group::Sweep => super::sweep::cells(quick),
     }
 }

@@ -4,6 +4,7 @@
 //! each, which the command turns into its table and its report.
 
 mod cells;
+mod chase;
 mod kernel;
 mod rank;
 mod report;

@@ -87,7 +87,7 @@ struct Series<'a> {
 
 impl Bench<'_> {
     /// Collective. A cell of the sweep has three series, which take turns so that drift hits all alike.
-    fn measure(&mut self, cell: &Cell) -> Result<Measurement> {
+    fn time(&mut self, cell: &Cell) -> Result<Vec<Timing>> {
         let effort = if self.plan.quick { QUICK } else { FULL };
         let mut variants = vec![Hints::new()];
         if cell.group == Group::Sweep {
@@ -122,6 +122,15 @@ impl Bench<'_> {
             let microseconds = 1e6 * samples[samples.len() / 2] / cell.burst as f64;
             timings.push(Timing { microseconds, paths: trial.finish()? });
         }
+        Ok(timings)
+    }
+
+    /// Collective.
+    fn measure(&mut self, cell: &Cell) -> Result<Measurement> {
+        let mut timings = match cell.chase {
+            Some(chase) => vec![chase.time(&self.world, self.plan.memory, cell.burst)?],
+            None => self.time(cell)?,
+        };
         let (default, bytes) = (timings.remove(0), cell.origin.bytes());
         let block_bytes = [cell.origin, cell.target].into_iter().filter_map(|shape| match shape {
             Shape::Strided { words_each, .. } => Some(WORD * words_each),
