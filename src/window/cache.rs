@@ -14,6 +14,8 @@ use crate::engine::Request;
 pub const PAGE: usize = 4096;
 /// The ranges of written pages that are told apart. Beyond that they merge.
 const WRITTEN: usize = 16;
+/// The slots in flight that the search for a free one passes before it gives up.
+const BUSY: usize = 32;
 
 enum Fill {
     /// A thread is about to issue the fetch.
@@ -141,10 +143,13 @@ impl Cache {
             self.slots.push(Slot { owner: None, fill: Fill::Settled, used: false });
             return Some(self.slots.len() - 1);
         }
-        for _ in 0..2 * self.capacity {
+        let mut busy = 0;
+        while busy < BUSY {
             let index = self.hand;
             self.hand = (index + 1) % self.capacity;
-            if !std::mem::take(&mut self.slots[index].used) && !self.slots[index].is_busy() {
+            if self.slots[index].is_busy() {
+                busy += 1;
+            } else if !std::mem::take(&mut self.slots[index].used) {
                 self.unlist(index);
                 return Some(index);
             }
