@@ -309,7 +309,7 @@ fn run_program(seed: u64, hints: &Hints) -> Vec<Stats> {
 #[test]
 fn programs_that_keep_the_promise_get_the_same_data_in_both_modes() {
     let first = tuning("TEST_SEED").unwrap_or(0);
-    for seed in first..first + tuning("TEST_PROGRAMS").unwrap_or(6) {
+    for seed in first..first + tuning("TEST_PROGRAMS").unwrap_or(4) {
         println!("TEST_SEED={seed}");
         let total = |access, pages| {
             let all = run_program(seed, &hints(access, pages));

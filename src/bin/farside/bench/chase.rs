@@ -24,7 +24,7 @@ pub struct Chase {
 
 pub fn cells(quick: bool) -> Vec<Cell> {
     let (sets, burst, samples): (&[usize], _, _) = match quick {
-        true => (&[256 * KIB, 32 * MIB], 1000, 1),
+        true => (&[256 * KIB, 8 * MIB], 1000, 1),
         false => (&[16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB, 256 * MIB], 20_000, 3),
     };
     let cell = |bytes: usize, access| Cell {
