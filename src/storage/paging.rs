@@ -27,8 +27,10 @@ const STEP: usize = 64 << 20;
 /// The kernel cuts one request for read-ahead to the device's limit, which is 128 KiB by default.
 const READ_AHEAD: usize = 128 << 10;
 
+type Declaration = (Range<usize>, Need);
+
 pub struct PagingThread {
-    running: Option<(SyncSender<(Range<usize>, Need)>, JoinHandle<()>)>,
+    running: Option<(SyncSender<Declaration>, JoinHandle<()>)>,
     stopped: Arc<AtomicBool>,
     size: usize,
 }
@@ -36,7 +38,7 @@ pub struct PagingThread {
 impl PagingThread {
     /// `mapping` starts at the first byte of `file`.
     pub fn start(file: File, mapping: Arc<Mapping>) -> Option<Self> {
-        let (queue, declarations) = sync_channel::<(Range<usize>, Need)>(BACKLOG);
+        let (queue, declarations) = sync_channel::<Declaration>(BACKLOG);
         let (stopped, size) = (Arc::new(AtomicBool::new(false)), mapping.size());
         let stop = Arc::clone(&stopped);
         let work = move || {

@@ -78,6 +78,7 @@ struct Step {
 
 /// The steps of each thread of each rank.
 type Phase = Vec<Vec<Step>>;
+type Program = Vec<(Epoch, Vec<Phase>)>;
 
 fn initial(rank: usize) -> Vec<u64> {
     (0..WORDS[rank] as u64).map(|word| word << 8 | rank as u64).collect()
@@ -164,7 +165,7 @@ fn plan(
 }
 
 /// The epochs of a program, and the windows that it leaves.
-fn program(seed: u64) -> (Vec<(Epoch, Vec<Phase>)>, Vec<Vec<u64>>) {
+fn program(seed: u64) -> (Program, Vec<Vec<u64>>) {
     let (mut rng, mut model) = (Rng::with_seed(seed), Vec::from_iter((0..RANKS).map(initial)));
     let locks = [LockKind::Shared, LockKind::Exclusive].map(Epoch::Locks);
     let mut kinds = [Epoch::Fence, Epoch::PostStart, Epoch::LockAll, locks[0], locks[1]].repeat(2);
@@ -285,18 +286,17 @@ fn window_holding(world: &Comm, bytes: &[u8], unit: usize, hints: &Hints) -> Win
 
 fn run_program(seed: u64, hints: &Hints) -> Vec<Stats> {
     let (epochs, end) = program(seed);
-    let mut job = Simulation::new(if seed % 3 == 0 { vec![0, 1, 1] } else { vec![0, 1, 2] });
+    let mut job =
+        Simulation::new(if seed.is_multiple_of(3) { vec![0, 1, 1] } else { vec![0, 1, 2] });
     (job.config.seed, job.config.emulated, job.rails) =
-        (seed, seed % 2 == 0, 1 + seed as u32 / 2 % 2);
+        (seed, seed.is_multiple_of(2), 1 + seed as u32 / 2 % 2);
     job.run(|runtime, _| {
         let (world, rank) = (Comm::world(&runtime), runtime.rank() as usize);
         let window = window_holding(&world, bytemuck::cast_slice(&initial(rank)), 8, hints);
         epochs.iter().for_each(|(kind, phases)| run_epoch(&window, *kind, phases).unwrap());
         // SAFETY: every epoch is over.
-        assert!(
-            unsafe { std::slice::from_raw_parts(window.base().cast::<u64>(), WORDS[rank]) }
-                == end[rank]
-        );
+        let part = unsafe { std::slice::from_raw_parts(window.base().cast::<u64>(), WORDS[rank]) };
+        assert!(part == end[rank]);
         let steps = epochs.iter().flat_map(|(_, phases)| phases).flatten().flatten();
         let notified =
             |step: &&Step| matches!(step.verb, GetNotify | PutNotify) && step.region.rank == rank;

@@ -153,13 +153,12 @@ fn a_file_system_without_fallocate_or_direct_io_serves_too() {
         let path = folder.join("part");
         fs::write(&path, "kept").unwrap();
         on_hosts(&[0], |world| {
-            let mut expected =
-                Window::<u8, Active>::builder(world).file(&path, 9000)?.into_vec()?;
+            let expected = Window::<u8, Active>::builder(world).file(&path, 9000)?.into_vec()?;
             assert!(expected.starts_with(b"kept\0") && fs::read(&path)? == expected);
             let mut window = Window::<u8, Active>::allocate(world, 9000)?;
             let read = window.fence(|epoch| epoch.read_file(&path, 0, (0, 0), 9000))?;
             assert_eq!(read.route, FileRoute::Staged(Staging::NoDirectIo));
-            assert!(window.local()? == &mut expected);
+            assert!(window.local()? == expected);
             Ok(())
         });
     });
