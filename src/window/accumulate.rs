@@ -18,18 +18,13 @@ const SMALL: usize = 4 << 10;
 #[inline(always)]
 fn reduction(op: Op, target: Target<'_>, sides: &[Buffer<'_>]) -> Result<Reduction> {
     let name = |layout: &Layout| layout.primitive().map_or("mixed types".into(), |p| p.to_string());
-    let primitive = match target.layout.primitive() {
-        Some(primitive) => primitive,
-        None if target.layout.size() == 0 => {
-            return Ok(Reduction { op: Op::Replace, primitive: Primitive::Byte });
-        }
-        None => {
-            return Err(error!(
-                Type,
-                "an accumulate needs elements of one type, but its target has mixed types"
-            ));
-        }
-    };
+    // With no elements, every operation fits.
+    if target.count == 0 || target.layout.size() == 0 {
+        return Ok(Reduction { op: Op::Replace, primitive: Primitive::Byte });
+    }
+    let primitive = target.layout.primitive().ok_or_else(|| {
+        error!(Type, "an accumulate needs elements of one type, but its target has mixed types")
+    })?;
     for side in sides.iter().filter(|side| side.count > 0 && side.layout.size() > 0) {
         ensure!(
             side.layout.primitive() == Some(primitive),
