@@ -3,10 +3,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, ThreadId};
-use std::time::Instant;
 
 use farside::raw::Runtime;
 
@@ -26,11 +25,6 @@ struct Process {
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
 static FINALIZED: AtomicBool = AtomicBool::new(false);
-
-unsafe extern "C" {
-    fn fflush(stream: *mut c_void) -> c_int;
-    safe fn _exit(status: c_int) -> !;
-}
 
 fn process() -> Result<&'static Process> {
     match PROCESS.get() {
@@ -90,13 +84,15 @@ pub fn finalize() -> Result {
 
 /// Ends every rank of the job, or only this process if it is not part of one.
 pub fn end_job(status: c_int, reason: &str) -> ! {
-    // SAFETY: a null stream means all streams, and what the program printed must not be lost.
-    unsafe { fflush(ptr::null_mut()) };
     if let Ok(runtime) = runtime() {
         runtime.abort(status, reason);
     }
     eprintln!("farside: {reason}");
-    _exit(status)
+    // SAFETY: a null stream means all streams. Exit handlers are skipped, because they may call MPI.
+    unsafe {
+        libc::fflush(ptr::null_mut());
+        libc::_exit(status)
+    }
 }
 
 pub fn abort(_comm: Comm, code: c_int) -> Result {
@@ -133,14 +129,20 @@ pub fn free_mem(base: *mut c_void) -> Result {
     Ok(())
 }
 
+/// What `read` says about the monotonic clock. libc's functions work under valgrind, and rustix's do not.
+fn seconds(read: unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> c_int) -> f64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: both of the functions that are passed only write to `time`.
+    unsafe { read(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
 pub fn wtime() -> f64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_secs_f64()
+    seconds(libc::clock_gettime)
 }
 
 pub fn wtick() -> f64 {
-    let tick = rustix::time::clock_getres(rustix::time::ClockId::Monotonic);
-    tick.tv_sec as f64 + tick.tv_nsec as f64 * 1e-9
+    seconds(libc::clock_getres)
 }
 
 pub fn get_version(version: Out<c_int>, subversion: Out<c_int>) -> Result {

@@ -6,7 +6,8 @@
 
 use std::any::Any;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::abi::*;
 use crate::argument::{self, Out};
@@ -32,6 +33,8 @@ pub struct UserHandler {
     /// A [`Function`] for one type of handle.
     function: Box<dyn Any + Send + Sync>,
     references: AtomicUsize,
+    /// How many of the references are the program's, so that freeing twice cannot take an object's.
+    handed_out: AtomicUsize,
 }
 
 handle!(Errhandler => UserHandler, ERRHANDLER_NULL, ERR_ERRHANDLER, "error handler");
@@ -104,7 +107,11 @@ fn invoke<H: Annotated>(mut object: H, mut code: c_int, text: &str) {
 
 pub fn create<H: Annotated>(function: Option<Function<H>>, handler: Out<Errhandler>) -> Result {
     let function = Box::new(function.ok_or_else(|| argument::null("the function"))?);
-    handler.give(Errhandler::new(UserHandler { function, references: AtomicUsize::new(1) })?)
+    handler.give(Errhandler::new(UserHandler {
+        function,
+        references: 1.into(),
+        handed_out: 1.into(),
+    })?)
 }
 
 pub fn set<H: Annotated>(object: H, handler: Errhandler) -> Result {
@@ -120,6 +127,9 @@ pub fn get(object: impl Annotated, handler: Out<Errhandler>) -> Result {
     let held = handler_of(object).unwrap_or(Held(ERRORS_ARE_FATAL));
     handler.set(held.0);
     // The reference is now the program's, until MPI_Errhandler_free.
+    if let Some(user) = held.0.find() {
+        user.handed_out.fetch_add(1, AcqRel);
+    }
     std::mem::forget(held);
     Ok(())
 }
@@ -141,7 +151,9 @@ pub fn call<H: Annotated>(object: H, code: c_int) -> Result {
 
 pub fn free(handler: Out<Errhandler>) -> Result {
     if !is_built_in(handler.get()) {
-        handler.get().get()?;
+        let handed_out = &handler.get().get()?.handed_out;
+        let owned = handed_out.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)).is_ok();
+        ensure!(owned, ERR_ERRHANDLER, "the error handler {:#x} has been freed", handler.get().0);
         drop(Held(handler.get()));
     }
     handler.give(ERRHANDLER_NULL)

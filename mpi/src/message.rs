@@ -55,8 +55,7 @@ unsafe fn start_both(
     comm: Comm,
 ) -> Result<Started> {
     if let Some((from, tag)) = pattern(from, tag)? {
-        // A probe checks the source and tag as the receive will.
-        comm.get()?.comm.try_probe(from, tag)?;
+        comm.get()?.comm.pattern(from, tag)?;
     }
     // SAFETY: the caller's promise.
     let (send, mut receive) = unsafe {

@@ -81,7 +81,8 @@ impl Comm {
         Ok(found.expect("the wait ends when a message is found"))
     }
 
-    fn pattern(&self, source: Option<u32>, tag: Option<i32>) -> Result<Pattern> {
+    /// What a receive with this source and tag matches, if both are valid.
+    pub fn pattern(&self, source: Option<u32>, tag: Option<i32>) -> Result<Pattern> {
         source.map(|rank| self.peer(rank)).transpose()?;
         tag.map(check_tag).transpose()?;
         Ok(Pattern { context: self.lane(Lane::Messages), source, tag })

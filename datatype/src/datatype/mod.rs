@@ -167,6 +167,13 @@ impl Datatype {
         self.layout.clone()
     }
 
+    /// What [`commit`](Self::commit) gives a clone of.
+    #[doc(hidden)]
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
     /// Bytes of data.
     #[inline]
     pub fn size(&self) -> usize {

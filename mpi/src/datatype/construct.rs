@@ -14,29 +14,27 @@ use crate::attribute;
 use crate::error::{Result, bail};
 use crate::handle::Handle;
 
-type List<T> = SmallVec<[T; 4]>;
-
 /// A call of a constructor. MPI returns its arguments in order, sorted into lists by their C type.
 #[derive(Default)]
 pub struct Constructor {
     pub combiner: c_int,
-    pub integers: List<c_int>,
-    pub addresses: List<Aint>,
-    pub counts: List<Count>,
-    pub types: SmallVec<[Definition; 1]>,
+    pub integers: SmallVec<[c_int; 4]>,
+    pub addresses: SmallVec<[Aint; 2]>,
+    pub counts: SmallVec<[Count; 3]>,
+    pub types: SmallVec<[Arc<Definition>; 1]>,
 }
 
 /// An integer type, with its list in a [`Constructor`].
 pub trait Listed: Integer + farside::Integer {
-    fn list(constructor: &mut Constructor) -> &mut List<Self>;
+    fn append(arguments: &[Self], constructor: &mut Constructor);
 }
 
 macro_rules! listed {
     ($($integer:ty => $list:ident),+) => {$(
         impl Listed for $integer {
-            #[inline]
-            fn list(constructor: &mut Constructor) -> &mut List<Self> {
-                &mut constructor.$list
+            #[inline(always)]
+            fn append(arguments: &[Self], constructor: &mut Constructor) {
+                constructor.$list.extend_from_slice(arguments);
             }
         }
     )+};
@@ -45,26 +43,24 @@ macro_rules! listed {
 listed!(c_int => integers, Aint => addresses, Count => counts);
 
 impl Constructor {
-    #[inline]
-    pub fn of(combiner: c_int, old: &Definition) -> Self {
-        Self { combiner, types: [old.clone()].into(), ..Self::default() }
+    #[inline(always)]
+    pub fn of(combiner: c_int, old: &Arc<Definition>) -> Self {
+        Self { combiner, types: [Arc::clone(old)].into(), ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with<T: Listed>(mut self, arguments: &[T]) -> Self {
-        T::list(&mut self).extend_from_slice(arguments);
+        T::append(arguments, &mut self);
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handle(self, datatype: Shape, committed: bool) -> Result<Datatype> {
-        Datatype::new(TypeObject::new(
-            Definition { datatype, origin: Origin::Built(Arc::new(self)) },
-            committed,
-        ))
+        let definition = Arc::new(Definition { datatype, origin: Origin::Built(self) });
+        Datatype::new(TypeObject::new(definition, committed))
     }
 
-    #[inline]
+    #[inline(always)]
     fn give(self, built: Result<Shape, impl Into<farside::Error>>, new: Out<Datatype>) -> Result {
         new.give(self.handle(built.map_err(Into::into)?, false)?)
     }

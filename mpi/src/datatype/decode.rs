@@ -3,6 +3,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::Arc;
 
 use super::construct::Constructor;
 use super::{Definition, Origin, TypeObject, predefined};
@@ -13,7 +14,7 @@ use crate::handle::Handle;
 
 impl Definition {
     /// The call, and the types that were passed to it.
-    fn call(&self) -> Option<(&Constructor, &[Definition])> {
+    fn call(&self) -> Option<(&Constructor, &[Arc<Definition>])> {
         match &self.origin {
             Origin::Named(_) => None,
             Origin::Built(call) if self.is_predefined() => Some((call, &[])),
@@ -22,13 +23,13 @@ impl Definition {
     }
 
     /// The handle of a predefined type, or a new one that the program frees.
-    fn handle(&self) -> Result<Datatype> {
+    fn handle(self: &Arc<Self>) -> Result<Datatype> {
         match &self.origin {
             Origin::Named(named) => Ok(named.handle),
             Origin::Built(call) if self.is_predefined() => {
                 predefined::f90(call.combiner, &call.integers)
             }
-            Origin::Built(_) => Datatype::new(TypeObject::new(self.clone(), true)),
+            Origin::Built(_) => Datatype::new(TypeObject::new(Arc::clone(self), true)),
         }
     }
 }

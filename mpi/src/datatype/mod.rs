@@ -25,23 +25,20 @@ use construct::Constructor;
 const FIRST_PAGE: usize = 4096;
 
 pub struct TypeObject {
-    layout: Layout,
+    definition: Arc<Definition>,
     committed: AtomicBool,
-    pub definition: Definition,
     notes: NotesCell<Datatype>,
 }
 
 /// What a type passes on to those built from it. It does not depend on the type's handle.
-#[derive(Clone)]
 pub struct Definition {
     datatype: farside::Datatype,
     origin: Origin,
 }
 
-#[derive(Clone)]
 enum Origin {
     Named(&'static predefined::Named),
-    Built(Arc<Constructor>),
+    Built(Constructor),
 }
 
 handle!(Datatype => TypeObject, DATATYPE_NULL, ERR_TYPE, "datatype");
@@ -56,13 +53,13 @@ impl Annotated for Datatype {
 
 impl TypeObject {
     #[inline]
-    pub fn new(definition: Definition, committed: bool) -> Self {
-        Self {
-            layout: definition.datatype.commit(),
-            committed: committed.into(),
-            definition,
-            notes: NotesCell::new(),
-        }
+    pub fn new(definition: Arc<Definition>, committed: bool) -> Self {
+        Self { definition, committed: committed.into(), notes: NotesCell::new() }
+    }
+
+    #[inline(always)]
+    fn layout(&self) -> &Layout {
+        self.definition.datatype.layout()
     }
 }
 
@@ -92,7 +89,7 @@ impl Definition {
 impl Datatype {
     /// The shape and history of a type, which need not be committed.
     #[inline]
-    pub fn definition<'call>(self) -> Result<&'call Definition> {
+    pub fn definition<'call>(self) -> Result<&'call Arc<Definition>> {
         Ok(&self.get()?.definition)
     }
 
@@ -100,7 +97,7 @@ impl Datatype {
     #[inline(always)]
     pub fn layout<'call>(self) -> Result<&'call Layout> {
         match self.find() {
-            Some(object) if object.committed.load(Relaxed) => Ok(&object.layout),
+            Some(object) if object.committed.load(Relaxed) => Ok(object.layout()),
             _ => Err(self.unusable("is not committed; call MPI_Type_commit first")),
         }
     }
@@ -109,7 +106,7 @@ impl Datatype {
     #[inline(always)]
     pub fn primitive(self) -> Result<Primitive> {
         let predefined = self.find().filter(|object| object.definition.is_predefined());
-        let primitive = predefined.and_then(|object| object.layout.primitive());
+        let primitive = predefined.and_then(|object| object.layout().primitive());
         primitive
             .ok_or_else(|| self.unusable("is derived, but this call takes only predefined types"))
     }
@@ -138,7 +135,7 @@ impl Datatype {
     pub fn plainly_at<'call>(self, base: *const c_void, count: usize) -> Option<Buffer<'call>> {
         let object = self.find().filter(|object| object.committed.load(Relaxed))?;
         (base.addr() >= FIRST_PAGE)
-            .then(|| Buffer::new(base.cast_mut().cast(), count, &object.layout))
+            .then(|| Buffer::new(base.cast_mut().cast(), count, object.layout()))
     }
 
     /// `count` copies of the type at `base`, with a length that does not overflow.

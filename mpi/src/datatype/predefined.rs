@@ -103,7 +103,7 @@ pub fn define() -> Result {
     for named in NAMED {
         let definition =
             Definition { datatype: named.primitive.into(), origin: Origin::Named(named) };
-        named.handle.define(TypeObject::new(definition, true));
+        named.handle.define(TypeObject::new(definition.into(), true));
         named.handle.notes()?.name = named.name.replace("__", "_").into();
     }
     Ok(())

@@ -2,6 +2,8 @@
 //!
 //! A layout keeps only bytes, so element counts and external32 read this from the constructors.
 
+use std::sync::Arc;
+
 use super::construct::Constructor;
 use super::predefined::Named;
 use super::{Definition, Origin};
@@ -26,7 +28,7 @@ impl Definition {
     }
 
     /// The runs that one copy consists of, as copies of a type each. None is empty.
-    fn parts(&self) -> Vec<(usize, &Self)> {
+    fn parts(&self) -> Vec<(usize, &Arc<Self>)> {
         let mut parts: Vec<_> = match &self.origin {
             Origin::Named(named) => named
                 .halves()

@@ -49,8 +49,9 @@ static void handlers_are_inherited_and_outlive_their_handle(void) {
     MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
     REFUSED(MPI_ERR_ERRHANDLER, "window", MPI_Win_set_errhandler(win, handler));
     MPI_Win_free(&win);
-    MPI_Errhandler_free(&found);
-    MPI_Errhandler_free(&handler);
+    MPI_Errhandler once_too_often = handler;
+    CHECK(MPI_Errhandler_free(&found) == MPI_SUCCESS && MPI_Errhandler_free(&handler) == MPI_SUCCESS);
+    REFUSED(MPI_ERR_ERRHANDLER, "freed", MPI_Errhandler_free(&once_too_often));
 
     MPI_Type_size(MPI_DATATYPE_NULL, &length);
     CHECK(heard == MPI_ERR_TYPE && heard_on == MPI_COMM_WORLD);

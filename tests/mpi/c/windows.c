@@ -74,10 +74,27 @@ static void moves_data_in_every_epoch(void) {
     MPI_Group_free(&target);
 }
 
+static void moves_one_element_of_each_size(void) {
+    MPI_Datatype types[] = {MPI_CHAR, MPI_SHORT, MPI_FLOAT, MPI_DOUBLE, MPI_DOUBLE_INT, MPI_LONG_DOUBLE, MPI_COMPLEX32};
+    unsigned char data[32], got[33], *last = (unsigned char *)&mine[WORDS] - 1;
+    for (int t = 0, bytes; t < LENGTH(types); t++) {
+        MPI_Type_size(types[t], &bytes);
+        for (int i = 0; i < 32; i++) data[i] = 32 * t + i + 1;
+        memset(got, 0, sizeof got);
+        MPI_Win_fence(0, win);
+        MPI_Put(data, 1, types[t], next, word(WORDS) - bytes, 1, types[t], win);
+        MPI_Win_fence(0, win);
+        MPI_Get(got, 1, types[t], next, word(WORDS) - bytes, 1, types[t], win);
+        MPI_Win_fence(0, win);
+        CHECK(!memcmp(last - bytes + 1, data, bytes) && last[-bytes] == 0 && !memcmp(got, data, bytes) && got[bytes] == 0);
+    }
+}
+
 static void fetches_in_order(void) {
     long five = 5, six = 6, ten = 10, old[6];
     MPI_Request requests[5];
     MPI_Win_lock_all(0, win);
+    MPI_Get_accumulate(&five, 0, MPI_BYTE, old, 0, MPI_BYTE, next, word(0), 0, MPI_BYTE, MPI_SUM, win);
     MPI_Fetch_and_op(&five, &old[0], MPI_LONG, next, word(0), MPI_SUM, win);
     MPI_Get_accumulate(&five, 1, MPI_LONG, &old[1], 1, MPI_LONG, next, word(0), 1, MPI_LONG, MPI_SUM, win);
     MPI_Compare_and_swap(&six, &ten, &old[2], MPI_LONG, next, word(0), win);
@@ -160,7 +177,8 @@ static void serves_threads(void) {
 
 int main(void) {
     begin();
-    void (*tests[])(void) = {describes_itself, moves_data_in_every_epoch, fetches_in_order, notifies, counts, serves_threads};
+    void (*tests[])(void) = {describes_itself, moves_data_in_every_epoch, moves_one_element_of_each_size,
+                             fetches_in_order, notifies, counts, serves_threads};
     for (int i = 0; i < LENGTH(tests); i++) on_each_flavour(tests[i]);
     return end();
 }

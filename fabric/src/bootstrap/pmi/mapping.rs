@@ -30,10 +30,17 @@ pub fn hosts(text: &str, size: u32) -> Option<Vec<u32>> {
         }
     };
     let blocks: Vec<_> = list.split("),(").map(block).collect::<Option<_>>()?;
-    let pattern = blocks.into_iter().flat_map(|(hosts, ranks)| {
-        hosts.flat_map(move |host| std::iter::repeat_n(host, ranks as usize))
-    });
-    Some(pattern.cycle().take(size as usize).collect())
+    // Nested `flat_map`s compile to branches that valgrind reports in every job.
+    let (mut placed, size) = (Vec::new(), size as usize);
+    for (hosts, ranks) in blocks.iter().cycle() {
+        for host in hosts.clone() {
+            placed.resize(size.min(placed.len() + *ranks as usize), host);
+            if placed.len() == size {
+                return Some(placed);
+            }
+        }
+    }
+    None
 }
 
 #[cfg(test)]
