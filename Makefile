@@ -16,7 +16,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test soak install test-interop test-cluster test-instructions bench-peers lint fuzz halo packages test-packages
+.PHONY: demo test soak install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -67,6 +67,12 @@ bench-peers: test-packages
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
 	benches/peers/compare.py --prefix '$(CARGO_TARGET_DIR)/interop' --rounds $(ROUNDS) --chart '$(CARGO_TARGET_DIR)/leads.svg'
 	benches/peers/programs.py '$(CARGO_TARGET_DIR)/interop'
+
+# Leaves programs that need neither cargo nor this tree in GPU_TESTS, and runs them if there is a GPU.
+GPU_TESTS ?= $(CARGO_TARGET_DIR)/gpu
+test-gpu: packages
+	scripts/gpu/build '$(GPU_TESTS)'
+	'$(GPU_TESTS)/run'
 
 lint: packages
 	@scripts/install-packages $(LINT_PACKAGES)

@@ -43,6 +43,8 @@
 //! # Features
 //!
 //! - `cli` (default): the `farside` program. A crate that only uses the library can turn it off.
+//! - `cuda`, `hip`: windows and buffers in the [memory](GpuMemory) of NVIDIA and AMD GPUs. Neither
+//!   has run on hardware yet.
 //! - `ndarray`: `datatype_of_view`, which describes a view of an `ndarray` array.
 
 mod collective;
@@ -66,12 +68,13 @@ pub use farside_datatype::{
     Datatype, Distribution, Element, Error as DatatypeError, Integer, Layout, Op, Order, Primitive,
 };
 pub use group::Group;
+pub use memory::DeviceTraffic;
 pub use plan::Path;
 #[cfg(feature = "ndarray")]
 pub use safe::datatype_of_view;
 pub use safe::{
-    Active, Comm, Epoch, Local, Message, Mode, Passive, Request, Shareable, Sink, Source, Target,
-    Typed, View, Window, WindowBuilder, run,
+    Active, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Passive, Request, Shareable,
+    Sink, Source, Target, Typed, View, Window, WindowBuilder, run,
 };
 pub use stats::{NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};
@@ -81,7 +84,7 @@ pub use storage::{FileRoute, FileTransfer, Staging};
 /// It is not part of the public API, and may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use farside_datatype::{Buffer, pack, unpack};
+    pub use farside_datatype::Buffer;
     pub use farside_fabric::sim;
 
     pub use crate::collective::{Reduction, UserFunction};
@@ -91,6 +94,7 @@ pub mod raw {
         fuzz_message,
     };
     pub use crate::group::Likeness;
+    pub use crate::memory::{alloc_kinds, pack, unpack};
     pub use crate::part::LockKind;
     pub use crate::plan::{Demand, Route, Tuning, plan};
     pub use crate::safe::run_on;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use crate::Path;
+use crate::{DeviceTraffic, Path};
 
 /// A number of operations, and the bytes that they moved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -73,6 +73,9 @@ pub struct Stats {
     pub bytes_from_storage: u64,
     /// Bytes that this rank wrote from windows to files. Writing pages back does not count.
     pub bytes_to_storage: u64,
+    /// What moved in GPU memory, as origin or as target. Only a whole rank has this.
+    #[serde(skip_serializing_if = "DeviceTraffic::is_empty")]
+    pub device: DeviceTraffic,
 }
 
 impl Stats {
@@ -94,6 +97,10 @@ impl Stats {
 pub(crate) struct Count(AtomicU64);
 
 impl Count {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
     pub fn add(&self, amount: usize) {
         self.0.fetch_add(amount as u64, Relaxed);
     }

@@ -3,6 +3,7 @@
 //! This is an internal layer of the `farside` crate, and its items may change in any release.
 
 pub mod bootstrap;
+pub mod device;
 pub mod ofi;
 pub mod rails;
 pub mod shm;

@@ -13,7 +13,7 @@ use crate::cartesian::Grid;
 use crate::errhandler::Scope;
 use crate::error::{Result, bail, ensure, error};
 use crate::handle::{Handle, handle};
-use crate::{error_code, group, info};
+use crate::{error_code, group};
 
 pub struct CommObject {
     pub comm: raw::Comm,
@@ -212,7 +212,7 @@ pub fn set_info(comm: Comm, info: Info) -> Result {
 
 pub fn get_info(comm: Comm, used: Out<Info>) -> Result {
     comm.get()?;
-    info::create(used)
+    used.give(Info::of([("mpi_memory_alloc_kinds", farside::raw::alloc_kinds())])?)
 }
 
 /// No process is spawned, so none has a parent.

@@ -116,8 +116,7 @@ pub fn is_thread_main(flag: Out<c_int>) -> Result {
 }
 
 pub fn alloc_mem(size: Aint, info: Info, base: Out<*mut c_void>) -> Result {
-    info.hints()?;
-    base.give(runtime()?.alloc_mem(size.natural(ERR_SIZE, "size")?)?.cast())
+    base.give(runtime()?.alloc_mem_with(size.natural(ERR_SIZE, "size")?, &info.hints()?)?.cast())
 }
 
 pub fn free_mem(base: *mut c_void) -> Result {

@@ -68,6 +68,7 @@ fn describe_environment() -> Entries {
         ("argv", words.reduce(|all, word| format!("{all} {word}"))),
         ("maxprocs", runtime.map(|runtime| runtime.size().to_string())),
         ("host", runtime.map(|runtime| runtime.host().into())),
+        ("mpi_memory_alloc_kinds", Some(farside::raw::alloc_kinds())),
         ("wdir", std::env::current_dir().ok().map(|folder| folder.display().to_string())),
     ];
     let fits = |value: &String| value.len() < MAX_INFO_VAL as usize;

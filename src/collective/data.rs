@@ -65,7 +65,7 @@ pub(super) unsafe fn copy(to: Buffer, from: Buffer) -> Result<()> {
     );
     if !to.is_empty() && (to.base, to.layout.id()) != (from.base, from.layout.id()) {
         // SAFETY: the caller's buffers both have this many bytes.
-        unsafe { farside_datatype::copy(to, from, 0..to.len()) };
+        unsafe { crate::memory::copy(to, from, 0..to.len()) };
     }
     Ok(())
 }

@@ -20,6 +20,7 @@ use super::Team;
 use super::data::{Scratch, at, copy, elements, share};
 use super::tree::Node;
 use crate::error::{Result, ensure};
+use crate::memory;
 
 /// From this many bytes, each rank of an allreduce reduces only its own share of the elements.
 const LARGE_ALLREDUCE: usize = 16 << 10;
@@ -66,9 +67,13 @@ impl Reduction {
             _ if right.is_empty() => {}
             // SAFETY: the caller's promise. Every predefined operation commutes.
             (&Self::Predefined(op), Some(primitive)) => unsafe {
-                farside_datatype::reduce(op, primitive, right, left, 0..right.len());
+                memory::reduce(op, primitive, right, left, 0..right.len());
             },
             (Self::Predefined(_), None) => unreachable!("`check` refuses mixed primitives"),
+            (Self::User(function), _) if [left, right].into_iter().any(memory::is_on_device) => {
+                // SAFETY: the caller's promise.
+                unsafe { apply_on_host(function, left, right) }.expect("the host has the memory");
+            }
             (Self::User(function), _) => function(left.base, right.base, right.count),
         }
     }
@@ -84,6 +89,19 @@ impl Reduction {
             self.apply(ours, other);
             copy(ours, other)
         }
+    }
+}
+
+/// Calls the application's function on copies that the CPU can touch.
+#[cold]
+unsafe fn apply_on_host(function: &UserFunction, left: Buffer, right: Buffer) -> Result<()> {
+    let ((near_left, _left), (near_right, _right)) = (Scratch::like(left)?, Scratch::like(right)?);
+    // SAFETY: each copy is like its buffer, which the caller vouches for.
+    unsafe {
+        copy(near_left, left)?;
+        copy(near_right, right)?;
+        function(near_left.base, near_right.base, right.count);
+        copy(right, near_right)
     }
 }
 

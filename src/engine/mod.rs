@@ -14,6 +14,7 @@ use std::thread::JoinHandle;
 use farside_fabric::shm::{self, Share};
 
 use crate::error::error;
+use crate::memory::{Allocation, Wish};
 use crate::{Result, Stats};
 
 mod access;
@@ -120,12 +121,23 @@ impl Runtime {
         Ok(base)
     }
 
+    /// As [`alloc_mem`](Self::alloc_mem), in the kind of memory that `hints` ask for.
+    pub fn alloc_mem_with(&self, len: usize, hints: &BTreeMap<String, String>) -> Result<*mut u8> {
+        match Wish::parse(hints)? {
+            Some(wish) => Ok(wish.allocate(len)?.lend()),
+            None => self.alloc_mem(len),
+        }
+    }
+
     /// Frees what [`alloc_mem`](Self::alloc_mem) returned, once no window lies over it.
     ///
     /// # Safety
     /// The caller does not use that memory again.
     #[allow(unsafe_code)]
     pub unsafe fn free_mem(&self, base: *mut u8) -> Result<()> {
+        if Allocation::take_back(base) {
+            return Ok(());
+        }
         let block = lock(&self.0.allocations).remove(&base.addr());
         block.map(drop).ok_or_else(|| error!(Base, "{base:p} is not the start of allocated memory"))
     }

@@ -254,7 +254,7 @@ impl Core {
     }
 
     pub(super) fn stats(&self) -> Stats {
-        let mut stats = self.totals.clone();
+        let mut stats = Stats { device: crate::memory::COUNTERS.read(), ..self.totals.clone() };
         self.windows.keys().for_each(|window| self.add_window_stats(window, &mut stats));
         for rail in &self.net.rails {
             let nic = stats.nics.entry(rail.info.nic.clone()).or_default();

@@ -12,13 +12,14 @@ use std::ptr;
 use bytemuck::Pod;
 use farside_datatype::{Buffer, Element, Layout};
 
+use super::GpuBuffer;
 use crate::error::{Result, error};
 use sealed::{Array, Describe, DescribeElements};
 
 /// Memory with elements of type `T` that an operation may read for as long as `'a`.
 ///
-/// That is a reference to a slice, an array or a `Vec`; a [`Local`] part of a window; or a
-/// [`View`] of one of those. The trait is sealed.
+/// That is a reference to a slice, an array, a `Vec` or a [`GpuBuffer`]; a [`Local`] part of a
+/// window; or a [`View`] of one of those. The trait is sealed.
 pub trait Source<'a, T>: Describe<T> {}
 
 /// Memory with elements of type `T` that an operation may write for as long as `'a`.
@@ -100,12 +101,15 @@ arrays! {
     [] &'b mut [T], |slice| ptr::from_mut(*slice);
     [const N: usize] &'b mut [T; N], |array| ptr::from_mut(array.as_mut_slice());
     [] &'b mut Vec<T>, |vec| ptr::from_mut(vec.as_mut_slice());
+    [] &'b GpuBuffer<T>, |buffer| buffer.as_ptr();
+    [] &'b mut GpuBuffer<T>, |buffer| buffer.as_ptr();
     [] Local<'b, T>, |local| local.elements;
 }
 
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for &'b mut [T] {}
 impl<'a, 'b: 'a, T: Pod, const N: usize> Sink<'a, T> for &'b mut [T; N] {}
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for &'b mut Vec<T> {}
+impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for &'b mut GpuBuffer<T> {}
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for Local<'b, T> {}
 
 /// Elements of this rank's own part of a window, as the local side of an operation. From

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::exposure::{Exposure, Owners};
-use super::{Comm, Mode, WindowBuilder};
+use super::{Comm, Mode, WindowBuilder, device};
 use crate::error::{Result, ensure, error};
 use crate::window::{self, Flavor};
 use crate::{Group, Stats};
@@ -119,13 +119,8 @@ impl<T: Pod, M: Mode> Window<T, M> {
     pub fn into_vec(self) -> Result<Vec<T>> {
         let elements = self.elements();
         self.close(|owners| {
-            take_vec(owners, elements.addr()).unwrap_or_else(|| {
-                let mut copy = bytemuck::zeroed_vec::<T>(elements.len());
-                let (to, len) = (copy.as_mut_ptr().cast(), size_of_val(&copy[..]));
-                // SAFETY: the window's memory is still there. It may be a file, so no slice is made.
-                unsafe { crate::memory::copy_bytes(to, elements.cast(), len) };
-                copy
-            })
+            // SAFETY: the window's memory is still there, and no rank uses it any more.
+            take_vec(owners, elements.addr()).unwrap_or_else(|| unsafe { device::read(elements) })
         })
     }
 
@@ -158,6 +153,11 @@ impl<T: Pod, M: Mode> Window<T, M> {
             RmaFlavor,
             "a file window gives no slice, since any process may write to the file; \
              use an operation or `file_part`"
+        );
+        ensure!(
+            !self.raw().is_on_device(),
+            RmaFlavor,
+            "a window in a GPU's memory gives no slice; use an operation or `gpu_part`"
         );
         Ok(self.elements())
     }

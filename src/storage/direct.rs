@@ -7,11 +7,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use farside_fabric::device::{Device, FileCopy};
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fstatfs, statx};
 use rustix::param::page_size;
 
@@ -149,6 +150,28 @@ impl StoredFile {
         })?;
         let direct = self.direct_part(address, &(0..self.len));
         Ok(direct.map_or_else(FileRoute::Staged, |(direct, _)| direct.route))
+    }
+
+    /// Has the library of `device` move the whole range to or from `base`, or says why it has not.
+    /// The library may stage the bytes itself without saying so.
+    ///
+    /// # Safety
+    /// `base` has [`len`](Self::len) bytes, on `device`.
+    pub unsafe fn move_on_device(
+        &self,
+        device: Device,
+        base: *mut u8,
+    ) -> Result<FileRoute, Staging> {
+        device.driver.storage_library().map_err(|_| Staging::NoGpuLibrary)?;
+        let file = self.direct.as_ref().ok_or(Staging::NoDirectIo)?.file.as_fd();
+        let (offset, len, writes) = (self.offset, self.len, self.direction == Direction::Write);
+        let copy = FileCopy { file, offset, address: base.addr(), len, writes };
+        // SAFETY: as the caller promises.
+        unsafe { device.driver.copy_file(device.index, copy) }.map_err(|cause| {
+            tracing::debug!(%cause, "staging a file");
+            Staging::GpuLibraryRefused
+        })?;
+        Ok(FileRoute::Unknown)
     }
 
     /// Moves `range` to or from `memory`.

@@ -74,6 +74,10 @@ pub enum Staging {
     Unmapped,
     /// The window's memory is itself a file.
     FileWindow,
+    /// The window is in a GPU's memory, and neither cuFile nor hipFile is installed.
+    NoGpuLibrary,
+    /// The window is in a GPU's memory, and cuFile or hipFile has refused the transfer.
+    GpuLibraryRefused,
 }
 
 impl fmt::Display for Staging {
@@ -84,6 +88,8 @@ impl fmt::Display for Staging {
             Self::Gaps => "the target's layout has gaps",
             Self::Unmapped => "the target's memory is not mapped in this process",
             Self::FileWindow => "the window's memory is a file",
+            Self::NoGpuLibrary => "the GPU's library for storage is not installed",
+            Self::GpuLibraryRefused => "the GPU's library for storage has refused the transfer",
         })
     }
 }

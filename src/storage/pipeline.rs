@@ -5,9 +5,12 @@
 use std::ops::Range;
 use std::sync::mpsc::sync_channel;
 
+use farside_fabric::device::Device;
+
 use super::direct::{CHUNK, Direction, StoredFile};
 use crate::Result;
 use crate::error::error;
+use crate::memory::Room;
 
 const BUFFERS: usize = 3;
 
@@ -16,22 +19,27 @@ pub struct Piece {
     /// Positions in the range.
     pub range: Range<usize>,
     pub memory: *mut u8,
-    buffer: Vec<u8>,
+    buffer: Room,
 }
 
 // SAFETY: `memory` points into the piece's own buffer.
 unsafe impl Send for Piece {}
 
 impl StoredFile {
-    fn piece(&self, mut buffer: Vec<u8>, range: Range<usize>) -> Piece {
-        let (block, start) = (self.block(), buffer.as_mut_ptr());
+    fn piece(&self, mut buffer: Room, range: Range<usize>) -> Piece {
+        let (block, start) = (self.block(), buffer.base());
         let skip = (self.offset as usize + range.start).wrapping_sub(start.addr()) % block;
         Piece { range, memory: start.wrapping_add(skip), buffer }
     }
 
     /// Moves the range piece by piece, in order. `window` empties each piece that has been read,
-    /// or fills each that is to be written, and has finished with it when it returns.
-    pub fn stage(&self, mut window: impl FnMut(&Piece) -> Result<()>) -> Result<()> {
+    /// or fills each that is to be written, and has finished with it when it returns. The buffers
+    /// are pinned if the window is on a `device`.
+    pub fn stage(
+        &self,
+        device: Option<Device>,
+        mut window: impl FnMut(&Piece) -> Result<()>,
+    ) -> Result<()> {
         let (to_storage, work) = sync_channel::<Piece>(BUFFERS);
         let (to_window, done) = sync_channel(BUFFERS);
         let storage = move || {
@@ -57,7 +65,7 @@ impl StoredFile {
                     }
                     piece.buffer
                 } else {
-                    vec![0; self.len.min(CHUNK) + self.block()]
+                    Room::near(device, self.len.min(CHUNK) + self.block())
                 };
                 if let Some(range) = chunks.next() {
                     let piece = self.piece(buffer, range);

@@ -11,12 +11,14 @@ use farside_datatype::Op;
 use farside_fabric::shm::Share;
 use spin::mutex::SpinMutex;
 
+use super::device::{self, Imports, Offer};
 use super::hints::Options;
 use super::migrate::Migration;
 use super::{CLOSED, Flavor, Hints, Near, Window};
 use crate::comm::Comm;
 use crate::engine::{Exposure, MappedTally, Meter};
 use crate::error::{ensure, error};
+use crate::memory::Allocation;
 use crate::part::{Control, Part};
 use crate::storage::{Backing, Pager};
 use crate::{Error, ErrorClass, Result, trace};
@@ -43,6 +45,7 @@ struct Card {
     unit: usize,
     counters: usize,
     is_file: usize,
+    device: Offer,
 }
 
 /// This rank's part, before the neighbours are known.
@@ -75,6 +78,7 @@ impl Draft {
 
     fn with_memory(mut self, base: *mut u8, share: Share, keeper: impl Any + Send + Sync) -> Self {
         (self.base, self.card.address, self.card.memory) = (base, base.addr(), share);
+        self.card.device = Offer::new(base, self.card.size);
         self.storage.push(Box::new(keeper));
         self
     }
@@ -85,6 +89,10 @@ impl Draft {
             (self.file, self.card.is_file) = (Some(Arc::clone(&file)), 1);
             let (base, share) = file.memory();
             return Ok(self.with_memory(base, share, file));
+        }
+        if let Some(wish) = &self.options.memory {
+            let memory = wish.allocate(self.card.size)?;
+            return Ok(self.with_memory(memory.base(), Share::default(), memory));
         }
         let block = comm.runtime().node().heap.allocate(self.card.size)?;
         Ok(self.with_memory(block.base(), block.share(), block))
@@ -110,7 +118,11 @@ impl Window {
             "a shared window needs all its ranks on one host, but only {here} of {all} are on {}",
             comm.runtime().host()
         );
-        let draft = Draft::new(&comm, size, unit, hints);
+        let draft = Draft::new(&comm, size, unit, hints).and_then(|draft| {
+            let on_host = draft.options.memory.is_none();
+            ensure!(on_host, InfoValue, "farside_memory cannot be used for a shared window");
+            Ok(draft)
+        });
         let wishes = comm
             .allgather_neighbours([size, draft.as_ref().map_or(0, |d| d.options.spread.into())])?;
         if wishes.iter().all(|&[_, spread]| spread == 1) {
@@ -152,7 +164,11 @@ impl Window {
         let draft = Draft::new(&comm, size, unit, hints).and_then(|draft| {
             ensure!(!base.is_null() || size == 0, Base, "cannot expose {size} bytes at address 0");
             let (block, share) = comm.runtime().shareable(base, size).unzip();
-            Ok(draft.with_memory(base, share.unwrap_or_default(), block))
+            Ok(draft.with_memory(
+                base,
+                share.unwrap_or_default(),
+                (block, Allocation::lent_at(base)),
+            ))
         });
         Self::assemble(comm, Flavor::Create, draft)
     }
@@ -188,7 +204,7 @@ impl Window {
             !unit,
             counters,
             !counters,
-            mine.is_file as u64,
+            u64::from(mine.is_file != 0 || mine.device.is_some()),
             network,
             not_network,
         ];
@@ -248,6 +264,7 @@ impl Window {
         };
         let tally =
             Arc::new(MappedTally::new(ranks.iter().map(|&r| comm.group().member(r)).collect()));
+        let imports = Imports::default();
         let mut near = Vec::with_capacity(cards.len());
         for (&rank, card) in ranks.iter().zip(cards) {
             let (base, control, mapped) = match (rank == comm.rank(), card.memory.is_some()) {
@@ -255,7 +272,8 @@ impl Window {
                 (false, true) => (map(card.memory)?, map(card.control)?, true),
                 (false, false) => {
                     let empty = card.size == 0 && flavor != Flavor::Dynamic;
-                    (std::ptr::null_mut(), map(card.control)?, empty)
+                    let opened = imports.open(&card.device, card.address, base);
+                    (opened.unwrap_or_default(), map(card.control)?, empty || opened.is_some())
                 }
             };
             // SAFETY: its rank allocated the block for these numbers, and `storage` keeps it mapped.
@@ -283,7 +301,9 @@ impl Window {
             part: near[me].part,
             neighbours: near.iter().map(|near| Arc::clone(&near.mailbox)).collect(),
             tally: Arc::clone(&tally),
-            pager: file.clone().map(|file| file as Arc<dyn Pager>),
+            pager: file.clone().map(|file| file as Arc<dyn Pager>).or_else(|| {
+                device::pager(base, cards[me].size, flavor == Flavor::Allocate && !options.migrate)
+            }),
         };
         // A page of a dynamic window may reach beyond what is attached.
         options.migrate &= flavor != Flavor::Dynamic;
@@ -312,6 +332,8 @@ impl Window {
             by_messages: flavor == Flavor::Dynamic,
             file,
             migration,
+            imports,
+            on_host: options.asserts_host() && !cards.iter().any(|card| card.device.is_some()),
             flavor,
             options,
             comm: comm.clone(),
@@ -332,6 +354,7 @@ impl Window {
         self.check_no_epoch()?;
         // A peer may name this file for its next window as soon as its own free returns.
         self.file.iter().for_each(|file| file.unlock());
+        self.imports.close();
         self.live_core()?.settle_window(self.key);
         self.flush_dirty("free", true)
     }

@@ -6,6 +6,7 @@ use super::cache::PAGE;
 use super::{Flavor, Window};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::memory::{Wish, alloc_kinds};
 use crate::settings::at_least;
 
 /// Keys and values, as in an `MPI_Info`.
@@ -18,17 +19,18 @@ const FILE: &str = "farside_file";
 const ACCESS: &str = "farside_access";
 const CACHE_SIZE: &str = "farside_cache_size";
 const NIC_ATOMICS: &str = "farside_nic_atomics";
+const KINDS: &str = "mpi_memory_alloc_kinds";
+const ASSERTED_KINDS: &str = "mpi_assert_memory_alloc_kinds";
 const MAX_COUNTERS: usize = 1 << 16;
 
 /// The standard's hints allow shortcuts that Farside does not need, so their defaults hold.
-const STANDARD: [(&str, &str); 7] = [
+const STANDARD: [(&str, &str); 6] = [
     ("no_locks", "false"),
     ("accumulate_ordering", "rar,raw,war,waw"),
     ("accumulate_ops", "same_op_no_op"),
     ("mpi_accumulate_granularity", "0"),
     ("same_size", "false"),
     ("same_disp_unit", "false"),
-    ("mpi_memory_alloc_kinds", "mpi,system"),
 ];
 
 /// What the hints have set.
@@ -44,6 +46,9 @@ pub(super) struct Options {
     /// Whether pages come to the rank that reads them, and how many bytes of them it keeps.
     pub migrate: bool,
     pub cache_size: usize,
+    /// The driver's memory to allocate, and the only kinds of memory that buffers will be in.
+    pub memory: Option<Wish>,
+    asserted_kinds: Option<String>,
 }
 
 impl Default for Options {
@@ -56,11 +61,26 @@ impl Default for Options {
             file: None,
             migrate: false,
             cache_size: 64 << 20,
+            memory: None,
+            asserted_kinds: None,
         }
     }
 }
 
 impl Options {
+    /// Whether the program has promised that no buffer is in device or managed memory.
+    pub fn asserts_host(&self) -> bool {
+        let is_host = |kind: &str| {
+            matches!(
+                kind.split_once(':').unwrap_or((kind, "")),
+                ("mpi" | "system", _) | (_, "host")
+            )
+        };
+        self.asserted_kinds
+            .as_ref()
+            .is_some_and(|kinds| kinds.split(',').map(str::trim).all(is_host))
+    }
+
     pub fn parse(hints: &Hints) -> Result<Self> {
         let number = |key: &str, least| {
             let parse = |value: &String| {
@@ -87,7 +107,12 @@ impl Options {
             InfoValue,
             "{FILE} must be a path, in UTF-8"
         );
+        let memory = Wish::parse(hints)?;
+        let is_in_two_places = memory.is_some() && hints.contains_key(FILE);
+        ensure!(!is_in_two_places, InfoValue, "{FILE} and farside_memory exclude each other");
         Ok(Self {
+            memory,
+            asserted_kinds: hints.get(ASSERTED_KINDS).cloned(),
             file: hints.get(FILE).cloned(),
             migrate: access == "migrate",
             cache_size: number(CACHE_SIZE, PAGE)?.unwrap_or(Self::default().cache_size),
@@ -104,6 +129,10 @@ impl Window {
     pub fn hints(&self) -> Hints {
         let Options { counters, threshold, spread, migrate, cache_size, .. } = self.options;
         let mut hints = Hints::from(STANDARD.map(|(key, value)| (key.into(), value.into())));
+        hints.insert(KINDS.into(), alloc_kinds());
+        hints.extend(
+            self.options.asserted_kinds.clone().map(|kinds| (ASSERTED_KINDS.into(), kinds)),
+        );
         hints.insert(COUNTERS.into(), counters.to_string());
         hints.insert(NIC_ATOMICS.into(), self.options.nic_atomics.to_string());
         hints.extend(threshold.map(|threshold| (THRESHOLD.into(), threshold.to_string())));

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use farside_datatype::Layout;
+use farside_datatype::{Buffer, Layout};
 use farside_fabric::shm::Mailbox;
 use spin::mutex::SpinMutex;
 
@@ -27,6 +27,7 @@ mod cache;
 mod create;
 mod cross_memory;
 mod declare;
+mod device;
 mod epoch;
 mod hints;
 mod migrate;
@@ -128,6 +129,9 @@ pub struct Window {
     /// This rank's file, and its cache of other hosts' pages.
     file: Option<Arc<Backing>>,
     migration: Option<Arc<migrate::Migration>>,
+    /// The neighbours' parts on devices, and whether there are none and no buffer is on one.
+    imports: device::Imports,
+    on_host: bool,
     flavor: Flavor,
     options: hints::Options,
     comm: Comm,
@@ -184,7 +188,11 @@ impl Window {
         };
         self.stored_to.store(true, Relaxed);
         Ok(match near {
-            Some(Near { mapped: true, part, .. }) => (part.base, part.size, part.unit),
+            Some(Near { mapped: true, part, .. })
+                if !crate::memory::is_on_device(Buffer::bytes(part.base, part.size)) =>
+            {
+                (part.base, part.size, part.unit)
+            }
             _ => (std::ptr::null_mut(), 0, near.map_or(1, |near| near.part.unit)),
         })
     }

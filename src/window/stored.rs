@@ -8,6 +8,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use farside_datatype::Buffer;
+use farside_fabric::device;
 
 use super::transfer::bytes;
 use super::{Flavor, Target, Window};
@@ -46,11 +47,20 @@ impl Window {
             self.check_attached(name, target.rank, place, len)?;
         }
         let file = StoredFile::open(path, direction, offset, len)?;
-        let route = match self.block_at(target.rank, place) {
-            // SAFETY: the block is in bounds, and no shorter than the file's range.
-            Ok(base) => unsafe { file.move_all(base)? },
+        let part = self.near(target.rank).map(|(_, near)| near.part.base.addr());
+        let device = part.and_then(device::locate).map(|location| location.device);
+        // SAFETY: the block is in bounds, and no shorter than the file's range.
+        let unstaged = unsafe {
+            match (self.block_at(target.rank, place), device.filter(|_| file.len > 0)) {
+                (Ok(base), None) => Ok(file.move_all(base)?),
+                (Ok(base), Some(device)) => file.move_on_device(device, base),
+                (Err(why), _) => Err(why),
+            }
+        };
+        let route = match unstaged {
+            Ok(route) => route,
             Err(why) => {
-                file.stage(|piece| self.move_piece(name, direction, piece, target))?;
+                file.stage(device, |piece| self.move_piece(name, direction, piece, target))?;
                 FileRoute::Staged(why)
             }
         };

@@ -148,7 +148,7 @@ impl Window {
         let (to, from) =
             if verb == Verb::Put { (block, origin.base) } else { (origin.base, block) };
         // SAFETY: the block is in bounds, and the caller vouches for the origin.
-        unsafe { memory::copy_bytes(to, from, len) };
+        unsafe { memory::copy_block(self.on_host, to, from, len) };
         true
     }
 
@@ -450,7 +450,9 @@ impl Window {
         }
         let Transfer { verb, source, sink, target, len, .. } = *transfer;
         let origin = if verb == Verb::Get { sink } else { source };
-        let origin_dense = tuning.is_dense(origin.layout, origin.count);
+        // Neither the kernel nor a NIC is given a device's memory, so it is always packed.
+        let origin_dense = tuning.is_dense(origin.layout, origin.count)
+            && (self.on_host || !memory::is_on_device(origin));
         let target_dense = tuning.is_dense(target.layout, target.count);
         plan(route, tuning, Demand { len, origin_dense, target_dense, atomic: verb.is_atomic() })
     }

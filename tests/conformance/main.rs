@@ -9,6 +9,8 @@ pub mod support;
 mod arithmetic;
 mod call;
 mod cases;
+#[cfg(feature = "test-device")]
+mod device;
 mod files;
 mod memory;
 mod model;

@@ -6,17 +6,24 @@ use std::process::ExitCode;
 use anyhow::Result;
 use farside_fabric::rails::{self, Device, Fabric, Netmap};
 use farside_fabric::topology::{Kind, Machine};
-use farside_fabric::{ofi, ucx};
+use farside_fabric::{device, ofi, ucx};
 
 use crate::table::{self, ranges};
 
-/// Show this host's fabrics, their NICs and limits, and the cpus nearest to each NIC
+/// Show this host's GPUs and fabrics, their NICs and limits, and the cpus nearest to each NIC
 #[derive(clap::Args)]
-pub struct Options {}
+pub struct Options {
+    /// Show only the GPUs
+    #[arg(long)]
+    gpus: bool,
+}
 
-pub fn show(Options {}: Options) -> Result<ExitCode> {
+pub fn show(options: Options) -> Result<ExitCode> {
     let (fabric, netmap) = (Fabric::from_env()?, Netmap::from_env()?);
     let mut out = std::io::stdout().lock();
+    if options.gpus {
+        return gpus(&mut out).map(|()| ExitCode::SUCCESS);
+    }
 
     let machine = Machine::discover();
     match &machine {
@@ -28,6 +35,8 @@ pub fn show(Options {}: Options) -> Result<ExitCode> {
         Err(error) => writeln!(out, "Cores: unknown: {error}")?,
     }
     writeln!(out, "Within a host: shared memory")?;
+
+    gpus(&mut out)?;
 
     let provider = match &fabric {
         Fabric::Ofi(provider) => provider.clone(),
@@ -49,6 +58,36 @@ pub fn show(Options {}: Options) -> Result<ExitCode> {
         Err(error) => writeln!(out, "\nA job that spans hosts would fail: {error}")?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The devices of each GPU driver that this build has.
+fn gpus(out: &mut impl Write) -> Result<()> {
+    if device::vendors().next().is_none() {
+        writeln!(out, "GPUs: this build has neither of the features `cuda` and `hip`")?;
+    }
+    let yes_or_no = |can: bool| if can { "yes" } else { "no" }.to_owned();
+    for vendor in device::vendors() {
+        let rows = vendor.driver().and_then(|driver| {
+            let row = |index: u32| {
+                let can = driver.abilities(index)?;
+                Ok([
+                    index.to_string(),
+                    can.name,
+                    format!("{} MiB", can.memory >> 20),
+                    yes_or_no(can.managed),
+                    yes_or_no(can.managed && can.oversubscribes),
+                    driver.storage_library().unwrap_or("staged").to_owned(),
+                ])
+            };
+            (0..driver.count()?).map(row).collect::<Result<Vec<_>, _>>()
+        });
+        let header = ["#", "GPU", "memory", "managed", "oversubscribes", "storage"];
+        match rows {
+            Ok(rows) => write!(out, "\nGPUs of {}\n{}", vendor.name, table::render(header, &rows))?,
+            Err(error) => writeln!(out, "\nGPUs of {}: not usable: {error}", vendor.name)?,
+        }
+    }
+    Ok(())
 }
 
 fn nics(devices: &[Device], machine: Option<&Machine>) -> String {

@@ -1,0 +1,134 @@
+//! The suite in a GPU's memory, and what only a GPU has.
+//!
+//! The test device's memory faults when the CPU touches it, so a pass shows that no path does.
+#![allow(unsafe_code)]
+
+mod behaviour;
+#[path = "../../../benches/gpu/measure.rs"]
+mod measure;
+
+use farside::Path::{self, *};
+use farside::raw::{Comm, Hints, Runtime, sim};
+use farside_fabric::device::{self, Device, End, Grid, Kind as DriverKind};
+
+use crate::memory::{Host, Kind, Kinds};
+use crate::suite;
+use crate::support::{Job, tuning};
+use crate::window::Flavor;
+
+/// The driver's memory. The suite reaches it through the driver, past Farside's own copies.
+struct Gpu(DriverKind);
+
+const DEVICE: &Gpu = &Gpu(DriverKind::Device);
+const MANAGED: &Gpu = &Gpu(DriverKind::Managed);
+const ALL_ON_DEVICE: Kinds = Kinds { window: DEVICE, origin: DEVICE };
+const BY_MESSAGES: &[Path] = &[Mapped, ActiveMessage, PackActiveMessage];
+
+fn gpu() -> Device {
+    device::choose(None, None).unwrap()
+}
+
+impl Kind for Gpu {
+    fn allocate(&self, len: usize) -> *mut u8 {
+        gpu().driver.allocate(gpu().index, self.0, len).unwrap() as *mut u8
+    }
+
+    unsafe fn free(&self, base: *mut u8, _: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { gpu().driver.free(gpu().index, self.0, base as usize) }.unwrap();
+    }
+
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
+        let Device { driver, index } = gpu();
+        let end = |address| End {
+            address,
+            pitch: len,
+            rows: 1,
+            on_host: driver.locate(address).is_none(),
+        };
+        let (to, from) = (end(to as usize), end(from as usize));
+        // SAFETY: the caller's promise, which lasts until the wait returns.
+        unsafe { driver.copy(index, &Grid { to, from, width: len, height: 1, depth: 1 }) }.unwrap();
+        driver.wait(index).unwrap();
+    }
+
+    fn flavors(&self) -> &'static [Flavor] {
+        &[Flavor::Allocate, Flavor::Create, Flavor::Dynamic]
+    }
+
+    fn hints(&self) -> Hints {
+        Hints::from([("farside_memory".into(), self.0.name().into())])
+    }
+}
+
+/// Runs `rank` with a test device of 64 MiB that has these `options`.
+fn pretend(job: Job, options: &str, rank: impl Fn(&Comm) + Sync) {
+    job.setting("FARSIDE_TEST_DEVICE", format!("{}{options}", 64 << 20)).run(rank);
+}
+
+fn conforms(job: Job, options: &str, kinds: Kinds, filter: &str, paths: &[Path]) {
+    pretend(job, options, |world| {
+        suite::run(world, kinds, filter, 21);
+        if tuning::<String>("TEST_CASES").is_none() && world.rank() == 0 {
+            let stats = world.runtime().stats();
+            assert_eq!(Vec::from_iter(stats.paths.into_keys()), paths);
+            assert!(stats.device.bytes_in > 0 && stats.device.bytes_out > 0);
+        }
+    });
+}
+
+#[test]
+fn windows_and_buffers_on_one_host() {
+    conforms(Job::on_hosts(&[2]), "", ALL_ON_DEVICE, "", BY_MESSAGES);
+}
+
+#[test]
+fn managed_windows_and_device_buffers_between_hosts() {
+    let kinds = Kinds { window: MANAGED, origin: DEVICE };
+    conforms(Job::on_hosts(&[1, 1]), "", kinds, "core/", BY_MESSAGES);
+}
+
+#[test]
+fn device_buffers_are_never_given_to_a_nic_or_the_kernel() {
+    let config = sim::Config { seed: 21, emulated: false, ..Default::default() };
+    let (job, kinds) = (Job::simulated(&[2, 1], config), Kinds { window: &Host, origin: DEVICE });
+    conforms(job, "", kinds, "core/", &[Mapped, PackRdma, ActiveMessage, PackActiveMessage]);
+}
+
+#[test]
+fn neighbours_that_cannot_open_handles_send_messages() {
+    let kinds = Kinds { window: DEVICE, origin: &Host };
+    conforms(Job::on_hosts(&[2]), ",no-ipc", kinds, "core/", BY_MESSAGES);
+}
+
+/// With `TEST_GPU` set, this is one rank of any launcher's job, on the GPU that it finds.
+#[test]
+fn every_pair_of_kinds() {
+    let run = |world: &Comm, filter: &str| {
+        let managed = gpu().driver.abilities(gpu().index).unwrap().managed;
+        let kinds: &[&dyn Kind] =
+            if managed { &[DEVICE, &Host, MANAGED] } else { &[DEVICE, &Host] };
+        for (index, &window) in kinds.iter().enumerate() {
+            for &origin in kinds.iter().take(if index == 1 { 1 } else { 2 }) {
+                suite::run(world, Kinds { window, origin }, filter, 22);
+            }
+        }
+    };
+    if tuning::<String>("TEST_GPU").is_none() {
+        return pretend(Job::on_hosts(&[2]), "", |world| run(world, "core/mixed_modes/Create/"));
+    }
+    let runtime = Runtime::start().unwrap();
+    run(&Comm::world(&runtime), "");
+    runtime.finish().unwrap();
+}
+
+#[test]
+fn the_benchmark_moves_the_right_bytes() {
+    pretend(Job::on_hosts(&[2]), "", |world| {
+        let rows = measure::all(world, env!("CARGO_TARGET_TMPDIR").as_ref()).unwrap();
+        assert_eq!(rows.len(), if world.rank() == 0 { 6 } else { 0 });
+        for measure::Row { name, farside, driver } in rows {
+            assert!(farside > 0.0 && driver > 0.0, "{name}");
+        }
+    });
+}
