@@ -4,10 +4,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use farside::Primitive::U64;
-use farside::raw::{Assert, Buffer, Comm, Hints, Window};
-use farside::{Layout, Op};
+use farside::raw::{Assert, Buffer, Comm, Hints, Window, sim};
+use farside::{ErrorClass, Layout, Op};
 
-use crate::support::{Words, all_gather, open_descriptors, peak_growth, word_at};
+use crate::support::{Job, Words, all_gather, open_descriptors, peak_growth, word_at};
 
 crate::on_one_host_and_two! {
     two_million_unflushed_accumulates_add_under_64_mib: [1, 1];
@@ -81,4 +81,17 @@ fn a_hundred_thousand_regions_attach(world: &Comm) {
         window.detach(region).unwrap();
     }
     window.free().unwrap();
+}
+
+#[test]
+fn if_one_rank_cannot_register_its_part_every_rank_gets_the_error() {
+    let config = sim::Config { max_region: 1 << 20, ..sim::Config::default() };
+    Job::simulated(&[2, 2], config).rails(2).run(|world| {
+        let size = if world.rank() == 2 { 2 << 20 } else { 8 };
+        let error = Window::allocate(world, size, 1, &Hints::new()).err().unwrap();
+        assert_eq!(error.class(), ErrorClass::NoMemory);
+        let cause = "rank 2 cannot make its part of the window: cannot register 2097152 bytes";
+        assert!(error.to_string().starts_with(cause), "{error}");
+        drop(Words::allocate(world, 1));
+    });
 }

@@ -34,6 +34,8 @@ pub struct Config {
     pub refuse: f64,
     /// Whether the rails have NIC atomics.
     pub atomics: bool,
+    /// The most bytes that one registration may pin.
+    pub max_region: usize,
 }
 
 impl Default for Config {
@@ -46,6 +48,7 @@ impl Default for Config {
             reorder: true,
             refuse: 0.05,
             atomics: false,
+            max_region: usize::MAX,
         }
     }
 }

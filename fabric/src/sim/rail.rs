@@ -12,11 +12,11 @@ use super::agenda::Agenda;
 use super::port::{Action, Outcome, Packet, Port, Request, snapshot};
 use super::rules::{Books, Span};
 use super::{Config, Network};
-use crate::Result;
 use crate::transport::{
     Access, Armed, Atomic, Endpoint, Event, Limits, Message, Posted, RailInfo, Rdma, Region,
     RemoteRegion, Token, Transport,
 };
+use crate::{Error, Result};
 
 /// The most bytes in a message, however large writes may be.
 const MAX_SEND: usize = 64 * 1024 + 128;
@@ -292,6 +292,9 @@ impl Transport for Rail {
     }
 
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+        if len > self.config().max_region {
+            return Err(Error::Memory(format!("cannot register {len} bytes on {}", self.info.nic)));
+        }
         let span = Span {
             port: self.port.id,
             key: self.network.0.next_key.fetch_add(1, Relaxed),

@@ -8,6 +8,7 @@ use crate::side::{Memory, Rails, Side, Work, part, pattern};
 
 /// An RDMA NIC with the smallest limit.
 pub const HARDWARE: Config = Config {
+    max_region: usize::MAX,
     seed: 1,
     max_msg_size: 256,
     local_registration: true,
