@@ -4,13 +4,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use farside::Op;
-use farside::raw::Comm;
+use farside::raw::{Assert, Comm};
 use fastrand::Rng;
 
 use crate::cases::{contention, programs, threads};
 use crate::memory::Kinds;
 use crate::suite::Run;
-use crate::support::{Job, open_descriptors, resident_bytes, tuning};
+use crate::support::{Job, Words, open_descriptors, resident_bytes, tuning};
 use crate::window::Flavor;
 
 const CASES: [fn(&mut Run); 5] = [
@@ -36,6 +36,14 @@ fn lap(comms: &[Comm], seed: u64) {
     });
 }
 
+/// Connections are made on first use, and must not be taken for a leak.
+fn meet_every_rank(world: &Comm) {
+    let window = Words::allocate(world, 1);
+    window.lock_all(Assert::default()).unwrap();
+    (0..world.size()).for_each(|rank| window.add(&1, rank, 0));
+    window.unlock_all().unwrap();
+}
+
 #[test]
 fn data_stays_exact_and_nothing_leaks() {
     let length = Duration::from_secs(tuning("TEST_SOAK_SECONDS").unwrap_or(2));
@@ -44,6 +52,7 @@ fn data_stays_exact_and_nothing_leaks() {
         .setting("MALLOC_ARENA_MAX", 1)
         .setting("MALLOC_MMAP_THRESHOLD_", 1 << 16);
     job.rails(2).lasting(length).run(|world| {
+        meet_every_rank(world);
         let comms = [world.dup().unwrap(), world.dup().unwrap()];
         let (start, first_seed) = (Instant::now(), tuning("TEST_SEED").unwrap_or(0));
         // What this rank holds after each lap. Pools and connections fill during the first half.
