@@ -14,7 +14,9 @@ pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// Where `mpi/install` has put a debug build.
 pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mpi");
-    stdout_of(Command::new(format!("{ROOT}/mpi/install")).arg(&prefix).env("PROFILE", "dev"));
+    let features = if cfg!(feature = "test-device") { "test-device" } else { "" };
+    let settings = [("PROFILE", "dev"), ("FEATURES", features)];
+    stdout_of(Command::new(format!("{ROOT}/mpi/install")).arg(&prefix).envs(settings));
     prefix
 });
 

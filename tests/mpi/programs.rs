@@ -25,6 +25,15 @@ fn windows_of_every_flavour_serve_every_call() {
     passes("windows", ONE_HOST_AND_TWO, &[]);
 }
 
+#[cfg(feature = "test-device")]
+#[test]
+fn device_pointers_are_classified_in_every_call() {
+    let program = Program::test("devices");
+    for mut command in ONE_HOST_AND_TWO.iter().filter_map(|hosts| program.on(hosts)) {
+        assert_eq!(stdout_of(command.env("FARSIDE_TEST_DEVICE", "16777216")), "ok\n");
+    }
+}
+
 #[test]
 fn situations_that_trouble_other_libraries_are_handled() {
     for hosts in [&[2][..], &[1, 1]] {
