@@ -10,7 +10,9 @@ TEST_PACKAGES := g++ cmake iproute2 procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
 LINT_PACKAGES := git shellcheck python3-venv
 
-TRANSPORT_TESTS := cargo test --package farside-fabric --test transport
+# Every selection of tests starts from this, so that they all share one build.
+TESTS := cargo test --workspace --all-features
+TRANSPORT_TESTS := $(TESTS) --test transport
 # These make cargo run each test program in a guest that has the RDMA device rxe0.
 RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
@@ -23,11 +25,11 @@ demo: halo
 	$(RELEASE)/farside bench --quick
 
 test: test-packages
-	cargo test --workspace --all-features
+	$(TESTS)
 
 SOAK_SECONDS ?= 600
 soak: test-packages
-	TEST_SOAK_SECONDS=$(SOAK_SECONDS) cargo test --test conformance soak -- --nocapture
+	TEST_SOAK_SECONDS=$(SOAK_SECONDS) $(TESTS) --test conformance soak -- --nocapture
 
 install: packages
 	cargo build --release --package farside --package farside-mpi --features '$(FEATURES)'
@@ -44,7 +46,7 @@ test-interop: halo test-packages
 	tests/interop/run '$(CARGO_TARGET_DIR)/interop'
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
-	  cargo test --test conformance --test engine -- libfabric ucx
+	  $(TESTS) --test conformance --test engine -- libfabric ucx
 
 # Farside under real daemons, on hosts made of namespaces, and on real verbs under qemu.
 test-cluster: halo test-packages

@@ -52,7 +52,7 @@ const BUILT_IN: [Option<farside::Op>; NO_OP.0 - OP_NULL.0 + 1] = {
 
 impl Op {
     #[inline(always)]
-    pub(crate) fn predefined(self) -> Option<farside::Op> {
+    fn predefined(self) -> Option<farside::Op> {
         *BUILT_IN.get(self.0.wrapping_sub(OP_NULL.0))?
     }
 

@@ -125,9 +125,16 @@ impl Meter {
 
     #[inline(always)]
     pub fn count(&self, bytes: usize) {
-        if !self.is_own() {
-            return self.tally.count_elsewhere(self.target, bytes);
+        if self.is_own() {
+            self.count_own(bytes)
+        } else {
+            self.tally.count_elsewhere(self.target, bytes)
         }
+    }
+
+    /// Counts for a thread that [`is_own`](Self::is_own).
+    #[inline(always)]
+    pub fn count_own(&self, bytes: usize) {
         // SAFETY: see above.
         let own = unsafe { &*self.own };
         own.operations.store(own.operations.load(Relaxed) + 1, Relaxed);

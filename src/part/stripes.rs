@@ -62,6 +62,14 @@ impl Stripes {
         Held::Several(self, self.take_several(first, last - first + 1))
     }
 
+    /// As [`hold`](Self::hold), if that takes one stripe and no waiting.
+    #[inline(always)]
+    pub fn try_hold(&self, offsets: Range<usize>) -> Option<Held<'_>> {
+        let granule = offsets.start / GRANULE;
+        let stripe = &self.0[granule % STRIPES];
+        (granule == (offsets.end - 1) / GRANULE && stripe.try_take()).then(|| Held::One(stripe))
+    }
+
     #[inline(never)]
     fn take_several(&self, first: usize, granules: usize) -> u16 {
         let run = u16::MAX >> STRIPES.saturating_sub(granules);

@@ -87,7 +87,7 @@ impl Window {
     /// # Safety
     /// As for `accumulate`.
     #[inline(always)]
-    pub unsafe fn try_accumulate(&self, origin: Buffer<'_>, target: Target<'_>, op: Op) -> bool {
+    unsafe fn try_accumulate(&self, origin: Buffer<'_>, target: Target<'_>, op: Op) -> bool {
         if let Some(primitive) = target.layout.primitive()
             && origin.layout.primitive() == Some(primitive)
             && op != Op::NoOp

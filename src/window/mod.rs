@@ -35,6 +35,7 @@ mod nic_atomics;
 mod notify;
 mod open;
 mod passive;
+mod shortcut;
 mod stored;
 mod transfer;
 
@@ -227,12 +228,6 @@ impl Window {
     #[inline]
     fn part(&self) -> &Part {
         &self.near[self.me].part
-    }
-
-    /// Whether the short ways, such as [`try_put`](Self::try_put), stand a chance with `rank`.
-    #[inline(always)]
-    pub fn is_open_and_mapped(&self, rank: u32) -> bool {
-        self.open_and_mapped(rank).is_some()
     }
 
     /// The target `rank`, if it is mapped, open and where it is expected.

@@ -19,8 +19,6 @@ use crate::{Error, Path, Result};
 /// So many small operations between flushes go to a computing neighbour by system call, which is
 /// quicker than waking its progress thread. More are a burst, and worth the waking.
 const UNBATCHED: u32 = 16;
-/// The most bytes that `copy_bytes` moves without a call.
-const INLINE: usize = 32;
 
 /// Whether a small put or get should rather wait in a batch than go by system call at once.
 #[inline]
@@ -105,8 +103,7 @@ pub(super) fn bytes(count: usize, layout: &Layout) -> Result<usize> {
 
 impl Window {
     /// The target, its offset and the length, if both sides are one block of the same length, in
-    /// bounds, and the target is mapped and open. The operation is then counted, which under the
-    /// limit [`INLINE`] must need no call either.
+    /// bounds, and the target is mapped and open. The operation is then counted.
     #[inline(always)]
     pub(super) fn mapped_block(
         &self,
@@ -124,7 +121,6 @@ impl Window {
         if origin.count.checked_mul(origin.layout.size())? != len
             || offset.checked_add(len)? > near.part.size
             || len.wrapping_sub(1) >= most
-            || (most == INLINE && !near.meter.is_own())
         {
             return None;
         }
@@ -132,16 +128,10 @@ impl Window {
         Some((near, offset, len))
     }
 
-    /// Puts or gets at once, if it is one block of at most `most` bytes on an open, mapped target.
+    /// Puts or gets at once, if it is one block on an open, mapped target.
     #[inline(always)]
-    unsafe fn copy_block(
-        &self,
-        verb: Verb,
-        origin: Buffer<'_>,
-        target: Target<'_>,
-        most: usize,
-    ) -> bool {
-        let Some((near, offset, len)) = self.mapped_block(origin, target, most) else {
+    unsafe fn copy_block(&self, verb: Verb, origin: Buffer<'_>, target: Target<'_>) -> bool {
+        let Some((near, offset, len)) = self.mapped_block(origin, target, usize::MAX) else {
             return false;
         };
         let block = near.part.base.wrapping_add(offset);
@@ -160,7 +150,7 @@ impl Window {
     pub unsafe fn put(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            if self.copy_block(Verb::Put, origin, target, usize::MAX) {
+            if self.copy_block(Verb::Put, origin, target) {
                 Ok(())
             } else {
                 self.put_elsewhere(origin, target)
@@ -176,32 +166,12 @@ impl Window {
     pub unsafe fn get(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            if self.copy_block(Verb::Get, origin, target, usize::MAX) {
+            if self.copy_block(Verb::Get, origin, target) {
                 Ok(())
             } else {
                 self.get_elsewhere(origin, target)
             }
         }
-    }
-
-    /// Does a [`put`](Self::put) that needs no call at all, or else nothing. Returns which.
-    ///
-    /// # Safety
-    /// As for `put`.
-    #[inline(always)]
-    pub unsafe fn try_put(&self, origin: Buffer<'_>, target: Target<'_>) -> bool {
-        // SAFETY: as the caller promises.
-        unsafe { self.copy_block(Verb::Put, origin, target, INLINE) }
-    }
-
-    /// Does a [`get`](Self::get) that needs no call at all, or else nothing. Returns which.
-    ///
-    /// # Safety
-    /// As for `get`.
-    #[inline(always)]
-    pub unsafe fn try_get(&self, origin: Buffer<'_>, target: Target<'_>) -> bool {
-        // SAFETY: as the caller promises.
-        unsafe { self.copy_block(Verb::Get, origin, target, INLINE) }
     }
 
     #[inline(never)]

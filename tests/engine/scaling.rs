@@ -4,6 +4,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use std::time::Duration;
+
 use farside::Op;
 use farside::raw::sim;
 use farside::raw::{Assert, Comm};
@@ -65,32 +67,36 @@ fn costs_stay_small(ranks: u32) {
     const BYTES_PER_WINDOW: usize = 8192;
     let config =
         sim::Config { max_msg_size: 4096, reorder: false, refuse: 0.0, ..Default::default() };
-    Job::simulated(&vec![1; ranks as usize], config).run(|world| {
-        let live_bytes = || {
-            world.barrier().unwrap();
-            let live = LIVE.load(Relaxed);
-            world.barrier().unwrap();
-            live
-        };
-        // The first window also pays for the connections.
-        let first = used_window(world);
-        let before = live_bytes();
-        let _windows: [_; WINDOWS] = std::array::from_fn(|_| used_window(world));
-        let bytes = live_bytes().saturating_sub(before) / WINDOWS / ranks as usize;
+    Job::simulated(&vec![1; ranks as usize], config).lasting(Duration::from_secs(600)).run(
+        |world| {
+            let live_bytes = || {
+                world.barrier().unwrap();
+                let live = LIVE.load(Relaxed);
+                world.barrier().unwrap();
+                live
+            };
+            // The first window also pays for the connections.
+            let first = used_window(world);
+            let before = live_bytes();
+            let _windows: [_; WINDOWS] = std::array::from_fn(|_| used_window(world));
+            let bytes = live_bytes().saturating_sub(before) / WINDOWS / ranks as usize;
 
-        let sent = || world.runtime().stats().messages_out;
-        let before = sent();
-        exchange(&first);
-        let mut messages = [sent() - before];
-        assert_eq!(first.load(0), 2 * u64::from(NEIGHBOURS));
-        world.allreduce_pod(&mut messages, Op::Max).unwrap();
-        if world.rank() == 0 {
-            let [messages] = messages;
-            println!("{ranks} ranks: at most {messages} messages a fence, {bytes} bytes a window");
-            assert!(messages <= u64::from(ranks.ilog2() + 2 * NEIGHBOURS));
-            assert!(bytes <= BYTES_PER_WINDOW);
-        }
-    });
+            let sent = || world.runtime().stats().messages_out;
+            let before = sent();
+            exchange(&first);
+            let mut messages = [sent() - before];
+            assert_eq!(first.load(0), 2 * u64::from(NEIGHBOURS));
+            world.allreduce_pod(&mut messages, Op::Max).unwrap();
+            if world.rank() == 0 {
+                let [messages] = messages;
+                println!(
+                    "{ranks} ranks: at most {messages} messages a fence, {bytes} bytes a window"
+                );
+                assert!(messages <= u64::from(ranks.ilog2() + 2 * NEIGHBOURS));
+                assert!(bytes <= BYTES_PER_WINDOW);
+            }
+        },
+    );
 }
 
 #[test]

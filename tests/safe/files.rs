@@ -23,7 +23,7 @@ pub fn folder() -> TempDir {
 }
 
 fn on_hosts(hosts: &[u32], test: impl Fn(&Comm) -> Outcome + Sync) {
-    Simulation::new(hosts.to_vec()).run(|runtime, _| farside::run_on(&runtime, &test));
+    Simulation::new(hosts.to_vec()).run(|runtime, _| farside::raw::run_on(&runtime, &test));
 }
 
 #[test]

@@ -22,7 +22,7 @@ use crate::handle::{Handle, handle};
 use construct::Constructor;
 
 /// No data lies below this address, where `MPI_BOTTOM` and `MPI_IN_PLACE` are.
-const FIRST_PAGE: usize = 4096;
+pub const FIRST_PAGE: usize = 4096;
 
 pub struct TypeObject {
     definition: Arc<Definition>,
@@ -128,14 +128,6 @@ impl Datatype {
             check_absolute(base.addr(), count, layout)?;
         }
         Ok(Buffer::new(base.cast_mut().cast(), count, layout))
-    }
-
-    /// As [`at`](Self::at), unless that has an error to raise or `MPI_BOTTOM` to check.
-    #[inline(always)]
-    pub fn plainly_at<'call>(self, base: *const c_void, count: usize) -> Option<Buffer<'call>> {
-        let object = self.find().filter(|object| object.committed.load(Relaxed))?;
-        (base.addr() >= FIRST_PAGE)
-            .then(|| Buffer::new(base.cast_mut().cast(), count, object.layout()))
     }
 
     /// `count` copies of the type at `base`, with a length that does not overflow.

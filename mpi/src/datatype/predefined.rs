@@ -67,6 +67,27 @@ named! {
     TwoF64: _2DOUBLE_PRECISION;
 }
 
+/// The element and the size of each predefined type that has no padding, by its handle.
+static UNPADDED: [Option<(Primitive, u8)>; 512] = {
+    let (mut table, mut index) = ([None; _], 0);
+    while index < NAMED.len() {
+        let Named { handle, primitive, .. } = NAMED[index];
+        if primitive.size() == primitive.extent() {
+            table[handle.0 - DATATYPE_NULL.0] = Some((primitive, primitive.size() as u8));
+        }
+        index += 1;
+    }
+    table
+};
+
+impl Datatype {
+    /// The element and its size, if this type is predefined and has no padding.
+    #[inline(always)]
+    pub(crate) fn unpadded(self) -> Option<(Primitive, u8)> {
+        *UNPADDED.get(self.0.wrapping_sub(DATATYPE_NULL.0))?
+    }
+}
+
 /// Each pair type, with the types of its value and its index.
 const PAIRS: [(Datatype, [Datatype; 2]); 9] = [
     (FLOAT_INT, [FLOAT, INT]),

@@ -1,53 +1,47 @@
-//! Short ways for the commonest calls: a few elements of one type, on a mapped target.
+//! Short ways for the commonest calls: a few elements of one predefined type, on a mapped target.
 //!
 //! Each does the whole call or nothing. It raises no error and calls out to nothing else, so it
 //! needs no stack frame; whatever it turns down takes the general way, which has all the checks.
+//! A negative rank or count becomes one that no window has.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
 
-use farside::raw::{Buffer, Target, Window};
+use farside::Primitive;
+use farside::raw::Window;
 
 use crate::abi::*;
 use crate::argument::Integer;
+use crate::datatype::FIRST_PAGE;
 use crate::handle::Handle;
 
-/// The sides of a transfer that has the same type and count on both. A negative rank or count
-/// becomes one that no window has.
+/// The window, the element and the bytes of a transfer whose two sides are the same few elements.
 #[inline(always)]
-fn sides<'call, N: Integer>(
-    origin: (*const c_void, N, Datatype),
-    (rank, displacement, count, datatype): (c_int, Aint, N, Datatype),
+fn alike<'call, N: Integer>(
+    (address, count, datatype): (*const c_void, N, Datatype),
+    (target_count, target_type): (N, Datatype),
     win: Win,
-) -> Option<(&'call Window, Buffer<'call>, Target<'call>)> {
-    let window = &win.find()?.window;
-    if !window.is_open_and_mapped(rank as u32)
-        || origin.2 != datatype
-        || origin.1.wide() != count.wide()
+) -> Option<(&'call Window, Primitive, usize)> {
+    if datatype != target_type || count.wide() != target_count.wide() || address.addr() < FIRST_PAGE
     {
         return None;
     }
-    let buffer = datatype.plainly_at(origin.0, count.wide() as usize)?;
-    let target =
-        Target { rank: rank as u32, displacement, count: buffer.count, layout: buffer.layout };
-    Some((window, buffer, target))
+    let ((primitive, size), count) = (datatype.unpadded()?, u8::try_from(count.wide()).ok()?);
+    Some((&win.find()?.window, primitive, usize::from(size) * usize::from(count)))
 }
 
 macro_rules! transfers {
-    ($($name:ident $method:ident $address:ty $(, $op:ident)?;)+) => {$(
+    ($($name:ident $method:ident $address:ty;)+) => {$(
         #[inline(always)]
         pub unsafe fn $name<N: Integer>(
             address: $address, count: N, datatype: Datatype,
-            rank: c_int, displacement: Aint, target_count: N, target_type: Datatype,
-            $($op: Op,)? win: Win,
+            rank: c_int, displacement: Aint, target_count: N, target_type: Datatype, win: Win,
         ) -> bool {
-            $(let Some($op) = $op.predefined() else { return false };)?
-            let target = (rank, displacement, target_count, target_type);
-            let Some((window, origin, target)) = sides((address, count, datatype), target, win) else {
+            let Some((window, _, len)) = alike((address, count, datatype), (target_count, target_type), win) else {
                 return false;
             };
             // SAFETY: the caller's promise.
-            unsafe { window.$method(origin, target $(, $op)?) }
+            unsafe { window.$method(address.cast(), len, rank as u32, displacement) }
         }
     )+};
 }
@@ -55,7 +49,31 @@ macro_rules! transfers {
 transfers! {
     put try_put *const c_void;
     get try_get *mut c_void;
-    accumulate try_accumulate *const c_void, op;
+}
+
+#[inline(always)]
+#[allow(clippy::too_many_arguments, reason = "those of MPI_Accumulate")]
+pub unsafe fn accumulate<N: Integer>(
+    address: *const c_void,
+    count: N,
+    datatype: Datatype,
+    rank: c_int,
+    displacement: Aint,
+    target_count: N,
+    target_type: Datatype,
+    op: Op,
+    win: Win,
+) -> bool {
+    if op != SUM || count.wide() != 1 {
+        return false;
+    }
+    let Some((window, primitive, _)) =
+        alike((address, count, datatype), (target_count, target_type), win)
+    else {
+        return false;
+    };
+    // SAFETY: the caller's promise.
+    unsafe { window.try_add(address.cast(), primitive, rank as u32, displacement) }
 }
 
 #[inline(always)]
