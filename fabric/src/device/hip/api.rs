@@ -39,7 +39,6 @@ macro_rules! structs {
 
         /// The name and size of each, and the name, offset and size of its fields.
         #[cfg(test)]
-        #[expect(clippy::type_complexity, reason = "a table for one test")]
         const STRUCTS: &[(&str, usize, &[(&str, usize, usize)])] = &[$((
             stringify!($name),
             size_of::<$name>(),
