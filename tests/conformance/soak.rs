@@ -80,6 +80,7 @@ fn data_stays_exact_and_nothing_leaks() {
             settled.0,
             last.0
         );
-        assert!(last.1 <= settled.1, "open descriptors went from {} to {}", settled.1, last.1);
+        // A slow peer's host is probed, which holds up to two sockets for each of the eight lanes.
+        assert!(last.1 <= settled.1 + 16, "open descriptors went from {} to {}", settled.1, last.1);
     });
 }

@@ -29,7 +29,7 @@ pub enum Wake {
 pub struct Bell {
     /// Application threads that are polling. It changes often, so it has its own cache line.
     pollers: CachePadded<AtomicU32>,
-    /// Counts wake-ups above the [`ASLEEP`] bit, so that no sleeper misses one.
+    /// Counts wake-ups above its low bit, so that no sleeper misses one.
     pub futex: AtomicU32,
     /// Application threads that sleep, or are about to.
     sleepers: AtomicU32,

@@ -1,7 +1,7 @@
 //! PMI-1, the line protocol between a rank and `farside run`, Hydra or Slurm.
 //!
 //! `farside run` adds three things. Its answer to `init` has a field `reports`, which lists the
-//! kinds of [`Report`](super::Report) that it wants. `cmd=report kind=K more=0|1 body=HEX` hands
+//! kinds of [`Report`] that it wants. `cmd=report kind=K more=0|1 body=HEX` hands
 //! it one piece of a report, and has no answer. `abort` takes a field `reason`, in hex.
 
 mod client;
