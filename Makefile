@@ -18,14 +18,18 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test soak install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
+.PHONY: demo test test-scale soak install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
 	$(RELEASE)/farside bench --quick
 
 test: test-packages
-	$(TESTS)
+	$(TESTS) -- --skip 4096_ranks
+
+# Thousands of simulated ranks take minutes.
+test-scale: test-packages
+	$(TESTS) --test engine scaling -- --show-output --test-threads 1
 
 SOAK_SECONDS ?= 600
 soak: test-packages
