@@ -185,7 +185,10 @@ impl Window {
         ensure!(self.flavor != Flavor::Dynamic, RmaFlavor, "a dynamic window has no shared parts");
         let near = match rank {
             Some(rank) => self.check_rank(rank).map(|()| self.near(rank).map(|(_, near)| near))?,
-            None => self.near.iter().find(|near| near.mapped && near.part.size > 0),
+            // If a lower rank is on another host, it may be the first that is not empty.
+            None => (self.near.iter().zip(0..))
+                .map_while(|(near, rank)| (near.rank == rank).then_some(near))
+                .find(|near| near.part.size > 0),
         };
         self.stored_to.store(true, Relaxed);
         Ok(match near {

@@ -95,3 +95,12 @@ fn if_one_rank_cannot_register_its_part_every_rank_gets_the_error() {
         drop(Words::allocate(world, 1));
     });
 }
+
+#[test]
+fn the_first_part_of_a_window_is_empty_to_other_hosts() {
+    Job::simulated(&[2, 1], sim::Config::default()).run(|world| {
+        let window = Words::allocate(world, world.rank() as usize);
+        let expected = if world.rank() < 2 { 8 } else { 0 };
+        assert_eq!(window.shared_query(None).unwrap().1, expected);
+    });
+}
