@@ -151,20 +151,24 @@ impl Rail {
         Ok(rail)
     }
 
+    #[cold]
     fn violation(&self, rule: std::fmt::Arguments) -> Error {
         Error::Violation(format!("{}: {rule}", self.info.nic))
     }
 
+    #[cold]
     fn link_error(&self, reason: impl std::fmt::Display) -> Error {
         let RailInfo { provider, nic, .. } = &self.info;
         Error::Link(format!("{provider} on {nic}: {reason}"))
     }
 
+    #[inline(always)]
     fn buffer(&mut self) -> Result<Buffer> {
         let new = || Buffer::new(&self.domain, &self.endpoint, self.info.limits.max_send);
         self.spare.pop().map_or_else(new, Ok)
     }
 
+    #[inline(always)]
     fn release(&mut self, buffer: Option<Buffer>) {
         if self.spare.len() < RECEIVES {
             self.spare.extend(buffer);
@@ -191,6 +195,7 @@ impl Rail {
     }
 
     /// Takes the work that has this context. A failed injection has none of ours.
+    #[inline(always)]
     fn finish(&mut self, context: *mut c_void) -> Option<Work> {
         let offset = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
         let work = self.work.try_remove(offset / size_of::<fi_context2>())?;
@@ -222,6 +227,7 @@ impl Rail {
     }
 
     /// Whether the provider took the work for which it returned `status`.
+    #[inline(always)]
     fn accepted(&mut self, status: isize) -> Result<bool> {
         self.refused |= status == AGAIN;
         match status {
@@ -232,6 +238,7 @@ impl Rail {
     }
 
     /// The provider's name for a peer, if work for it can be taken now.
+    #[inline(always)]
     fn admit(&mut self, to: Endpoint) -> Result<Option<fi_addr_t>> {
         let Some(peer) = self.peers.get_mut(to.0 as usize) else {
             return Err(self.violation(format_args!("{to:?} is not connected")));
@@ -334,6 +341,7 @@ impl Rail {
         })
     }
 
+    #[cold]
     fn failed(&mut self, Failure(context, reason): Failure) -> Option<Event> {
         tracing::debug!(nic = self.info.nic, reason, "libfabric reports a failure");
         match self.finish(context)? {
@@ -441,16 +449,17 @@ impl Transport for Rail {
             return Ok(Posted::WouldBlock);
         };
         if len <= self.inject_size && self.peers[to.0 as usize].may_inject() {
-            self.joined.clear();
-            self.joined.extend_from_slice(head);
-            self.joined.resize(len, 0);
-            // SAFETY: the caller vouches for the tail, and there is room for it.
-            unsafe {
-                self.joined[head.len()..]
-                    .as_mut_ptr()
-                    .copy_from_nonoverlapping(tail.cast(), tail.len())
-            };
-            if !self.accepted(self.endpoint.inject(peer, &self.joined))? {
+            let mut whole = head;
+            if !tail.is_empty() {
+                self.joined.clear();
+                self.joined.extend_from_slice(head);
+                self.joined.resize(len, 0);
+                let room = self.joined[head.len()..].as_mut_ptr();
+                // SAFETY: the caller vouches for the tail, and there is room for it.
+                unsafe { room.copy_from_nonoverlapping(tail.cast(), tail.len()) };
+                whole = &self.joined;
+            }
+            if !self.accepted(self.endpoint.inject(peer, whole))? {
                 return Ok(Posted::WouldBlock);
             }
             self.peers[to.0 as usize].injected();
@@ -511,7 +520,9 @@ impl Transport for Rail {
             let event = if let Some(next) = self.unread.next() {
                 self.completed(self.completions[next])
             } else {
-                self.post_receives()?;
+                if self.receives_wanted > 0 {
+                    self.post_receives()?;
+                }
                 match self.domain.completions(&mut self.completions) {
                     0 | AGAIN => return Ok(None),
                     read @ 1.. => {

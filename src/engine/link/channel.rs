@@ -164,9 +164,12 @@ impl Channel {
         let frame = Frame { bytes, tail, awaited, lane: None, posted: false };
         self.held += frame.len();
         net.held += frame.len();
-        self.unsent.push_back(self.first + self.frames.len() as u64);
+        let sequence = self.first + self.frames.len() as u64;
         self.frames.push_back(frame);
-        self.transmit(net, peer);
+        if self.has_outgoing() || !self.post(net, peer, sequence) {
+            self.unsent.push_back(sequence);
+            self.transmit(net, peer);
+        }
     }
 
     /// Queues an acknowledgement or a welcome.
@@ -177,10 +180,22 @@ impl Channel {
         self.answers.push_back((lane, kind, sequence));
     }
 
+    /// Whether anything waits for a lane. Most steps of progress find that nothing does.
+    #[inline(always)]
+    pub fn has_outgoing(&self) -> bool {
+        !(self.unsent.is_empty() && self.answers.is_empty() && self.pieces.is_empty())
+            || self.may_owe_hellos()
+    }
+
+    #[inline(always)]
+    fn may_owe_hellos(&self) -> bool {
+        self.lanes.is_greeting() || self.watch.is_suspicious()
+    }
+
     /// Sends hellos, answers and frames until the lanes are full. Returns whether anything left.
     pub fn transmit(&mut self, net: &mut Net, peer: PeerId) -> bool {
         let before = self.unsent.len();
-        if self.lanes.is_greeting() || self.watch.is_suspicious() {
+        if self.may_owe_hellos() {
             for lane in 0..self.lanes.all.len() {
                 if self.lanes.all[lane].hello_due {
                     let sent = self.control(net, peer, lane, FrameHeader::HELLO, self.rank.into());

@@ -373,12 +373,13 @@ impl Core {
     }
 
     /// Sends what was held back. Returns whether anything left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pump_link(&mut self, peer: PeerId) -> bool {
         match &mut self.peers[peer.0].link.carrier {
             Carrier::Ring(ring) => ring.pump(),
             Carrier::Rails(channel) => {
-                channel.transmit(&mut self.net, peer) | self.post_pieces(peer)
+                channel.has_outgoing()
+                    && channel.transmit(&mut self.net, peer) | self.post_pieces(peer)
             }
         }
     }
