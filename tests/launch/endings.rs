@@ -108,7 +108,7 @@ fn a_killed_launcher_leaves_no_process() {
         for kill in [Job::signal, Job::signal_group] {
             let job = Job::start(&mut site.script(&[], "linger; echo up; sleep 1000"));
             job.await_lines(4);
-            assert!(job.process_of(3).is_some());
+            job.await_process_of(3);
             kill(&job, Signal::KILL);
             assert_eq!(job.finish().status, -9);
         }

@@ -197,16 +197,25 @@ impl Job {
         fs::read_dir("/proc").unwrap().flatten().filter_map(process).collect()
     }
 
-    /// Some process of `rank`.
+    /// Some process of `rank`. One that is in the middle of an `exec` has no variables, and is missed.
     pub fn process_of(&self, rank: u32) -> Option<Pid> {
         let variable = format!("PMI_RANK={rank}\0");
         let mut processes = self.processes().into_iter();
         processes.find(|(_, variables)| variables.contains(&variable)).map(|(pid, _)| pid)
     }
 
+    pub fn await_process_of(&self, rank: u32) -> Pid {
+        let mut found = None;
+        until("a process of the rank", || {
+            found = self.process_of(rank);
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
     /// The agent that started `rank`, which must be a single process.
     pub fn agent_of(&self, rank: u32) -> Pid {
-        let pid = self.process_of(rank).unwrap().as_raw_pid();
+        let pid = self.await_process_of(rank).as_raw_pid();
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap();
         Pid::from_raw(parent.trim().parse().unwrap()).unwrap()

@@ -25,7 +25,7 @@ fn a_rank_that_is_killed_under_traffic_is_the_cause_whoever_notices_first() {
     for site in Site::all() {
         let job = Job::start(&mut site.this_test(&[]));
         until("traffic", || job.out().matches("under way").count() == 4);
-        kill_process(job.process_of(3).unwrap(), Signal::KILL).unwrap();
+        kill_process(job.await_process_of(3), Signal::KILL).unwrap();
         let outcome = job.finish();
         let cause = format!("farside: rank 3 on {} was killed by SIGKILL", site.last);
         assert_eq!((outcome.status, outcome.err.lines().last()), (137, Some(&*cause)));
