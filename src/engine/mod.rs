@@ -34,6 +34,7 @@ mod nic_atomics;
 mod node;
 mod ops;
 mod paging;
+mod patience;
 mod rdma;
 mod registration;
 mod request;

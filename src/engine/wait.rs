@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use farside_fabric::bootstrap::Report;
 
+use super::patience::{Patience, Pause, Vigil};
 use super::request::poll;
 use super::{Core, Locked, Request, Runtime, Status, lock};
 use crate::Result;
@@ -14,30 +15,6 @@ use crate::Result;
 const TEST_STEPS: usize = 32;
 /// Sleeps double from one tick to so many, so that a condition on the clock is met in proportion.
 const LONGEST_SLEEP: u32 = 128;
-
-/// How long a waiter keeps its core after the last sign of life.
-#[derive(Clone, Copy)]
-struct Patience {
-    /// The polls between two looks at the clock.
-    polls: u32,
-    /// The time before each yield, which would otherwise delay the answer, and before the first sleep.
-    spin: Duration,
-    yielding: Duration,
-}
-
-impl Patience {
-    const fn new(polls: u32, spin_micros: u64, yield_micros: u64) -> Self {
-        let (spin, yielding) =
-            (Duration::from_micros(spin_micros), Duration::from_micros(yield_micros));
-        Self { polls, spin, yielding }
-    }
-}
-
-/// The rank that must answer probably needs this very core.
-const CROWDED: Patience = Patience::new(1, 0, 200);
-const ONE_HOST: Patience = Patience::new(64, 10, 2000);
-/// A poll is a system call here, and an answer takes tens of microseconds.
-const MANY_HOSTS: Patience = Patience::new(1, 60, 2000);
 
 impl Runtime {
     /// One step of progress, unless another thread is taking one. Returns whether anything happened.
@@ -169,17 +146,18 @@ impl Runtime {
     fn poll_until(&self, turn: &mut dyn FnMut(bool) -> Turn, long: &mut dyn FnMut()) -> Result<()> {
         let node = self.node();
         let patience = match (node.crowded, node.spans_hosts()) {
-            (true, _) => CROWDED,
-            (false, false) => ONE_HOST,
-            (false, true) => MANY_HOSTS,
+            (true, _) => &Patience::CROWDED,
+            (false, false) => &Patience::ONE_HOST,
+            (false, true) => &Patience::MANY_HOSTS,
         };
-        let (mut idle_since, mut polls, mut sleep) = (None, patience.polls, 1);
-        let (mut first, mut yielded) = (true, Duration::ZERO);
+        let mut vigil = Vigil::new(patience);
+        let (mut first, mut polls, mut sleep) = (true, patience.polls, 1);
         loop {
             match turn(polls > 1 && !std::mem::take(&mut first)) {
                 Turn::Done => return Ok(()),
                 Turn::Worked => {
-                    (idle_since, polls, yielded) = (None, patience.polls, Duration::ZERO);
+                    vigil.stir();
+                    polls = patience.polls;
                     continue;
                 }
                 Turn::Idle => {}
@@ -195,22 +173,20 @@ impl Runtime {
             if node.alarm.snooze(now, node.tick) {
                 node.tick_due.store(true, Relaxed);
             }
-            let idle = now - *idle_since.get_or_insert(now);
-            if idle < yielded + patience.spin && idle < patience.yielding {
-                polls = patience.polls;
-            } else if idle < patience.yielding {
-                std::thread::yield_now();
-                yielded = idle;
-            } else {
-                if sleep == LONGEST_SLEEP {
-                    long();
+            match vigil.pause(now) {
+                Pause::Spin => polls = patience.polls,
+                Pause::Yield => std::thread::yield_now(),
+                Pause::Sleep => {
+                    if sleep == LONGEST_SLEEP {
+                        long();
+                    }
+                    match self.sleep(sleep * node.tick, turn) {
+                        Woke::Done => return Ok(()),
+                        Woke::ByEvent => vigil.stir(),
+                        Woke::ByClock => {}
+                    }
+                    sleep = LONGEST_SLEEP.min(2 * sleep);
                 }
-                match self.sleep(sleep * node.tick, turn) {
-                    Woke::Done => return Ok(()),
-                    Woke::ByEvent => (idle_since, yielded) = (None, Duration::ZERO),
-                    Woke::ByClock => {}
-                }
-                sleep = LONGEST_SLEEP.min(2 * sleep);
             }
         }
     }
