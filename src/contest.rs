@@ -6,18 +6,21 @@
 
 use std::time::Duration;
 
-/// The transfers of one kind between two contests. A program that makes no more has none.
+use crate::plan::DENSE_ON_HOST;
+
+/// The transfers of one kind between two contests.
 const PERIOD: u32 = 256;
+/// The same after a way has lost by more than a factor of two, which makes its heats costly.
+const LONG_PERIOD: u32 = 4 * PERIOD;
 /// The transfers that are timed on each way. The first finds its cache lines with the other core.
 const HEATS: u32 = 3;
 /// The first contest starts after so many transfers, when their pages have been touched.
 const WARM_UP: u32 = 32;
 /// Transfers are told apart by powers of two: of their size from 8 KiB to 4 MiB, and of their
-/// density from 4 to 16 KiB, beyond which the kernel's cost for each block hardly counts.
+/// density from 2 to 16 KiB, beyond which the kernel's cost for each block hardly counts.
 const SMALLEST: usize = 8 << 10;
 const SIZES: usize = 10;
-const SPARSEST: usize = 4 << 10;
-const DENSITIES: usize = 3;
+const DENSITIES: usize = 4;
 
 /// The way for one transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,24 +31,36 @@ pub struct Pick {
 }
 
 /// The standing of the two ways, for one direction, size and density.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Contest {
-    transfers: u32,
+    /// The transfers before the next contest, and those that have been timed in it.
+    rest: u32,
+    heats: u32,
     messages_lead: bool,
     /// The most bytes per second in this contest: by the kernel, and by messages.
     best: [f32; 2],
 }
 
+impl Default for Contest {
+    fn default() -> Self {
+        Self { rest: WARM_UP, heats: 0, messages_lead: false, best: [0.0; 2] }
+    }
+}
+
 impl Contest {
     pub fn pick(&mut self) -> Pick {
-        let heat = self.transfers.wrapping_sub(WARM_UP) % PERIOD;
-        self.transfers = self.transfers.wrapping_add(1);
-        if heat == 2 * HEATS {
+        if self.heats == 2 * HEATS {
             let [kernel, messages] = std::mem::take(&mut self.best);
-            self.messages_lead = messages > kernel;
+            let close = kernel.max(messages) <= 2.0 * kernel.min(messages);
+            self.rest = if close { PERIOD } else { LONG_PERIOD } - 2 * HEATS;
+            (self.heats, self.messages_lead) = (0, messages > kernel);
         }
-        let challenges = (HEATS..2 * HEATS).contains(&heat);
-        Pick { by_messages: self.messages_lead != challenges, timed: heat < 2 * HEATS }
+        if self.rest > 0 {
+            self.rest -= 1;
+            return Pick { by_messages: self.messages_lead, timed: false };
+        }
+        self.heats += 1;
+        Pick { by_messages: self.messages_lead != (self.heats > HEATS), timed: true }
     }
 
     pub fn report(&mut self, pick: Pick, len: usize, time: Duration) {
@@ -65,7 +80,7 @@ impl Contests {
             ((bytes / least).max(1).ilog2() as usize).min(classes - 1)
         };
         &mut self.0[usize::from(gets)][class(len, SMALLEST, SIZES)]
-            [class(density, SPARSEST, DENSITIES)]
+            [class(density, DENSE_ON_HOST, DENSITIES)]
     }
 }
 
@@ -96,6 +111,7 @@ mod tests {
         let mut contests = Contests::default();
         by_messages(contests.of(false, 1 << 20, 5000), PERIOD, [9, 1]);
         assert!(contests.of(false, 1 << 20, 4096).pick().by_messages);
+        assert!(!contests.of(false, 1 << 20, 2048).pick().by_messages);
         assert!(!contests.of(false, 1 << 20, 1 << 20).pick().by_messages);
     }
 
@@ -103,10 +119,17 @@ mod tests {
     fn the_faster_way_takes_over_within_a_period_and_leaves_the_other_only_its_heats() {
         let contest = &mut Contest::default();
         for (micros, expected) in
-            [([8, 5], PERIOD - HEATS), ([8, 20], HEATS), ([8, 7], PERIOD - HEATS)]
+            [([8, 5], PERIOD - HEATS), ([8, 15], HEATS), ([8, 7], PERIOD - HEATS)]
         {
             by_messages(contest, PERIOD, micros);
             assert_eq!(by_messages(contest, PERIOD, micros), expected, "{micros:?}");
         }
+    }
+
+    #[test]
+    fn a_way_that_is_far_behind_is_tried_less_often_but_can_still_take_over() {
+        let contest = &mut Contest::default();
+        assert_eq!(by_messages(contest, WARM_UP + 2 * LONG_PERIOD, [8, 30]), 2 * HEATS);
+        assert_eq!(by_messages(contest, PERIOD, [8, 5]), PERIOD - HEATS);
     }
 }

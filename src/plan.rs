@@ -7,6 +7,8 @@ use serde::{Serialize, Serializer};
 
 /// The most bytes of an operation that joins a batch.
 pub(crate) const BATCHED: usize = 8 << 10;
+/// The bytes per block from which the kernel's copy into a neighbour can beat messages.
+pub(crate) const DENSE_ON_HOST: usize = 2 << 10;
 
 /// How a transfer's bytes travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -96,7 +98,7 @@ impl Tuning {
             (Some(threshold), _) => (threshold, 0),
             (None, Route::Net { emulated: false, eager }) => (2 << 10, eager),
             (None, Route::Net { emulated: true, eager }) => (256 << 10, eager),
-            (None, _) => (4 << 10, BATCHED),
+            (None, _) => (DENSE_ON_HOST, BATCHED),
         };
         Self { threshold, eager }
     }
