@@ -8,10 +8,8 @@ use std::time::Duration;
 
 use crate::plan::DENSE_ON_HOST;
 
-/// The transfers of one kind between two contests.
+/// The transfers of one kind between two contests. A program that makes no more has none.
 const PERIOD: u32 = 256;
-/// The same after a way has lost by more than a factor of two, which makes its heats costly.
-const LONG_PERIOD: u32 = 4 * PERIOD;
 /// The transfers that are timed on each way. The first finds its cache lines with the other core.
 const HEATS: u32 = 3;
 /// The first contest starts after so many transfers, when their pages have been touched.
@@ -31,36 +29,24 @@ pub struct Pick {
 }
 
 /// The standing of the two ways, for one direction, size and density.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Contest {
-    /// The transfers before the next contest, and those that have been timed in it.
-    rest: u32,
-    heats: u32,
+    transfers: u32,
     messages_lead: bool,
     /// The most bytes per second in this contest: by the kernel, and by messages.
     best: [f32; 2],
 }
 
-impl Default for Contest {
-    fn default() -> Self {
-        Self { rest: WARM_UP, heats: 0, messages_lead: false, best: [0.0; 2] }
-    }
-}
-
 impl Contest {
     pub fn pick(&mut self) -> Pick {
-        if self.heats == 2 * HEATS {
+        let heat = self.transfers.wrapping_sub(WARM_UP) % PERIOD;
+        self.transfers = self.transfers.wrapping_add(1);
+        if heat == 2 * HEATS {
             let [kernel, messages] = std::mem::take(&mut self.best);
-            let close = kernel.max(messages) <= 2.0 * kernel.min(messages);
-            self.rest = if close { PERIOD } else { LONG_PERIOD } - 2 * HEATS;
-            (self.heats, self.messages_lead) = (0, messages > kernel);
+            self.messages_lead = messages > kernel;
         }
-        if self.rest > 0 {
-            self.rest -= 1;
-            return Pick { by_messages: self.messages_lead, timed: false };
-        }
-        self.heats += 1;
-        Pick { by_messages: self.messages_lead != (self.heats > HEATS), timed: true }
+        let challenges = (HEATS..2 * HEATS).contains(&heat);
+        Pick { by_messages: self.messages_lead != challenges, timed: heat < 2 * HEATS }
     }
 
     pub fn report(&mut self, pick: Pick, len: usize, time: Duration) {
@@ -119,17 +105,10 @@ mod tests {
     fn the_faster_way_takes_over_within_a_period_and_leaves_the_other_only_its_heats() {
         let contest = &mut Contest::default();
         for (micros, expected) in
-            [([8, 5], PERIOD - HEATS), ([8, 15], HEATS), ([8, 7], PERIOD - HEATS)]
+            [([8, 5], PERIOD - HEATS), ([8, 20], HEATS), ([8, 7], PERIOD - HEATS)]
         {
             by_messages(contest, PERIOD, micros);
             assert_eq!(by_messages(contest, PERIOD, micros), expected, "{micros:?}");
         }
-    }
-
-    #[test]
-    fn a_way_that_is_far_behind_is_tried_less_often_but_can_still_take_over() {
-        let contest = &mut Contest::default();
-        assert_eq!(by_messages(contest, WARM_UP + 2 * LONG_PERIOD, [8, 30]), 2 * HEATS);
-        assert_eq!(by_messages(contest, PERIOD, [8, 5]), PERIOD - HEATS);
     }
 }
