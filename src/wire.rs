@@ -58,15 +58,17 @@ kinds! {
     Notify,
     /// Asks for a `Synced` with the same `id` and `offset`, after all faults so far.
     Sync,
-    /// Releases the lock on `window`, which is exclusive if `op` is 1.
+    /// Releases the lock on `window`.
     Unlock,
-    /// Asks for the lock on `window`, exclusive if `op` is 1, and for a `Grant` to access `id`.
+    /// Asks for the lock on `window`, in the way that `op` stands for, and for a `Grant` to access `id`.
     /// Until then the target parks this origin's records of the kinds above for the window.
     Lock,
     /// Access `id` has the lock, and its parked records are applied.
     Grant,
     /// Access `id` has long been waiting for the lock, which rank `len` took last.
     Queued,
+    /// The note that `op` stands for, about the permits of `window`, from the leader `id`.
+    Permit,
     /// Answers a `Sync`.
     Synced,
     /// Asks a neighbour to copy the overlaps in the payload, into `window` if `op` is 1, and to
@@ -97,6 +99,10 @@ kinds! {
     Pull,
     /// Send number `offset` has been received.
     Taken,
+    /// Takes back the offer of send number `offset`, unless it has been matched.
+    Withdraw,
+    /// The offer of send number `offset` has been dropped.
+    Withdrawn,
     /// The receiver has room for `len` more bytes of eager messages.
     Credit,
     /// The sender has made `len` RDMA transactions on `window`.

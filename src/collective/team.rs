@@ -178,7 +178,7 @@ impl Round<'_> {
     pub async fn finish(mut self) -> Result<()> {
         for transfer in std::mem::take(&mut self.transfers) {
             if self.failure.is_some() && transfer.expected.is_some() {
-                self.team.runtime.cancel(&transfer.request);
+                self.team.runtime.cancel(&transfer.request)?;
             }
             if let Err(error) = transfer.finish().await {
                 self.fail(error);

@@ -26,6 +26,7 @@ impl Comm {
     pub unsafe fn send(&self, data: Buffer, to: u32, tag: i32, mode: SendMode) -> Result<Request> {
         check_tag(tag)?;
         let envelope = Envelope { context: self.lane(Lane::Messages), source: self.rank(), tag };
+        self.runtime().await_deferred_lock()?;
         // SAFETY: the caller keeps `data` readable until the request completes.
         unsafe { self.runtime().send(self.peer(to)?, envelope, data, mode) }
     }
@@ -40,6 +41,8 @@ impl Comm {
         from: Option<u32>,
         tag: Option<i32>,
     ) -> Result<Request> {
+        // A synchronous send tells its sender of the receive.
+        self.runtime().await_deferred_lock()?;
         // SAFETY: the caller keeps `into` writable until the request completes.
         unsafe { self.runtime().recv(self.pattern(from, tag)?, into) }
     }

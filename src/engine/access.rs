@@ -10,11 +10,13 @@ use farside_fabric::transport::RemoteRegion;
 use smallvec::SmallVec;
 
 use super::core::PeerId;
+use super::locks::{LOCK_REQUESTS, NO_HOLDER};
 use super::nic_atomics::NicRoute;
 use super::windows::{Descriptor, WindowKey};
 use super::{Core, Transfer};
 use crate::contest::Contest;
 use crate::part::LockKind;
+use crate::part::gate::Demand;
 use crate::stats::Traffic;
 use crate::wire::{Header, Kind, Malformed, Record};
 use crate::{Error, Path, Result};
@@ -31,8 +33,6 @@ pub struct AccessId(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Locking {
     None,
-    /// The request leaves with the first operation.
-    Wanted(LockKind),
     /// So many bytes have been sent behind the request.
     Requested(usize),
     /// The unlock has been sent behind the request too.
@@ -147,11 +147,6 @@ impl Core {
         }
     }
 
-    /// The same, for the window with this id, if it still exists.
-    pub(crate) fn find_access_by_id(&self, window: u64, rank: u32) -> Option<AccessId> {
-        self.find_access(self.windows.find(window)?, rank)
-    }
-
     /// The access to `rank` of a window, who is `job_rank` in the job.
     pub(crate) fn ensure_access(
         &mut self,
@@ -234,18 +229,18 @@ impl Core {
         self.soil(id);
     }
 
-    /// Has the next operation ask for the target's lock.
-    pub(crate) fn want_lock(&mut self, id: AccessId, kind: LockKind) {
-        self.accesses[id.0].locking = Locking::Wanted(kind);
+    /// Asks for the target's lock. The request stays in the batch, for operations to join it.
+    pub(crate) fn request_lock(&mut self, id: AccessId, kind: LockKind, demand: Demand) {
+        let code = LOCK_REQUESTS.iter().position(|&request| request == (kind, demand));
+        let access = &mut self.accesses[id.0];
+        (access.locking, access.passive) = (Locking::Requested(0), true);
+        // A shared lock needs no permit, so its demand is of no account.
+        self.send_marked(id, Kind::Lock, id.0 as u32, code.unwrap_or(0) as u8);
     }
 
-    /// Asks for the lock if it is wanted, and returns whether the access need not wait for it.
+    /// Whether the access need not wait for a lock.
     #[inline]
-    pub(crate) fn pursue_lock(&mut self, id: AccessId) -> bool {
-        if let Locking::Wanted(kind) = self.accesses[id.0].locking {
-            self.accesses[id.0].locking = Locking::Requested(0);
-            self.send_marked(id, Kind::Lock, id.0 as u32, u8::from(kind == LockKind::Exclusive));
-        }
+    pub(crate) fn has_lock(&self, id: AccessId) -> bool {
         !matches!(self.accesses[id.0].locking, Locking::Requested(_))
     }
 
@@ -255,6 +250,9 @@ impl Core {
         let Access { peer, locking, holder, .. } = self.accesses[id.0];
         let rank = self.peers[peer.0].rank;
         match (locking, holder) {
+            (Locking::Requested(_) | Locking::Leaving, Some(NO_HOLDER)) => {
+                format!("the lock of rank {rank}, which an epoch of lock_all holds")
+            }
             (Locking::Requested(_) | Locking::Leaving, Some(holder)) => {
                 format!("the lock of rank {rank}, which rank {holder} took last")
             }
@@ -268,7 +266,7 @@ impl Core {
         self.accesses[id.0].queued == 0 && self.accesses[id.0].in_rdma == 0
     }
 
-    /// Gives up the lock, if it was ever asked for. The access [`is_issued`](Self::is_issued).
+    /// Gives up the lock, if it has asked for one. The access [`is_issued`](Self::is_issued).
     pub(crate) fn unlock(&mut self, id: AccessId) {
         let locking = std::mem::replace(&mut self.accesses[id.0].locking, Locking::None);
         if let Locking::Requested(_) = locking {
@@ -296,7 +294,7 @@ impl Core {
     pub(crate) fn pursue_direct_access(&mut self, id: AccessId) -> bool {
         let Access { peer, closing_mark, .. } = self.accesses[id.0];
         self.ask_receipt(peer, closing_mark);
-        self.pursue_lock(id) && self.may_bypass_link(id)
+        self.has_lock(id) && self.may_bypass_link(id)
     }
 
     /// Whether the target has applied all that earlier epochs sent through the link.
@@ -419,11 +417,11 @@ impl Core {
             access.filter(|access| access.peer == peer && access.window_id == header.window);
         let access = access.ok_or(Malformed("no such access"))?;
         match (kind, access.locking, &mut access.described) {
-            (Kind::Grant, Locking::Requested(_), _) => {
-                (access.locking, access.holder) = (Locking::Granted, None);
-            }
-            (Kind::Grant, Locking::Leaving, _) => {
-                (access.locking, access.holder) = (Locking::None, None)
+            (Kind::Grant, locking @ (Locking::Requested(_) | Locking::Leaving), _) => {
+                let left = locking == Locking::Leaving;
+                access.locking = if left { Locking::None } else { Locking::Granted };
+                access.holder = None;
+                self.end_deferral(AccessId(header.id as usize));
             }
             (Kind::Queued, ..) => access.holder = Some(header.len),
             (Kind::Synced, ..) => access.synced = access.synced.max(header.offset as u64),

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::Node;
 use super::access::Access;
+use super::deferred::Deferral;
 use super::layouts::{Defined, Known};
 use super::link::{Link, Net};
 use super::mail::{Credits, Mail};
@@ -62,6 +63,7 @@ pub struct Core {
     pub(super) ops: Slab<Op>,
     pub(super) mail: Mail,
     pub(super) lent: Option<Lent>,
+    pub(super) deferral: Deferral,
     /// The counters of the process, less those that live windows still hold.
     pub(super) totals: Stats,
     /// Grows with every use by the application, so the progress thread can tell when it is idle.
@@ -82,6 +84,7 @@ impl Core {
             ops: Slab::new(),
             mail: Mail::default(),
             lent: None,
+            deferral: Deferral::default(),
             totals: Stats::default(),
             uses: 0,
             stopped: false,
@@ -199,6 +202,9 @@ impl Core {
     /// Does the work that is due by the clock. It runs about once a millisecond while busy.
     pub(super) fn tick(&mut self) {
         let now = Instant::now();
+        if !self.stopped {
+            self.tick_recalls();
+        }
         for index in 0..self.active.len() {
             if self.stopped {
                 return;

@@ -9,7 +9,7 @@ use farside_fabric::bootstrap::Bootstrap;
 use farside_fabric::sim;
 
 use super::link::Net;
-use super::{Core, Exposure, MappedTally, Node, Transfer, Verb};
+use super::{Core, Exposure, MappedTally, Neighbour, Node, Transfer, Verb};
 use crate::part::{Control, Part, Place};
 use crate::settings::Settings;
 use crate::{Path, Result, memory};
@@ -83,11 +83,10 @@ fn attack(node: &Arc<Node>, bytes: &[u8]) -> Result<()> {
             let part =
                 Part { base: open(index), size: if dynamic { 0 } else { SIZE }, unit: 1, control };
             let (id, tally) = (index as u64 + 1, Arc::new(MappedTally::new([].into())));
-            let key = core.expose(
-                Exposure { id, part, neighbours: Vec::new(), tally, pager: None },
-                dynamic,
-                true,
-            )?;
+            let neighbours = vec![Neighbour { control, mailbox: Arc::clone(&node.inbox) }];
+            let (leader, parent) = (0, dynamic.then_some(1));
+            let exposure = Exposure { id, part, neighbours, leader, parent, tally, pager: None };
+            let key = core.expose(exposure, dynamic, true)?;
             let access = core.ensure_access(key, 1, 1, None)?;
             core.pursue_descriptor(access);
             if let Some(regions) = core.regions(key) {

@@ -11,13 +11,23 @@ use farside_datatype::Layout;
 use super::access::MAX_PARKED;
 use super::core::PeerId;
 use super::{Core, WindowKey};
-use crate::part::{LockKind, Ticket};
+use crate::part::gate::{Demand, Mode};
+use crate::part::{Claim, LockKind};
 use crate::wire::{Extent, HEADER, Header, Kind, Malformed, Record};
 
 /// The requests of one window that hold tickets. The lock's word can count only so many.
 const TICKETS: usize = 1024;
 /// After so long, an origin is told who has the lock.
 const LONG_WAIT: Duration = Duration::from_millis(50);
+
+/// What an origin is told in place of a rank, while `lock_all` is in its way.
+pub const NO_HOLDER: u32 = u32::MAX;
+/// The ways to ask for a lock. A position here stands for one on the wire.
+pub const LOCK_REQUESTS: [(LockKind, Demand); 3] = [
+    (LockKind::Shared, Demand::Plain),
+    (LockKind::Exclusive, Demand::Plain),
+    (LockKind::Exclusive, Demand::Pressing),
+];
 
 struct Parked {
     kind: Kind,
@@ -30,10 +40,9 @@ struct Parked {
 
 pub struct LockRequest {
     access: u32,
-    kind: LockKind,
-    ticket: Option<Ticket>,
+    claim: Claim,
     since: Instant,
-    told_holder: Option<u32>,
+    told_holder: bool,
     parked: Vec<Parked>,
     parked_bytes: usize,
 }
@@ -57,7 +66,7 @@ impl LockRequest {
 }
 
 impl Core {
-    pub(super) fn request_lock(
+    pub(super) fn take_lock_request(
         &mut self,
         peer: PeerId,
         key: WindowKey,
@@ -67,18 +76,24 @@ impl Core {
         if state.holders.contains_key(&peer.0) || state.requests.contains_key(&peer.0) {
             return Err(Malformed("a second lock request"));
         }
-        let kind = if header.op == 1 { LockKind::Exclusive } else { LockKind::Shared };
-        let mut ticket = None;
+        let request = LOCK_REQUESTS.get(usize::from(header.op));
+        let &(kind, demand) = request.ok_or(Malformed("no such lock"))?;
+        let mut claim = Claim::new(kind, demand);
         if state.queue.len() < TICKETS {
-            ticket = state.exposure.part.control.lock().request(kind);
-            if ticket.is_none() {
+            let lock = state.exposure.part.control.lock();
+            let progress = claim.poll(lock, state.exposure.gate(), Duration::default);
+            if progress.held {
                 self.grant(peer, key, kind, header.id, Vec::new());
                 return Ok(());
+            }
+            if progress.alerts_gate {
+                self.alert_gate(key);
             }
         }
         let (access, since, parked) = (header.id, Instant::now(), Vec::new());
         let request =
-            LockRequest { access, kind, ticket, since, told_holder: None, parked, parked_bytes: 0 };
+            LockRequest { access, claim, since, told_holder: false, parked, parked_bytes: 0 };
+        let state = &mut self.windows[key];
         state.requests.insert(peer.0, request);
         state.queue.push_back(peer);
         if !self.windows.contended.contains(&key) {
@@ -112,12 +127,15 @@ impl Core {
         let state = &mut self.windows[key];
         let kind = state.holders.remove(&peer.0).ok_or(Malformed("an unlock without a lock"))?;
         if state.exposure.part.control.lock().release(kind) {
-            state.exposure.neighbours.iter().for_each(|mailbox| mailbox.wake_sleepers());
+            state.exposure.neighbours.iter().for_each(|near| near.mailbox.wake_sleepers());
+        }
+        if kind == LockKind::Exclusive && state.exposure.gate().leave() {
+            self.alert_gate(key);
         }
         Ok(())
     }
 
-    /// Grants what can be granted, and returns whether anything was.
+    /// Grants what can be granted, and returns whether anything happened.
     #[inline]
     pub(super) fn retry_lock_requests(&mut self) -> bool {
         let mut granted = false;
@@ -132,38 +150,35 @@ impl Core {
     }
 
     fn retry_queue(&mut self, key: WindowKey, now: Instant) -> bool {
-        let (mut index, mut granted) = (0, false);
+        let (mut index, mut granted, mut alerts_gate) = (0, false, false);
         while let state = &mut self.windows[key]
             && index < TICKETS
             && let Some(&peer) = state.queue.get(index)
             && let Some(request) = state.requests.get_mut(&peer.0)
         {
-            let (control, waited) = (state.exposure.part.control, now - request.since);
-            let held = match request.ticket {
-                Some(ticket) => control.lock().retry(ticket, waited),
-                None => {
-                    request.ticket = control.lock().request(request.kind);
-                    request.ticket.is_none()
+            let (control, gate) = (&state.exposure.part.control, state.exposure.gate());
+            let waited = now.saturating_duration_since(request.since);
+            let progress = request.claim.poll(control.lock(), gate, || waited);
+            alerts_gate |= progress.alerts_gate;
+            if !progress.held {
+                index += 1;
+                if waited > LONG_WAIT && !std::mem::replace(&mut request.told_holder, true) {
+                    let barred = request.claim.gate_ticket().is_some()
+                        && gate.state().permit() != Some(Mode::Exclusive);
+                    let len = if barred { NO_HOLDER } else { control.holder().load(Relaxed) };
+                    let header = Header::new(Kind::Queued, state.exposure.id, request.access);
+                    self.send_record(peer, Header { len, ..header }, &[], false);
                 }
-            };
-            let holder = control.holder().load(Relaxed);
-            if held && let Some(request) = state.requests.remove(&peer.0) {
+            } else if let Some(request) = state.requests.remove(&peer.0) {
                 state.queue.remove(index);
-                self.grant(peer, key, request.kind, request.access, request.parked);
+                self.grant(peer, key, request.claim.kind(), request.access, request.parked);
                 self.seal(peer, false);
                 granted = true;
-                continue;
-            }
-            index += 1;
-            if let Some(request) = state.requests.get_mut(&peer.0)
-                && waited > LONG_WAIT
-                && request.told_holder.is_none()
-            {
-                request.told_holder = Some(holder);
-                let header = Header::new(Kind::Queued, state.exposure.id, request.access);
-                self.send_record(peer, Header { len: holder, ..header }, &[], false);
             }
         }
-        granted
+        if alerts_gate {
+            self.alert_gate(key);
+        }
+        granted || alerts_gate
     }
 }

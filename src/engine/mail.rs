@@ -26,6 +26,8 @@ const CREDIT: usize = 1 << 20;
 /// What a held message costs beyond its bytes.
 const OVERHEAD: usize = 128;
 
+const CANCELLED: Status = Status { source: 0, tag: 0, bytes: 0, cancelled: true };
+
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
@@ -214,22 +216,29 @@ impl Runtime {
     /// As for [`recv`](Self::recv).
     pub unsafe fn recv_claimed(&self, message: Claimed, sink: Buffer<'_>) -> Result<Request> {
         checked_len(sink)?;
+        self.await_deferred_lock()?;
         let request = Request::pending();
         // SAFETY: as the caller promises.
         unsafe { self.core().deliver_claimed(&message, sink, &request) };
         Ok(request)
     }
 
-    /// Completes a receive that has not matched, as cancelled. Returns whether it was one.
-    pub fn cancel(&self, request: &Request) -> bool {
+    /// Cancels a receive or a send, unless it has been matched. Its status says whether it was.
+    ///
+    /// A send is complete once its receiver has answered, which needs no call there.
+    pub fn cancel(&self, request: &Request) -> Result<()> {
+        self.await_deferred_lock()?;
         let mut core = self.core();
         let index = core.mail.posted.iter().position(|receive| receive.request.is_same(request));
-        let Some(receive) = index.and_then(|index| core.mail.posted.remove(index)) else {
-            return false;
-        };
-        receive.request.complete(Ok(Status { cancelled: true, ..Status::default() }));
-        self.node().inbox.wake_sleepers();
-        true
+        if let Some(receive) = index.and_then(|index| core.mail.posted.remove(index)) {
+            receive.request.complete(Ok(CANCELLED));
+            self.node().inbox.wake_sleepers();
+        } else if let Some((number, &Offer { peer, .. })) =
+            core.mail.offers.iter().find(|(_, offer)| offer.request.is_same(request))
+        {
+            core.send_about_offer(peer, Kind::Withdraw, number as i64);
+        }
+        Ok(())
     }
 }
 
@@ -322,6 +331,10 @@ impl Core {
                 *spent = spent.saturating_sub(header.len as usize);
                 return Ok(());
             }
+            Kind::Withdraw => {
+                self.drop_offer(peer, header.offset);
+                return Ok(());
+            }
             _ => return self.serve_offer(peer, record),
         };
         let envelope =
@@ -342,12 +355,28 @@ impl Core {
         Ok(())
     }
 
+    /// Forgets the peer's send `number` and tells it so, if nothing has matched that.
+    fn drop_offer(&mut self, peer: PeerId, number: i64) {
+        let index = self.mail.unexpected.iter().position(|message| {
+            message.peer == peer && matches!(message.body, Body::Offered(send) if send == number)
+        });
+        if index.and_then(|index| self.mail.unexpected.remove(index)).is_some() {
+            self.send_about_offer(peer, Kind::Withdrawn, number);
+        }
+    }
+
+    fn send_about_offer(&mut self, peer: PeerId, kind: Kind, number: i64) {
+        self.send_record(peer, Header { offset: number, ..Header::new(kind, 0, 0) }, &[], true);
+        self.seal(peer, false);
+    }
+
     fn serve_offer(&mut self, peer: PeerId, record: &Record<'_>) -> Result<(), Malformed> {
         let (number, len) = (record.header.offset as usize, record.header.len as usize);
         let offer = self.mail.offers.get_mut(number).filter(|offer| offer.peer == peer);
         let offer = offer.ok_or(Malformed("no such send"))?;
-        if record.kind == Kind::Taken {
-            self.mail.offers.remove(number).request.complete(Ok(Status::default()));
+        if record.kind != Kind::Pull {
+            let status = if record.kind == Kind::Taken { Status::default() } else { CANCELLED };
+            self.mail.offers.remove(number).request.complete(Ok(status));
             return Ok(());
         }
         let (source, start) = (offer.source.clone(), offer.position);

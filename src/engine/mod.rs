@@ -19,10 +19,12 @@ use crate::{Result, Stats};
 
 mod access;
 mod alarm;
+mod arbiter;
 mod assist;
 mod batch;
 mod burst;
 mod core;
+mod deferred;
 mod forecast;
 mod fuzz;
 mod layouts;
@@ -35,6 +37,7 @@ mod node;
 mod ops;
 mod paging;
 mod patience;
+mod permits;
 mod rdma;
 mod registration;
 mod request;
@@ -49,6 +52,7 @@ mod wait;
 mod windows;
 
 pub(crate) use access::{Access, AccessId, Flush};
+pub(crate) use arbiter::parent_of;
 pub(crate) use assist::Overlap;
 pub(crate) use batch::Block;
 pub(crate) use core::{Core, Locked};
@@ -64,7 +68,7 @@ pub use simulation::Simulation;
 pub(crate) use stream::Transfer;
 pub(crate) use tally::{MappedTally, Meter};
 pub(crate) use verb::Verb;
-pub(crate) use windows::{Exposure, WindowKey, out_of_bounds};
+pub(crate) use windows::{Exposure, Neighbour, WindowKey, out_of_bounds};
 
 /// One rank's engine. Clones share it.
 #[derive(Clone)]

@@ -10,6 +10,7 @@ use farside_fabric::shm::{Heap, Mailbox, Mappings};
 
 use super::alarm::Alarm;
 use super::burst::Burst;
+use super::deferred::OpenEpochs;
 use super::lock;
 use crate::error::error;
 use crate::settings::Settings;
@@ -53,6 +54,7 @@ pub struct Node {
     pub tick_due: AtomicBool,
     pub stopping: AtomicBool,
     pub burst: Burst,
+    pub epochs: OpenEpochs,
 }
 
 impl Node {
@@ -93,6 +95,7 @@ impl Node {
             tick_due: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             burst: Burst::default(),
+            epochs: OpenEpochs::default(),
         })
     }
 

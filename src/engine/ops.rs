@@ -128,11 +128,6 @@ impl Peer {
     pub fn may_await(&self, len: usize) -> bool {
         self.awaited == 0 || self.awaited + len <= self.link.reply_window()
     }
-
-    /// The same, for a reply that waits for a lock. Those leave half of the window to other traffic.
-    pub fn may_await_late(&self, len: usize) -> bool {
-        self.awaited + len <= self.link.reply_window() / 2
-    }
 }
 
 impl Core {

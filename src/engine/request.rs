@@ -121,7 +121,9 @@ impl Runtime {
         let outcome = request.clone();
         let mut task: Task =
             Box::pin(async move { outcome.complete(future.await.map(|()| Status::default())) });
-        if poll(task.as_mut()).is_none() {
+        if let Err(error) = self.await_deferred_lock() {
+            request.complete(Err(error));
+        } else if poll(task.as_mut()).is_none() {
             let mut list = lock(&self.0.tasks.list);
             list.push(task);
             self.0.tasks.count.store(list.len(), Relaxed);

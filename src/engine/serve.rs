@@ -86,7 +86,8 @@ impl Core {
             }
             Kind::Reply => unreachable!("a reply is taken in `apply_frame`"),
             Kind::Assist => self.assist(peer, window(self)?, record),
-            Kind::Lock => self.request_lock(peer, window(self)?, header),
+            Kind::Lock => self.take_lock_request(peer, window(self)?, header),
+            Kind::Permit => self.take_note(header),
             Kind::Grant | Kind::Queued | Kind::Synced | Kind::Descriptor => {
                 self.answer_access(peer, record)
             }
@@ -97,9 +98,13 @@ impl Core {
                 Ok(())
             }
             Kind::Arrive | Kind::Post | Kind::Complete => self.take_signal(window(self)?, record),
-            Kind::Eager | Kind::Offer | Kind::Pull | Kind::Taken | Kind::Credit => {
-                self.take_mail(peer, record)
-            }
+            Kind::Eager
+            | Kind::Offer
+            | Kind::Pull
+            | Kind::Taken
+            | Kind::Withdraw
+            | Kind::Withdrawn
+            | Kind::Credit => self.take_mail(peer, record),
             Kind::Declare => self.take_declaration(record),
             Kind::WindowTally | Kind::RailTally => self.take_tally(record),
             Kind::RailDown | Kind::RailClosed => {

@@ -95,18 +95,12 @@ impl Core {
             return self.pursue_descriptor(id) & self.pursue_direct_access(id)
                 && self.may_queue(peer);
         }
-        let locked = self.pursue_lock(id);
+        let locked = self.has_lock(id);
         if !self.is_short(peer, transfer) {
             return locked && self.may_queue(peer);
         }
         let (access, fetches) = (&self.accesses[id.0], transfer.verb.fetches());
-        let may_park = match access.locking {
-            Locking::Requested(parked) => {
-                parked < MAX_PARKED && (!fetches || self.peers[peer.0].may_await_late(transfer.len))
-            }
-            _ => true,
-        };
-        may_park
+        !matches!(access.locking, Locking::Requested(MAX_PARKED..))
             && self.has_room(peer, LONG_HEADER + transfer.len)
             && (!fetches || self.peers[peer.0].may_await(transfer.len))
             && (!transfer.verb.is_atomic() || access.queued == 0)

@@ -60,6 +60,7 @@ impl Runtime {
 
     /// Sends what is batched and handles what has arrived. Every test call begins with this.
     pub fn progress(&self) -> Result<()> {
+        self.await_deferred_lock()?;
         let worked = (0..TEST_STEPS).take_while(|_| self.step()).count();
         if worked == 0 && self.node().crowded {
             std::thread::yield_now();
@@ -70,6 +71,7 @@ impl Runtime {
     /// Makes progress until `done` holds. `what` says what is awaited, should the job time out.
     #[inline]
     pub fn wait_until(&self, what: &dyn Display, mut done: impl FnMut() -> bool) -> Result<()> {
+        self.await_deferred_lock()?;
         if !self.node().busy.load(Relaxed) && done() {
             return Ok(());
         }
@@ -103,6 +105,7 @@ impl Runtime {
         what: &dyn Display,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        self.await_deferred_lock()?;
         let (mut future, mut output) = (std::pin::pin!(future), None);
         if !self.node().busy.load(Relaxed) {
             output = poll(future.as_mut());

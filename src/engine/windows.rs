@@ -15,9 +15,11 @@ use slab::Slab;
 use super::access::AccessId;
 use super::core::PeerId;
 use super::locks::LockRequest;
+use super::permits::Leader;
 use super::{Core, MappedTally, registration};
 use crate::error::error;
-use crate::part::{LockKind, Part, Regions};
+use crate::part::gate::Gate;
+use crate::part::{Control, LockKind, Part, Regions};
 use crate::plan::Route;
 use crate::storage::Pager;
 use crate::wire::{Header, Kind};
@@ -32,12 +34,27 @@ pub struct Exposure {
     /// The same on every rank of the window.
     pub id: u64,
     pub part: Part,
-    /// Those of the window's ranks on this host, who may wait for its lock.
-    pub neighbours: Vec<Arc<Mailbox>>,
+    /// The window's ranks on this host, in order. The first is the host's leader.
+    pub neighbours: Vec<Neighbour>,
+    /// The job ranks of that leader, and of the rank through which it reaches the parent host.
+    pub leader: u32,
+    pub parent: Option<u32>,
     pub tally: Arc<MappedTally>,
     /// A file has one, and so has a GPU's memory. Of those, only device memory is ever registered:
     /// the others would be pinned in place.
     pub pager: Option<Arc<dyn Pager>>,
+}
+
+impl Exposure {
+    pub fn gate(&self) -> &Gate {
+        self.neighbours[0].control.gate()
+    }
+}
+
+/// One of a window's ranks on this host, which may hold its locks or wait for them.
+pub struct Neighbour {
+    pub control: Control,
+    pub mailbox: Arc<Mailbox>,
 }
 
 /// What an origin on another host must know for RDMA, or where parts differ.
@@ -64,6 +81,8 @@ pub struct WindowState {
     pub holders: FxHashMap<usize, LockKind>,
     pub requests: FxHashMap<usize, LockRequest>,
     pub queue: VecDeque<PeerId>,
+    /// As its host's leader, from the first lock that needs a permit.
+    pub leader: Option<Box<Leader>>,
     /// The origins whose last access was out of bounds.
     pub refused: FxHashSet<usize>,
 }
@@ -81,6 +100,8 @@ pub struct Windows {
     by_id: FxHashMap<u64, WindowKey>,
     /// The windows whose queue is not empty.
     pub contended: Vec<WindowKey>,
+    /// Those whose permits this rank is recalling, as the root.
+    pub recalling: Vec<WindowKey>,
 }
 
 impl Windows {
@@ -101,7 +122,7 @@ impl Windows {
 
     #[inline]
     pub fn has_lock_requests(&self) -> bool {
-        !self.contended.is_empty()
+        !self.contended.is_empty() || !self.recalling.is_empty()
     }
 }
 
@@ -178,6 +199,7 @@ impl Core {
             holders: FxHashMap::default(),
             requests: FxHashMap::default(),
             queue: VecDeque::new(),
+            leader: None,
             refused: FxHashSet::default(),
         }));
         self.windows.by_id.insert(id, key);
@@ -198,6 +220,7 @@ impl Core {
         let state = self.windows.states.remove(key.0);
         self.windows.by_id.remove(&state.exposure.id);
         self.windows.contended.retain(|&contended| contended != key);
+        self.windows.recalling.retain(|&recalling| recalling != key);
         for id in state.accesses.into_values() {
             let access = self.accesses.remove(id.0);
             if let Some(route) = access.nic_route

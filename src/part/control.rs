@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::gate::Gate;
 use super::lock::Lock;
 use super::stripes::Stripes;
 
@@ -14,6 +15,7 @@ struct Line<T>(T);
 #[repr(C)]
 struct Fixed {
     lock: Line<(Lock, AtomicU32)>,
+    gate: Line<Gate>,
     stripes: Stripes,
     arrivals: Line<[AtomicU32; u32::BITS as usize]>,
     completions: Line<AtomicU32>,
@@ -26,6 +28,11 @@ pub struct Control {
     counters: u32,
     neighbours: u32,
 }
+
+// SAFETY: every word of the block is atomic, and `new` vouches for the memory on any thread.
+unsafe impl Send for Control {}
+// SAFETY: as above.
+unsafe impl Sync for Control {}
 
 impl Control {
     /// The bytes of a block with `counters` counters, on a host with `neighbours` of its ranks.
@@ -56,6 +63,12 @@ impl Control {
     #[inline]
     pub fn holder(&self) -> &AtomicU32 {
         &self.fixed().lock.0.1
+    }
+
+    /// The host's gate, if this is the part of the window's lowest rank on the host.
+    #[inline]
+    pub fn gate(&self) -> &Gate {
+        &self.fixed().gate.0
     }
 
     /// The locks under which accumulates run.

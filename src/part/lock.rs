@@ -1,17 +1,13 @@
-//! The reader-writer lock of passive-target epochs: one word, which never blocks its caller.
+//! The reader-writer lock of one part: one word, which never blocks its caller.
 //!
 //! It is phase-fair. Writers take turns by ticket, a reader queues behind a waiting writer, and a
 //! leaving writer lets in every queued reader. Strict queueing would deadlock legal programs, in
-//! which a holder waits for a queued reader. So a reader that has waited out its patience passes
-//! writers that only wait. Each pass doubles the patience, so that the writers get their turn.
-
-use std::time::Duration;
+//! which a holder waits for a queued reader. So the next writer is *lenient* from time to time, and
+//! readers then pass it.
 
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{AcqRel, Acquire};
-
-const FIRST_PATIENCE: Duration = Duration::from_millis(1);
-const MAX_DOUBLINGS: u64 = 7;
+use super::word::{Field, Word, change};
 
 /// Whether a lock admits other holders.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,57 +27,30 @@ pub enum Ticket {
     Writer(u64),
 }
 
-/// A run of bits in the word, which counts modulo its width.
-#[derive(Clone, Copy)]
-struct Field {
-    shift: u32,
-    bits: u32,
+const READERS: Field = Field::first(22);
+const QUEUED_READERS: Field = READERS.next(12);
+const NEXT_TICKET: Field = QUEUED_READERS.next(12);
+const SERVED_TICKET: Field = NEXT_TICKET.next(12);
+const WRITER: Field = SERVED_TICKET.next(1);
+const PHASE: Field = WRITER.next(1);
+const LENIENT: Field = PHASE.next(1);
+
+fn is_free(word: Word) -> bool {
+    !word.has(WRITER) && !word.has(READERS)
 }
 
-const READERS: Field = Field { shift: 0, bits: 22 };
-const QUEUED_READERS: Field = Field { shift: 22, bits: 12 };
-const NEXT_TICKET: Field = Field { shift: 34, bits: 12 };
-const SERVED_TICKET: Field = Field { shift: 46, bits: 12 };
-const WRITER: Field = Field { shift: 58, bits: 1 };
-const PHASE: Field = Field { shift: 59, bits: 1 };
-const PASSES: Field = Field { shift: 60, bits: 4 };
+fn has_queued_writers(word: Word) -> bool {
+    word.get(NEXT_TICKET) != word.get(SERVED_TICKET)
+}
 
-#[derive(Clone, Copy)]
-struct Word(u64);
-
-impl Word {
-    fn get(self, field: Field) -> u64 {
-        self.0 >> field.shift & ((1 << field.bits) - 1)
-    }
-
-    fn with(self, field: Field, value: u64) -> Self {
-        let mask = ((1 << field.bits) - 1) << field.shift;
-        Self(self.0 & !mask | value << field.shift & mask)
-    }
-
-    fn plus(self, field: Field, change: i64) -> Self {
-        self.with(field, self.get(field).wrapping_add_signed(change))
-    }
-
-    fn is_written(self) -> bool {
-        self.get(WRITER) != 0
-    }
-
-    fn is_free(self) -> bool {
-        !self.is_written() && self.get(READERS) == 0
-    }
-
-    fn has_queued_writers(self) -> bool {
-        self.get(NEXT_TICKET) != self.get(SERVED_TICKET)
-    }
-
-    /// The word once the lock is taken, unless that would pass a holder or a queued writer.
-    #[inline(always)]
-    fn taken(self, kind: LockKind) -> Option<Self> {
-        match (kind, self.has_queued_writers()) {
-            (LockKind::Shared, false) if !self.is_written() => Some(self.plus(READERS, 1)),
-            (LockKind::Exclusive, false) if self.is_free() => Some(self.with(WRITER, 1)),
-            _ => None,
+/// The word once the lock is taken, unless that would pass a holder or a writer that insists.
+#[inline(always)]
+fn taken(word: Word, kind: LockKind) -> Option<Word> {
+    match kind {
+        LockKind::Shared => (!word.has(WRITER) && (!has_queued_writers(word) || word.has(LENIENT)))
+            .then(|| word.plus(READERS, 1)),
+        LockKind::Exclusive => {
+            (is_free(word) && !has_queued_writers(word)).then(|| word.with(WRITER, 1))
         }
     }
 }
@@ -92,29 +61,16 @@ impl Word {
 pub struct Lock(AtomicU64);
 
 impl Lock {
-    /// Applies `step` atomically. It gives the new word, if any, and the result.
-    #[inline(always)]
-    fn change<T>(&self, step: impl Fn(Word) -> (Option<Word>, T)) -> T {
-        let mut old = self.0.load(Acquire);
-        loop {
-            let (new, result) = step(Word(old));
-            match new.map(|new| self.0.compare_exchange(old, new.0, AcqRel, Acquire)) {
-                Some(Err(newer)) => old = newer,
-                _ => return result,
-            }
-        }
-    }
-
     /// Takes the lock if that needs no waiting. Returns whether it did.
     #[inline(always)]
     pub fn try_take(&self, kind: LockKind) -> bool {
-        self.change(|word| (word.taken(kind), word.taken(kind).is_some()))
+        change(&self.0, |word| (taken(word, kind), taken(word, kind).is_some()))
     }
 
     /// Takes the lock, or else returns a place in its queue.
     #[inline]
     pub fn request(&self, kind: LockKind) -> Option<Ticket> {
-        self.change(|word| match (word.taken(kind), kind) {
+        change(&self.0, |word| match (taken(word, kind), kind) {
             (Some(taken), _) => (Some(taken), None),
             (None, LockKind::Shared) => {
                 (Some(word.plus(QUEUED_READERS, 1)), Some(Ticket::Reader(word.get(PHASE))))
@@ -125,27 +81,43 @@ impl Lock {
         })
     }
 
-    /// Returns whether the holder of `ticket`, who has `waited` so long, now has the lock.
-    pub fn retry(&self, ticket: Ticket, waited: Duration) -> bool {
-        self.change(|word| match ticket {
+    /// Returns whether the holder of `ticket` now has the lock.
+    pub fn retry(&self, ticket: Ticket) -> bool {
+        change(&self.0, |word| match ticket {
             Ticket::Reader(phase) if phase != word.get(PHASE) => (None, true),
-            Ticket::Reader(_)
-                if !word.is_written() && waited >= FIRST_PATIENCE * (1 << word.get(PASSES)) =>
-            {
-                let passes = MAX_DOUBLINGS.min(word.get(PASSES) + 1);
-                (Some(word.plus(QUEUED_READERS, -1).plus(READERS, 1).with(PASSES, passes)), true)
+            Ticket::Reader(_) if word.has(LENIENT) => {
+                (Some(word.plus(QUEUED_READERS, -1).plus(READERS, 1)), true)
             }
-            Ticket::Writer(number) if number == word.get(SERVED_TICKET) && word.is_free() => {
-                (Some(word.plus(SERVED_TICKET, 1).with(WRITER, 1).with(PASSES, 0)), true)
+            Ticket::Writer(number) if number == word.get(SERVED_TICKET) && is_free(word) => {
+                (Some(word.plus(SERVED_TICKET, 1).with(WRITER, 1).with(LENIENT, 0)), true)
             }
             _ => (None, false),
         })
     }
 
+    /// Whether `ticket` is that of the next writer, and no other holds the lock.
+    pub fn is_next(&self, ticket: Ticket) -> bool {
+        let word = self.word();
+        ticket == Ticket::Writer(word.get(SERVED_TICKET)) && !word.has(WRITER)
+    }
+
+    /// Says whether readers may pass the queued writers. Only the [next](Self::is_next) may call this.
+    pub fn set_lenient(&self, lenient: bool) {
+        change(&self.0, |word| {
+            ((word.has(LENIENT) != lenient).then(|| word.with(LENIENT, lenient.into())), ())
+        });
+    }
+
+    /// Whether readers hold the lock, and more may join them.
+    pub fn is_left_to_readers(&self) -> bool {
+        let word = self.word();
+        word.has(LENIENT) && word.has(READERS)
+    }
+
     /// Releases the lock, and returns whether anybody waits for it and so must be woken.
     #[inline(always)]
     pub fn release(&self, kind: LockKind) -> bool {
-        self.change(|word| {
+        change(&self.0, |word| {
             let queued = word.get(QUEUED_READERS);
             let new = match kind {
                 LockKind::Shared => word.plus(READERS, -1),
@@ -156,13 +128,19 @@ impl Lock {
                     .with(QUEUED_READERS, 0)
                     .plus(PHASE, 1),
             };
-            (Some(new), queued != 0 || word.has_queued_writers())
+            (Some(new), queued != 0 || has_queued_writers(word))
         })
     }
 
-    /// How many hold the lock shared, or `None` if it is held exclusively.
-    pub fn readers(&self) -> Option<u64> {
-        let word = Word(self.0.load(Acquire));
-        (!word.is_written()).then(|| word.get(READERS))
+    /// Whether a writer holds the lock.
+    ///
+    /// This writes the word, so whoever takes or releases the lock next sees all that the caller
+    /// did before. The [gate](super::gate) relies on that.
+    pub fn has_writer(&self) -> bool {
+        Word(self.0.fetch_add(0, AcqRel)).has(WRITER)
+    }
+
+    fn word(&self) -> Word {
+        Word(self.0.load(Acquire))
     }
 }

@@ -12,13 +12,19 @@ use farside_datatype::{Buffer, Layout, Op, Primitive};
 
 use crate::memory;
 
+mod claim;
 mod control;
+pub mod gate;
+mod insistence;
 mod lock;
 mod regions;
 mod stripes;
+mod word;
 
+pub use claim::{Claim, Recaller};
 pub use control::Control;
-pub use lock::{LockKind, Ticket};
+pub use insistence::Insistence;
+pub use lock::LockKind;
 pub use regions::Regions;
 
 /// The most bytes that are reduced in one hold of the stripes.

@@ -182,7 +182,7 @@ impl Comm {
         let request = unsafe { self.raw.recv(into.describe()?, from, Some(tag)) }?;
         let sent = self.send(data, to, tag);
         if sent.is_err() {
-            self.raw.runtime().cancel(&request);
+            self.raw.runtime().cancel(&request)?;
         }
         sent.and(self.finish_recv(&request, from, Some(tag)))
     }

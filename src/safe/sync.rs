@@ -148,9 +148,8 @@ impl<T: Pod> Window<T, Active> {
 }
 
 impl<T: Pod> Window<T, Passive> {
-    /// Runs `body` in an epoch that holds a shared lock on every rank. This is not collective, and
-    /// costs no message to a rank that `body` leaves alone. When it returns, all of the epoch's
-    /// operations are complete at their targets.
+    /// Runs `body` in an epoch that holds a shared lock on every rank, from start to end. This is
+    /// not collective. When it returns, all of the epoch's operations are complete at their targets.
     ///
     /// A rank holds a lock once only, so its threads share one such epoch:
     ///
@@ -194,6 +193,10 @@ impl<T: Pod> Window<T, Passive> {
     /// Runs `body` in an epoch whose only target is `rank`, whose lock other ranks may share. When
     /// it returns, the epoch's operations are complete there. Epochs on different ranks may nest,
     /// or run on different threads.
+    ///
+    /// On another host the request travels with the first operations, which saves a round trip. So
+    /// `body` may begin before the grant, and every call in it behaves as if the lock were held. To
+    /// guard something else with it, such as a file, call [`flush`](Epoch::flush) first.
     #[inline]
     pub fn lock_shared<'env, R>(
         &'env self,
@@ -203,7 +206,8 @@ impl<T: Pod> Window<T, Passive> {
         self.lock(LockKind::Shared, rank, body)
     }
 
-    /// As [`lock_shared`](Self::lock_shared), while no other rank has an epoch on `rank`.
+    /// As [`lock_shared`](Self::lock_shared), while no other rank has an epoch on `rank`. The lock
+    /// is held before `body` begins.
     #[inline]
     pub fn lock_exclusive<'env, R>(
         &'env self,
@@ -260,6 +264,10 @@ impl<T: Pod> Window<T, Passive> {
         body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
     ) -> Result<R> {
         self.raw().lock(kind, rank, Assert::default())?;
+        if kind == LockKind::Exclusive {
+            // `body` may guard anything with it, such as a file.
+            self.raw().comm().runtime().await_deferred_lock()?;
+        }
         let result = run_body(self.raw(), Some(rank), body);
         let _in_flight = InFlight::new(self.raw().comm().runtime());
         let closed = self.raw().unlock(rank);

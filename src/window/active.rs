@@ -19,9 +19,14 @@ impl Window {
     /// Completes all operations to and from this rank, and waits for every rank. Collective.
     pub fn fence(&self, assert: Assert) -> Result<()> {
         let _span = tracing::trace_span!("fence").entered();
+        self.runtime().await_deferred_lock()?;
         let number = {
             let mut epochs = self.epochs.lock();
+            let was_used = !epochs.is_idle();
             let number = epochs.fence(assert)?;
+            if was_used {
+                self.runtime().end_epoch();
+            }
             self.close_all(&mut epochs, drop);
             number
         };
@@ -79,6 +84,7 @@ impl Window {
     pub fn post(&self, origins: &Group, assert: Assert) -> Result<()> {
         let _span = tracing::trace_span!("post").entered();
         let origins = self.ranks_of(origins)?;
+        self.runtime().await_deferred_lock()?;
         self.epochs.lock().post(origins.len() as u32)?;
         for origin in origins.into_iter().filter(|_| !assert.no_check) {
             self.signal(origin, Kind::Post, self.comm.rank(), |control| &control.posts()[self.me])?;
@@ -86,9 +92,22 @@ impl Window {
         Ok(())
     }
 
-    /// Starts an epoch on `targets`. An operation waits for its own target's post.
+    /// Starts an epoch on `targets`. An operation waits for its own target's post. This waits for
+    /// those of the parts that the program may load and store.
     pub fn start(&self, targets: &Group, assert: Assert) -> Result<()> {
-        self.epochs.lock().start(&self.ranks_of(targets)?, assert)
+        self.epochs.lock().start(&self.ranks_of(targets)?, assert)?;
+        self.runtime().begin_epoch()?;
+        if self.stored_to.load(Relaxed) { self.await_posts_of_mapped() } else { Ok(()) }
+    }
+
+    /// Waits for the post of each neighbour in an open `start` epoch whose part is mapped.
+    #[cold]
+    pub(super) fn await_posts_of_mapped(&self) -> Result<()> {
+        let is_mapped = |rank| self.near(rank).is_some_and(|(_, near)| near.mapped);
+        let ranks: SmallVec<[u32; 16]> = self.epochs.lock().unposted().collect();
+        let mut ranks =
+            ranks.into_iter().filter(|&rank| rank != self.comm.rank() && is_mapped(rank));
+        ranks.try_for_each(|rank| self.await_post(rank))
     }
 
     pub(super) fn await_post(&self, rank: u32) -> Result<()> {
@@ -124,6 +143,7 @@ impl Window {
             epochs.check_started()?;
             self.close_all(&mut epochs, drop);
             epochs.end();
+            self.runtime().end_epoch();
             SmallVec::from_slice(&epochs.targets)
         };
         let fault = deferred(self.flush_dirty("complete", self.flavor == Flavor::Dynamic))?;

@@ -17,7 +17,7 @@ use super::migrate::Migration;
 use super::shortcut::INLINE;
 use super::{CLOSED, Flavor, Hints, Near, Window};
 use crate::comm::Comm;
-use crate::engine::{Exposure, MappedTally, Meter};
+use crate::engine::{Exposure, MappedTally, Meter, Neighbour, parent_of};
 use crate::error::{ensure, error};
 use crate::memory::{Allocation, Wish};
 use crate::part::{Control, Part};
@@ -301,10 +301,16 @@ impl Window {
 
         let me = ranks.binary_search(&comm.rank()).expect("a rank is its own neighbour");
         let remote = ranks.len() < comm.size() as usize;
+        let neighbour = |near: &Near| Neighbour {
+            control: near.part.control,
+            mailbox: Arc::clone(&near.mailbox),
+        };
         let exposure = Exposure {
             id: comm.context(),
             part: near[me].part,
-            neighbours: near.iter().map(|near| Arc::clone(&near.mailbox)).collect(),
+            neighbours: near.iter().map(neighbour).collect(),
+            leader: comm.group().member(ranks[0]),
+            parent: parent_of(ranks[0]).map(|rank| comm.group().member(rank)),
             tally: Arc::clone(&tally),
             pager: file.clone().map(|file| file as Arc<dyn Pager>).or_else(|| {
                 device::pager(base, cards[me].size, flavor == Flavor::Allocate && !options.migrate)

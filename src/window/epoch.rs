@@ -4,17 +4,20 @@ use super::Assert;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::part::LockKind;
+use crate::part::gate::Demand;
 
 /// How a lock is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hold {
-    /// The caller is still waiting for it.
-    NotYet,
+    /// A call is still taking it, or is releasing it.
+    InTransit,
     /// The caller has promised that there is no need.
     ByPromise,
     /// In the target's control block.
     Directly,
-    /// By the target's engine, from the first operation on.
+    /// With a place in the host's gate: all that `lock_all` has, and a writer's beside the part's lock.
+    InGate,
+    /// By the target's engine.
     ByMessage,
 }
 
@@ -32,7 +35,6 @@ pub enum Admission {
     Active,
     Passive,
     AfterPost,
-    AfterSharedLock,
 }
 
 #[derive(Debug, Default)]
@@ -45,9 +47,7 @@ enum Mode {
     },
     Started,
     Locked,
-    LockedAll {
-        no_check: bool,
-    },
+    LockedAll(Hold),
     Freed,
 }
 
@@ -56,7 +56,7 @@ pub struct Epochs {
     mode: Mode,
     /// The targets of `start`, ascending, each with whether its post has come.
     pub targets: Vec<(u32, bool)>,
-    pub locks: Vec<Held>,
+    locks: Vec<Held>,
     /// The targets that have been opened, unless under a lock of their own.
     pub opened: Vec<u32>,
     /// Whether the window is posted, and how many origins all its posts have named.
@@ -79,7 +79,7 @@ impl Epochs {
                     self.locks.iter().take(8).map(|lock| lock.rank.to_string()).collect();
                 format!("the only epochs open are locks on rank {}", ranks.join(", "))
             }
-            Mode::LockedAll { .. } => "a lock_all epoch is open; unlock_all first".into(),
+            Mode::LockedAll(_) => "a lock_all epoch is open; unlock_all first".into(),
             Mode::Freed => "the window has been freed".into(),
         }
     }
@@ -102,7 +102,7 @@ impl Epochs {
 
     #[inline]
     pub fn is_passive(&self) -> bool {
-        matches!(self.mode, Mode::Locked | Mode::LockedAll { .. })
+        matches!(self.mode, Mode::Locked | Mode::LockedAll(_))
     }
 
     /// Whether an epoch's targets are closed together at its end.
@@ -141,11 +141,10 @@ impl Epochs {
                     Admission::AfterPost
                 })
             }
-            Mode::Locked => held.filter(|&hold| hold != Hold::NotYet).map(|_| Admission::Passive),
-            Mode::LockedAll { no_check: false } if held.is_none() => {
-                Some(Admission::AfterSharedLock)
+            Mode::Locked => {
+                held.filter(|&hold| hold != Hold::InTransit).map(|_| Admission::Passive)
             }
-            Mode::LockedAll { .. } => Some(Admission::Passive),
+            Mode::LockedAll(hold) => (*hold != Hold::InTransit).then_some(Admission::Passive),
             Mode::Idle | Mode::Freed => None,
         };
         admission.ok_or_else(|| match self.mode {
@@ -175,6 +174,12 @@ impl Epochs {
         self.targets.extend(ranks.iter().map(|&rank| (rank, assert.no_check)));
         self.targets.sort_unstable();
         Ok(())
+    }
+
+    /// The targets of an open `start` epoch whose post has not been taken.
+    pub fn unposted(&self) -> impl Iterator<Item = u32> {
+        let targets = self.targets.iter().filter(|_| matches!(self.mode, Mode::Started));
+        targets.filter(|&&(_, posted)| !posted).map(|&(rank, _)| rank)
     }
 
     pub fn check_started(&self) -> Result<()> {
@@ -208,8 +213,9 @@ impl Epochs {
         self.posted = false;
     }
 
+    /// Returns how much the lock is needed: pressingly, if it follows an exclusive one.
     #[inline]
-    pub fn lock(&mut self, lock: Held) -> Result<()> {
+    pub fn lock(&mut self, lock: Held) -> Result<Demand> {
         self.require(self.is_idle() || matches!(self.mode, Mode::Locked), "lock")?;
         ensure!(
             self.position(lock.rank).is_none(),
@@ -217,8 +223,11 @@ impl Epochs {
             "rank {} is locked already",
             lock.rank
         );
+        let excludes =
+            |held: &Held| held.kind == LockKind::Exclusive && held.hold != Hold::InTransit;
+        let demand = if self.locks.iter().any(excludes) { Demand::Pressing } else { Demand::Plain };
         self.lock_first(lock);
-        Ok(())
+        Ok(demand)
     }
 
     /// As [`lock`](Self::lock), where the window [is idle](Self::is_idle) and so nothing can fail.
@@ -245,12 +254,12 @@ impl Epochs {
         self.position(rank).map(|index| &mut self.locks[index])
     }
 
-    /// The lock that an unlock of `rank` would release.
+    /// Gives the caller, and no other, the lock on `rank` to release.
     #[inline]
-    pub fn check_unlock(&mut self, rank: u32) -> Result<Held> {
-        let lock = self.held(rank).copied();
+    pub fn begin_unlock(&mut self, rank: u32) -> Result<Held> {
+        let lock = self.held(rank).filter(|lock| lock.hold != Hold::InTransit);
         let lock =
-            lock.filter(|lock| matches!(self.mode, Mode::Locked) && lock.hold != Hold::NotYet);
+            lock.map(|lock| std::mem::replace(lock, Held { hold: Hold::InTransit, ..*lock }));
         lock.ok_or_else(|| {
             error!(RmaSync, "unlock of rank {rank} has no lock to release: {}", self.state())
         })
@@ -264,14 +273,23 @@ impl Epochs {
         }
     }
 
-    pub fn lock_all(&mut self, assert: Assert) -> Result<()> {
+    /// Begins an epoch that admits nothing until its lock [is held](Self::hold_all).
+    pub fn lock_all(&mut self) -> Result<()> {
         self.require(self.is_idle(), "lock_all")?;
-        self.mode = Mode::LockedAll { no_check: assert.no_check };
+        self.mode = Mode::LockedAll(Hold::InTransit);
         Ok(())
     }
 
-    pub fn check_locked_all(&self) -> Result<()> {
-        self.require(matches!(self.mode, Mode::LockedAll { .. }), "unlock_all without lock_all")
+    pub fn hold_all(&mut self, hold: Hold) {
+        self.mode = Mode::LockedAll(hold);
+    }
+
+    /// Gives the caller, and no other, the lock of `lock_all` to release.
+    pub fn begin_unlock_all(&mut self) -> Result<Hold> {
+        let hold = if let Mode::LockedAll(hold) = self.mode { hold } else { Hold::InTransit };
+        self.require(hold != Hold::InTransit, "unlock_all without lock_all")?;
+        self.mode = Mode::LockedAll(Hold::InTransit);
+        Ok(hold)
     }
 
     /// Fails unless a passive epoch covers `rank`, or any target if there is none.

@@ -30,6 +30,7 @@ mod declare;
 mod device;
 mod epoch;
 mod hints;
+mod locks;
 mod migrate;
 mod nic_atomics;
 mod notify;
@@ -127,7 +128,7 @@ pub struct Window {
     batches: bool,
     /// The size and unit of every part, if they agree.
     uniform: Option<(usize, usize)>,
-    /// Whether the user may load and store neighbours' parts, so that their locks cannot be lazy.
+    /// Whether the user may load and store neighbours' parts, so that `start` must wait for their posts.
     stored_to: AtomicBool,
     emulated: bool,
     /// Whether some rank's part has a pager, and whether no part is open to RDMA.
@@ -188,7 +189,8 @@ impl Window {
     }
 
     /// The base, size and unit of `rank`'s part, or of the first that is not empty. A part that
-    /// cannot be loaded and stored from here has size 0.
+    /// cannot be loaded and stored from here has size 0 and a null base. So has an empty part, unless
+    /// the parts follow each other.
     pub fn shared_query(&self, rank: Option<u32>) -> Result<(*mut u8, usize, usize)> {
         ensure!(self.flavor != Flavor::Dynamic, RmaFlavor, "a dynamic window has no shared parts");
         let near = match rank {
@@ -198,10 +200,14 @@ impl Window {
                 .map_while(|(near, rank)| (near.rank == rank).then_some(near))
                 .find(|near| near.part.size > 0),
         };
-        self.stored_to.store(true, Relaxed);
+        if !self.stored_to.swap(true, Relaxed) {
+            self.await_posts_of_mapped()?;
+        }
+        let contiguous = self.flavor == Flavor::Shared && !self.options.spread;
         Ok(match near {
             Some(Near { mapped: true, part, .. })
-                if !crate::memory::is_on_device(Buffer::bytes(part.base, part.size)) =>
+                if (part.size > 0 || contiguous)
+                    && !crate::memory::is_on_device(Buffer::bytes(part.base, part.size)) =>
             {
                 (part.base, part.size, part.unit)
             }

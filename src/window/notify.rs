@@ -94,6 +94,7 @@ impl Window {
 
     /// Sets this rank's `counter` to 0, and returns the value that it had.
     pub fn notify_reset(&self, counter: u32) -> Result<u64> {
+        self.runtime().await_deferred_lock()?;
         Ok(self.counter(counter)?.swap(0, AcqRel))
     }
 }

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::epoch::{Admission, Epochs, Held, Hold};
+use super::epoch::{Admission, Epochs};
 use super::{CLOSED, Window};
 use crate::Result;
 use crate::engine::{AccessId, Core, Flush, Locked};
-use crate::part::LockKind;
+use crate::error::ensure;
 
 impl Window {
     /// The access to `rank`, which is not mapped.
@@ -23,51 +23,32 @@ impl Window {
     #[inline(never)]
     pub(super) fn open(&self, verb: &str, rank: u32) -> Result<()> {
         self.check_rank(rank)?;
-        loop {
-            let mut epochs = self.epochs.lock();
-            match (epochs.admit(verb, rank)?, self.near(rank)) {
-                (Admission::Active | Admission::Passive, _) => {
-                    return self.mark_open(&mut epochs, rank, None);
-                }
-                (Admission::AfterPost, _) => {
-                    drop(epochs);
-                    self.await_post(rank)?;
-                }
-                (Admission::AfterSharedLock, Some((_, near))) => {
-                    drop(epochs);
-                    self.settle_pending_lock()?;
-                    self.acquire(near, LockKind::Shared)?;
-                    let mut epochs = self.epochs.lock();
-                    if epochs.admit(verb, rank) == Ok(Admission::AfterSharedLock) {
-                        epochs.locks.push(Held {
-                            rank,
-                            kind: LockKind::Shared,
-                            hold: Hold::Directly,
-                        });
-                    } else {
-                        // Another thread was quicker.
-                        self.relinquish(near, LockKind::Shared);
-                    }
-                }
-                (Admission::AfterSharedLock, None) if super::passive::has_pending_lock() => {
-                    drop(epochs);
-                    self.settle_pending_lock()?;
-                }
-                (Admission::AfterSharedLock, None) => {
-                    return self.mark_open(&mut epochs, rank, Some(LockKind::Shared));
-                }
-            }
+        let mut epochs = self.epochs.lock();
+        let begins_fence_epoch = epochs.is_idle();
+        let admission = epochs.admit(verb, rank)?;
+        if begins_fence_epoch {
+            self.runtime().count_epoch();
         }
+        // A passive epoch has done its waiting, or else it is the deferred lock's own.
+        if admission == Admission::AfterPost
+            || (admission == Admission::Active && self.runtime().has_deferred_lock())
+        {
+            drop(epochs);
+            self.runtime().await_deferred_lock()?;
+            if admission == Admission::AfterPost {
+                self.await_post(rank)?;
+            }
+            epochs = self.epochs.lock();
+            // Another thread may have ended the epoch.
+            ensure!(!epochs.is_idle(), RmaSync, "{verb} on rank {rank} has outlasted its epoch");
+            epochs.admit(verb, rank)?;
+        }
+        self.mark_open(&mut epochs, rank)
     }
 
-    /// Lets operations through to `rank`. The first of them asks for the lock `wanted`.
+    /// Lets operations through to `rank`.
     #[inline(always)]
-    pub(super) fn mark_open(
-        &self,
-        epochs: &mut Epochs,
-        rank: u32,
-        wanted: Option<LockKind>,
-    ) -> Result<()> {
+    pub(super) fn mark_open(&self, epochs: &mut Epochs, rank: u32) -> Result<()> {
         let was_open = match self.near(rank) {
             Some((_, near)) if near.mapped => {
                 let was_open = near.open_for.load(Relaxed) == rank;
@@ -78,11 +59,7 @@ impl Window {
                 let mut core = self.runtime().core();
                 let id = self.access(&mut core, rank)?;
                 core.access(id).passive = epochs.is_passive();
-                let was_open = std::mem::replace(&mut core.access(id).open, true);
-                if let (Some(kind), false) = (wanted, was_open) {
-                    core.want_lock(id, kind);
-                }
-                was_open
+                std::mem::replace(&mut core.access(id).open, true)
             }
         };
         if !was_open && epochs.closes_together() {

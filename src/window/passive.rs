@@ -1,50 +1,36 @@
-//! Passive-target synchronisation: locks and flushes.
+//! Passive-target synchronisation: the epochs of locks, and flushes.
 //!
-//! A neighbour's lock is taken in its control block, at once. The lock of a rank on another host
-//! is asked for with the first operation, so that lock, put and unlock cost one round trip. To
-//! keep the order in which a thread takes its locks, such a pending one is acquired before the
-//! thread asks for another, on any window.
+//! As far as any rank can tell, a lock is held from the return of its call.
 
-use std::cell::Cell;
 use std::fmt::Write;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use super::active::deferred;
 use super::epoch::{Held, Hold};
-use super::{Assert, CLOSED, Near, Window};
+use super::{Assert, CLOSED, Window};
 use crate::Result;
 use crate::engine::AccessId;
-use crate::part::{LockKind, Ticket};
-
-thread_local! {
-    /// The window and the rank of this thread's last lock, if it may not have been acquired.
-    static PENDING: Cell<Option<(u64, u32)>> = const { Cell::new(None) };
-}
-
-#[inline]
-pub(super) fn has_pending_lock() -> bool {
-    PENDING.get().is_some()
-}
+use crate::part::LockKind;
 
 impl Window {
     /// Starts an epoch on `rank`.
     #[inline]
     pub fn lock(&self, kind: LockKind, rank: u32, assert: Assert) -> Result<()> {
+        let runtime = self.runtime();
         if let Some(near) = self.expected(rank).filter(|near| near.mapped && !assert.no_check)
-            && (!self.runtime().node().spans_hosts() || !has_pending_lock())
+            && !runtime.has_deferred_lock()
             && let Some(mut epochs) = self.epochs.try_lock()
             && epochs.is_idle()
-            && near.part.control.lock().try_take(kind)
+            && self.try_lock_directly(near, kind)
         {
             epochs.lock_first(Held { rank, kind, hold: Hold::Directly });
-            near.part.control.holder().store(self.runtime().rank(), Relaxed);
             self.passive.store(true, Relaxed);
             near.open_for.store(rank, Release);
-            return Ok(());
+            drop(epochs);
+            return runtime.begin_epoch();
         }
         self.lock_in_general(kind, rank, assert)
     }
@@ -52,30 +38,23 @@ impl Window {
     #[inline(never)]
     fn lock_in_general(&self, kind: LockKind, rank: u32, assert: Assert) -> Result<()> {
         self.check_rank(rank)?;
-        self.settle_pending_lock()?;
-        let near = self.near(rank).map(|(_, near)| near);
-        let hold = match (assert.no_check, near) {
-            (true, _) => Hold::ByPromise,
-            (false, Some(_)) => Hold::Directly,
-            (false, None) => Hold::ByMessage,
-        };
         let mut epochs = self.epochs.lock();
-        epochs.lock(Held { rank, kind, hold })?;
+        let demand = epochs.lock(Held { rank, kind, hold: Hold::InTransit })?;
         self.passive.store(true, Relaxed);
-        if let (Hold::Directly, Some(near)) = (hold, near) {
-            if let Some(ticket) = near.part.control.lock().request(kind) {
-                epochs.held(rank).into_iter().for_each(|lock| lock.hold = Hold::NotYet);
-                drop(epochs);
-                self.await_turn(near, ticket)?;
-                epochs = self.epochs.lock();
-                epochs.held(rank).into_iter().for_each(|lock| lock.hold = hold);
-            }
-            near.part.control.holder().store(self.runtime().rank(), Relaxed);
+        drop(epochs);
+        self.runtime().await_deferred_lock()?;
+        let hold = match self.near(rank) {
+            _ if assert.no_check => Hold::ByPromise,
+            Some((_, near)) if self.try_lock_directly(near, kind) => Hold::Directly,
+            Some((_, near)) => self.lock_near(near, kind, demand)?,
+            None => self.lock_remote(rank, kind, demand)?,
+        };
+        if hold != Hold::ByMessage {
+            self.runtime().begin_epoch()?;
         }
-        if hold == Hold::ByMessage {
-            PENDING.set(Some((self.comm.context(), rank)));
-        }
-        self.mark_open(&mut epochs, rank, (hold == Hold::ByMessage).then_some(kind))
+        let mut epochs = self.epochs.lock();
+        epochs.held(rank).into_iter().for_each(|lock| lock.hold = hold);
+        self.mark_open(&mut epochs, rank)
     }
 
     /// Completes the operations on `rank`, and ends its epoch.
@@ -87,7 +66,8 @@ impl Window {
         {
             near.open_for.store(CLOSED, Relaxed);
             self.passive.store(false, Relaxed);
-            self.relinquish(near, kind);
+            self.unlock_directly(near, kind);
+            self.runtime().end_epoch();
             return Ok(());
         }
         self.unlock_in_general(rank)
@@ -97,59 +77,54 @@ impl Window {
     fn unlock_in_general(&self, rank: u32) -> Result<()> {
         self.check_rank(rank)?;
         let mut epochs = self.epochs.lock();
-        let held = epochs.check_unlock(rank)?;
+        let held = epochs.begin_unlock(rank)?;
         let mut fault = Ok(());
         if let Some(access) = self.close(rank) {
             drop(epochs);
             fault = deferred(self.unlock_accesses("unlock", &[access]))?;
             epochs = self.epochs.lock();
         }
-        self.drop_lock(held);
+        self.release_lock(held);
         epochs.unlock(rank);
         self.passive.store(epochs.is_passive(), Relaxed);
+        self.runtime().end_epoch();
         fault
     }
 
-    /// Starts an epoch with a shared lock on every rank, each taken when it is first needed.
+    /// Starts an epoch with a shared lock on every rank. It takes them all at once.
     pub fn lock_all(&self, assert: Assert) -> Result<()> {
-        self.epochs.lock().lock_all(assert)?;
+        self.epochs.lock().lock_all()?;
+        self.runtime().begin_epoch()?;
+        let hold = if assert.no_check { Hold::ByPromise } else { self.lock_every_rank()? };
+        self.epochs.lock().hold_all(hold);
         self.passive.store(true, Relaxed);
-        let all = self.stored_to.load(Relaxed);
-        let mut stored_to =
-            self.near.iter().filter(|near| near.rank == self.comm.rank() || (all && near.mapped));
-        stored_to.try_for_each(|near| self.open("lock_all", near.rank))
+        Ok(())
     }
 
     /// Completes all operations, and ends the epoch of [`lock_all`](Self::lock_all).
     pub fn unlock_all(&self) -> Result<()> {
         let mut epochs = self.epochs.lock();
-        epochs.check_locked_all()?;
-        let (mut accesses, mut locks) =
-            (SmallVec::<[_; 8]>::new(), std::mem::take(&mut epochs.locks));
+        let hold = epochs.begin_unlock_all()?;
+        let mut accesses = SmallVec::<[_; 8]>::new();
         self.close_all(&mut epochs, |access| accesses.push(access));
         let mut fault = Ok(());
         if !accesses.is_empty() {
-            // The epoch stays open meanwhile, or another thread's next one would lose its locks.
             drop(epochs);
             fault = deferred(self.unlock_accesses("unlock_all", &accesses))?;
             epochs = self.epochs.lock();
         }
         fence(SeqCst);
-        locks.drain(..).for_each(|held| self.drop_lock(held));
-        // The next epoch then allocates nothing.
-        if epochs.locks.is_empty() {
-            epochs.locks = locks;
+        if hold == Hold::InGate {
+            self.leave_gate();
         }
         epochs.end();
         self.passive.store(false, Relaxed);
+        self.runtime().end_epoch();
         fault
     }
 
     /// Sends each unlock behind its operations, and waits for all of them.
     fn unlock_accesses(&self, call: &str, accesses: &[AccessId]) -> Result<()> {
-        if accesses.is_empty() {
-            return Ok(());
-        }
         let mut core = self.runtime().core();
         if !accesses.iter().all(|&id| core.is_issued(id)) {
             drop(core);
@@ -160,78 +135,6 @@ impl Window {
         }
         accesses.iter().for_each(|&id| core.unlock(id));
         self.flush_accesses(core, call, accesses, true)
-    }
-
-    #[inline]
-    fn drop_lock(&self, held: Held) {
-        match (held.hold, self.near(held.rank)) {
-            (Hold::Directly, Some((_, near))) => self.relinquish(near, held.kind),
-            (Hold::ByMessage, _) if PENDING.get() == Some((self.comm.context(), held.rank)) => {
-                PENDING.set(None)
-            }
-            _ => fence(SeqCst),
-        }
-    }
-
-    /// Takes a neighbour's lock.
-    pub(super) fn acquire(&self, near: &Near, kind: LockKind) -> Result<()> {
-        near.part
-            .control
-            .lock()
-            .request(kind)
-            .map_or(Ok(()), |ticket| self.await_turn(near, ticket))?;
-        near.part.control.holder().store(self.runtime().rank(), Relaxed);
-        Ok(())
-    }
-
-    #[cold]
-    fn await_turn(&self, near: &Near, ticket: Ticket) -> Result<()> {
-        let (control, since) = (&near.part.control, Instant::now());
-        let what = self.describe("lock", |f| {
-            let holder = control.holder().load(Relaxed);
-            let how = if control.lock().readers().is_some() { "shared" } else { "exclusively" };
-            write!(
-                f,
-                "the lock of rank {}, which rank {holder} took last, {how}",
-                self.comm.group().member(near.rank)
-            )
-        });
-        self.runtime().wait_until(&what, || control.lock().retry(ticket, since.elapsed()))
-    }
-
-    #[inline(always)]
-    pub(super) fn relinquish(&self, near: &Near, kind: LockKind) {
-        if near.part.control.lock().release(kind) {
-            self.wake_waiters(near);
-        }
-    }
-
-    #[cold]
-    fn wake_waiters(&self, near: &Near) {
-        self.near.iter().for_each(|waiter| waiter.mailbox.wake_sleepers());
-        if self.near.len() < self.comm.size() as usize {
-            // The target's engine may be waiting for an origin on another host.
-            near.mailbox.wake_progress_thread();
-        }
-    }
-
-    /// Acquires the lock that this thread has put off, if there is one.
-    #[inline]
-    pub(super) fn settle_pending_lock(&self) -> Result<()> {
-        if !self.runtime().node().spans_hosts() {
-            return Ok(());
-        }
-        let Some((window, rank)) = PENDING.take() else { return Ok(()) };
-        let access = |core: &crate::engine::Core| core.find_access_by_id(window, rank);
-        let what = self.describe("lock", |f| {
-            let core = self.runtime().core();
-            access(&core)
-                .map_or(Ok(()), |id| write!(f, "an earlier lock: {}", core.describe_access(id)))
-        });
-        self.runtime().wait_until(&what, || {
-            let mut core = self.runtime().core();
-            access(&core).is_none_or(|id| core.pursue_lock(id))
-        })
     }
 
     /// Returns once the operations so far on `rank` are complete at the target.
@@ -268,8 +171,7 @@ impl Window {
             && core.access(id).open
             && core.access(id).passive
         {
-            // A program may flush to learn that it holds the lock.
-            if core.pursue_lock(id) && core.is_complete(id) && !core.is_busy() {
+            if core.is_complete(id) && !core.is_busy() {
                 core.access(id).copies = 0;
                 return core.take_fault(id);
             }

@@ -16,6 +16,7 @@ mod memory;
 mod model;
 mod origin;
 mod player;
+mod schedule;
 mod shape;
 mod soak;
 mod suite;
@@ -109,13 +110,14 @@ fn sim_without_local_registration_on_four_rails() {
     conforms(Job::simulated(&[1, 1], config).rails(4), 11, NETWORK);
 }
 
-/// More ranks, and more programs, than the placements above have time for.
+/// More ranks, and more programs, than the placements above have time for: programs of operations,
+/// and programs of locks, messages and barriers.
 #[test]
 fn random_programs_on_sim_agree_with_the_model() {
     let config = sim::Config { seed: 12, max_msg_size: 300, ..Default::default() };
     Job::simulated(&[2, 1, 2, 1], config).rails(2).run(|world| {
         for seed in 12..16 {
-            suite::run(world, Kinds::HOST, "mixed_modes", seed);
+            suite::run(world, Kinds::HOST, "core/mixed_", seed);
         }
     });
 }

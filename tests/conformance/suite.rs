@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use farside::raw::{Comm, Hints};
 use fastrand::Rng;
 
-use crate::cases::{bursts, contention, mistakes, programs, threads, transfers, windows};
+use crate::cases::{bursts, contention, locks, mistakes, programs, threads, transfers, windows};
 use crate::memory::Kinds;
 use crate::model::Mode;
 use crate::support::tuning;
@@ -53,6 +53,7 @@ fn cases() -> Vec<Case> {
     type Plain = fn(&mut Run);
     let plain: [(&str, Plain); _] = [
         ("core/mixed_modes", programs::mixed_modes),
+        ("core/mixed_locks", locks::mixed_locks),
         ("core/long_transfers", programs::long_transfers),
         ("core/exclusive_locks_exclude", contention::exclusive_locks_exclude),
         ("every_reduction", programs::every_reduction),

@@ -1,4 +1,4 @@
-//! Locks starve no one, and deadlock no legal program.
+//! Locks are held from their call, starve no one, and deadlock no legal program.
 //!
 //! The pauses only make the dangerous order likely. A correct lock passes in any order.
 #![allow(unsafe_code)]
@@ -8,21 +8,23 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use farside::raw::LockKind::{self, Exclusive, Shared};
-use farside::raw::{Assert, Buffer, Comm};
+use farside::raw::{Assert, Buffer, Comm, Hints, Window, sim};
 use farside::{Layout, Op, Primitive};
 
 use crate::support::{Job, Words, word_at};
 
 crate::on_one_host_and_two! {
     no_one_starves: [2, 2];
+    slow_holders_starve_no_one: [2, 1];
     no_legal_program_deadlocks: [2, 2];
+    a_lock_is_held_from_its_call: [1, 2];
 }
 
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// Takes a lock, and makes sure that it has been granted.
 fn hold(window: &Words, kind: LockKind, rank: u32) {
-    window.lock(kind, rank, Assert::default()).unwrap();
+    take(window, kind, rank);
     window.fetch(Op::NoOp, 0, rank, 0);
 }
 
@@ -64,6 +66,156 @@ fn pass_a_crowd(window: &Words, crowd: LockKind, loner: LockKind, lone_rank: u32
     }
 }
 
+/// A lock on rank 0, or with `None` on all ranks.
+fn within<T>(window: &Words, kind: Option<LockKind>, body: impl FnOnce() -> T) -> T {
+    let plain = Assert::default();
+    kind.map_or_else(|| window.lock_all(plain), |kind| window.lock(kind, 0, plain)).unwrap();
+    let result = body();
+    kind.map_or_else(|| window.unlock_all(), |_| window.unlock(0)).unwrap();
+    result
+}
+
+/// Two readers overlap, each for far longer than a writer first insists.
+fn slow_holders_starve_no_one(world: &Comm) {
+    let window = Words::allocate(world, 3);
+    let pairs = [Some(Shared), None].into_iter().flat_map(|kind| [(kind, 0), (kind, 2)]);
+    for (round, (readers, writer)) in (1..).zip(pairs) {
+        world.barrier().unwrap();
+        if world.rank() == writer {
+            sleep(3 * PAUSE);
+            within(&window, Some(Exclusive), || window.add(&1, 0, 0));
+            continue;
+        }
+        sleep(PAUSE * u32::from(world.rank() == 1));
+        let mut reads = (0..200).map(|_| {
+            within(&window, readers, || (window.fetch(Op::NoOp, 0, 0, 0), sleep(2 * PAUSE)).0)
+        });
+        assert!(reads.any(|writes| writes == round), "{readers:?} locks starve rank {writer}");
+    }
+}
+
+fn a_lock_is_held_from_its_call(world: &Comm) {
+    let programs = [
+        two_phase_locking_keeps_a_total,
+        lock_all_excludes_a_lock_on_a_part_that_it_has_not_touched,
+        an_empty_epoch_waits_for_the_holder,
+        another_thread_may_tell_of_a_lock,
+    ];
+    for program in programs {
+        Words::each(world, 1).for_each(|window| program(&window, world.rank()));
+    }
+}
+
+fn take(window: &Words, kind: LockKind, rank: u32) {
+    window.lock(kind, rank, Assert::default()).unwrap();
+}
+
+/// Rank 1 releases its second lock first, while rank 2 is in the way of its first.
+fn two_phase_locking_keeps_a_total(window: &Words, rank: u32) {
+    if rank == 2 {
+        hold(window, Shared, 0);
+    }
+    window.comm().barrier().unwrap();
+    if rank == 1 {
+        [0, 2].into_iter().for_each(|target| take(window, Exclusive, target));
+        [0, 2].into_iter().for_each(|target| window.add(&1, target, 0));
+        [2, 0].into_iter().for_each(|target| window.unlock(target).unwrap());
+    } else if rank == 2 {
+        sleep(PAUSE);
+        take(window, Shared, 2);
+        assert_eq!([0, 2].map(|target| window.fetch(Op::NoOp, 0, target, 0)), [0, 0]);
+        [0, 2].into_iter().for_each(|target| window.unlock(target).unwrap());
+    }
+}
+
+fn lock_all_excludes_a_lock_on_a_part_that_it_has_not_touched(window: &Words, rank: u32) {
+    if rank == 0 {
+        window.lock_all(Assert::default()).unwrap();
+    }
+    window.comm().barrier().unwrap();
+    if rank == 0 {
+        sleep(PAUSE);
+        assert_eq!([1, 2].map(|target| window.fetch(Op::NoOp, 0, target, 0)), [0, 0]);
+        window.unlock_all().unwrap();
+    } else {
+        write_once(window, rank);
+    }
+    expect_count(window, 2, 1);
+}
+
+/// Programs use such an epoch to wait until another rank has left its own.
+fn an_empty_epoch_waits_for_the_holder(window: &Words, rank: u32) {
+    if rank == 0 {
+        take(window, Exclusive, 0);
+    }
+    window.comm().barrier().unwrap();
+    if rank == 0 {
+        sleep(PAUSE);
+        take(window, Shared, 1);
+        window.add(&1, 1, 0);
+        [1, 0].into_iter().for_each(|target| window.unlock(target).unwrap());
+    } else if rank == 1 {
+        within(window, Some(Shared), || ());
+        assert_eq!(window.load(0), 1);
+    }
+}
+
+fn another_thread_may_tell_of_a_lock(window: &Words, rank: u32) {
+    let barrier = || window.comm().barrier().unwrap();
+    if rank == 2 {
+        take(window, Exclusive, 0);
+        std::thread::scope(|scope| scope.spawn(barrier).join().unwrap());
+        sleep(PAUSE);
+        window.add(&1, 0, 0);
+        window.unlock(0).unwrap();
+    } else {
+        barrier();
+        assert_eq!(within(window, Some(Shared), || window.fetch(Op::NoOp, 0, 0, 0)), 1);
+    }
+}
+
+#[test]
+fn a_lock_an_operation_and_the_unlock_travel_together() {
+    const EPOCHS: u64 = 200;
+    let config = sim::Config { reorder: false, refuse: 0.0, ..Default::default() };
+    Job::simulated(&[1, 1], config).run(|world| {
+        let window = Words::allocate(world, 1);
+        for kind in [Exclusive, Shared].into_iter().filter(|_| world.rank() == 1) {
+            within(&window, Some(kind), || ());
+            let before = world.runtime().stats().messages_out;
+            (0..EPOCHS).for_each(|_| within(&window, Some(kind), || window.add(&1, 0, 0)));
+            // A tick may cut a batch short. A wait for the grant would make it two for each.
+            let messages = world.runtime().stats().messages_out - before;
+            assert!(messages < EPOCHS * 3 / 2, "{messages} messages under {kind:?} locks");
+        }
+        expect_count(&window, 0, 2 * EPOCHS);
+    });
+}
+
+#[test]
+fn start_covers_stores_to_a_shared_window() {
+    Job::on_hosts(&[2]).run(|world| {
+        let window = Window::allocate_shared(world, 1, 1, &Hints::new()).unwrap();
+        let (byte, ..) = window.shared_query(Some(1)).unwrap();
+        let other = world.group().include(&[1 - world.rank()]).unwrap();
+        // SAFETY: the byte is the window's, and the epochs order its uses.
+        unsafe {
+            if world.rank() == 0 {
+                window.start(&other, Assert::default()).unwrap();
+                byte.write_volatile(2);
+                window.complete().unwrap();
+            } else {
+                sleep(PAUSE);
+                byte.write_volatile(1);
+                window.post(&other, Assert::default()).unwrap();
+                window.wait().unwrap();
+                assert_eq!(byte.read_volatile(), 2);
+            }
+        }
+        window.free().unwrap();
+    });
+}
+
 fn no_legal_program_deadlocks(world: &Comm) {
     let programs = [
         a_reader_waits_for_a_reader_behind_a_writer,
@@ -71,6 +223,8 @@ fn no_legal_program_deadlocks(world: &Comm) {
         targets_are_locked_in_one_order_and_used_in_another,
         a_waiting_origin_floods_the_target,
         a_lock_on_oneself_is_held_on_return,
+        lock_all_meets_locks_that_are_taken_in_order,
+        an_epoch_of_lock_all_waits_for_another_behind_a_writer,
     ];
     for program in programs {
         Words::each(world, 1).for_each(|window| program(&window, world.rank()));
@@ -86,8 +240,7 @@ fn expect_count(window: &Words, rank: u32, count: u64) {
 }
 
 fn write_once(window: &Words, rank: u32) {
-    hold(window, Exclusive, rank);
-    window.add(&1, rank, 0);
+    write_and_keep(window, rank);
     window.unlock(rank).unwrap();
 }
 
@@ -198,43 +351,81 @@ fn a_lock_on_oneself_is_held_on_return(window: &Words, rank: u32) {
     }
 }
 
-/// One thread's gets wait behind the locks of many windows. Another's must still be answered.
+fn lock_all_meets_locks_that_are_taken_in_order(window: &Words, rank: u32) {
+    const TURNS: u64 = 25;
+    for _ in 0..TURNS {
+        if rank.is_multiple_of(2) {
+            let read = || [3, 0].map(|target| window.fetch(Op::NoOp, 0, target, 0));
+            let [last, first] = within(window, None, read);
+            assert_eq!(first, last);
+        } else {
+            [0, 3].into_iter().for_each(|target| write_and_keep(window, target));
+            [0, 3].into_iter().for_each(|target| window.unlock(target).unwrap());
+        }
+    }
+    expect_count(window, 3, 2 * TURNS);
+}
+
+fn write_and_keep(window: &Words, rank: u32) {
+    take(window, Exclusive, rank);
+    window.fetch(Op::Sum, 1, rank, 0);
+}
+
+fn an_epoch_of_lock_all_waits_for_another_behind_a_writer(window: &Words, rank: u32) {
+    if rank == 1 {
+        window.lock_all(Assert::default()).unwrap();
+    }
+    window.comm().barrier().unwrap();
+    match rank {
+        0 => write_once(window, 3),
+        1 => {
+            while window.fetch(Op::NoOp, 0, 3, 0) < 2 {
+                sleep(PAUSE / 10);
+            }
+            window.unlock_all().unwrap();
+        }
+        _ => {
+            sleep(PAUSE);
+            within(window, None, || window.add(&1, 3, 0));
+        }
+    }
+    expect_count(window, 3, 3);
+}
+
+/// One thread's gets wait behind a lock, whose holder waits for another thread's get.
 #[test]
-fn gets_that_wait_for_locks_leave_room_for_other_replies() {
+fn gets_that_wait_for_a_lock_leave_room_for_other_replies() {
     const WORDS: usize = 1024;
     Job::on_hosts(&[1, 1]).run(|world| {
-        let windows: Vec<_> = (0..100).map(|_| Words::allocate(world, WORDS)).collect();
-        let (free, locked) = windows.split_first().unwrap();
+        let windows @ [free, locked] = &[(); 2].map(|()| Words::allocate(world, WORDS));
         windows.iter().for_each(|window| window.store(WORDS - 1, 7));
         if world.rank() == 0 {
-            locked.iter().for_each(|window| hold(window, Exclusive, 0));
+            hold(locked, Exclusive, 0);
             (0..2).for_each(|_| world.barrier().unwrap());
-            return locked.iter().for_each(|window| window.unlock(0).unwrap());
+            return locked.unlock(0).unwrap();
         }
-        let read = |windows: &[Words], gets: usize, started: &AtomicUsize| {
-            let mut sinks = vec![[0_u64; WORDS]; gets * windows.len()];
-            for (window, sinks) in windows.iter().zip(sinks.chunks_mut(gets)) {
-                window.lock_all(Assert::default()).unwrap();
-                for sink in sinks {
+        let read = |window: &Words, gets: usize, started: &AtomicUsize| {
+            let mut sinks = vec![[0_u64; WORDS]; gets];
+            within(window, Some(Shared), || {
+                for sink in &mut sinks {
                     let sink =
                         Buffer::new(sink.as_mut_ptr().cast(), WORDS, Layout::of(Primitive::U64));
-                    // SAFETY: the sinks are left alone until the epochs have ended.
+                    // SAFETY: the sinks are left alone until the epoch has ended.
                     unsafe { window.get(sink, word_at(0, 0, WORDS)) }.unwrap();
                     started.fetch_add(1, Relaxed);
                 }
-            }
-            windows.iter().for_each(|window| window.unlock_all().unwrap());
+            });
             assert!(sinks.iter().all(|sink| sink[WORDS - 1] == 7));
         };
         world.barrier().unwrap();
         let (started, mut seen) = (AtomicUsize::new(0), 0);
         std::thread::scope(|scope| {
-            scope.spawn(|| read(locked, 3, &started));
+            scope.spawn(|| read(locked, 300, &started));
             while seen == 0 || seen != started.load(Relaxed) {
                 seen = started.load(Relaxed);
                 sleep(PAUSE);
             }
-            read(std::slice::from_ref(free), 1, &AtomicUsize::new(0));
+            read(free, 1, &AtomicUsize::new(0));
             world.barrier().unwrap();
         });
     });

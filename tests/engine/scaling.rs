@@ -1,4 +1,4 @@
-//! How the cost of a window and of a fence grows with the job, on `sim` with one rank on each host.
+//! How the cost of a window, a fence and `lock_all` grows with the job, on `sim` with one rank on each host.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use farside::Op;
 use farside::raw::sim;
-use farside::raw::{Assert, Comm};
+use farside::raw::{Assert, Comm, LockKind};
 
 use crate::support::{Job, Words};
 
@@ -60,6 +60,31 @@ fn used_window(world: &Comm) -> Words {
     window
 }
 
+/// The most messages that any rank sends from the start of `work` until all have finished it, less
+/// those of finding that out.
+fn most_messages(world: &Comm, work: impl FnOnce()) -> u64 {
+    let sent = || world.runtime().stats().messages_out;
+    world.barrier().unwrap();
+    let before = sent();
+    work();
+    world.barrier().unwrap();
+    let mut messages = [(sent() - before).saturating_sub(world.size().ilog2().into())];
+    world.allreduce_pod(&mut messages, Op::Max).unwrap();
+    messages[0]
+}
+
+/// The messages of an epoch on every rank: the first, a later one, and one after an exclusive lock.
+fn messages_of_lock_all(window: &Words) -> [u64; 3] {
+    let (world, plain) = (window.comm(), Assert::default());
+    let epoch = || window.lock_all(plain).and_then(|()| window.unlock_all()).unwrap();
+    let (first, later) = (most_messages(world, epoch), most_messages(world, epoch));
+    let last = world.size() - 1;
+    if world.rank() == last {
+        window.lock(LockKind::Exclusive, last, plain).and_then(|()| window.unlock(last)).unwrap();
+    }
+    [first, later, most_messages(world, epoch)]
+}
+
 /// The same limits hold at every size: flat for memory, and logarithmic for messages.
 fn costs_stay_small(ranks: u32) {
     const WINDOWS: usize = 2;
@@ -87,11 +112,15 @@ fn costs_stay_small(ranks: u32) {
             let mut messages = [sent() - before];
             assert_eq!(first.load(0), 2 * u64::from(NEIGHBOURS));
             world.allreduce_pod(&mut messages, Op::Max).unwrap();
+            first.fence(Assert { no_succeed: true, ..Assert::default() }).unwrap();
+            let lock_all = messages_of_lock_all(&first);
             if world.rank() == 0 {
                 let [messages] = messages;
                 println!(
-                    "{ranks} ranks: at most {messages} messages a fence, {bytes} bytes a window"
+                    "{ranks} ranks: at most {messages} messages a fence, {lock_all:?} a lock_all, \
+                     {bytes} bytes a window"
                 );
+                assert!(lock_all.iter().all(|&messages| messages <= 4 * u64::from(ranks.ilog2())));
                 assert!(messages <= u64::from(ranks.ilog2() + 2 * NEIGHBOURS));
                 assert!(bytes <= BYTES_PER_WINDOW);
             }

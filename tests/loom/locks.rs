@@ -1,65 +1,139 @@
-//! The lock of passive epochs, and the stripes of accumulates.
+//! The locks of passive epochs, the gate between them and `lock_all`, and the stripes of accumulates.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use loom::thread;
 
+use crate::claim::{Claim, Recaller};
+use crate::gate::{Demand, Gate, Mode, Ticket};
 use crate::lock::Lock;
 use crate::lock::LockKind::{self, Exclusive, Shared};
 use crate::stripes::Stripes;
 use crate::{Guarded, model};
 
-const LONG: Duration = Duration::from_secs(1);
+/// A window of one part, which is used in the ways that `window/locks.rs` uses it.
+#[derive(Default)]
+struct Window {
+    lock: Lock,
+    gate: Gate,
+    data: Guarded,
+}
 
-fn visit(lock: &Lock, data: &Guarded, kind: LockKind, waited: Duration) {
-    if let Some(ticket) = lock.request(kind) {
-        while !lock.retry(ticket, waited) {
-            thread::yield_now();
+/// A clock on which a waiter insists at its first look, and then for ever or never again.
+fn clock(lenient: bool) -> impl FnMut() -> Duration {
+    let mut looked = false;
+    move || Duration::from_secs((std::mem::replace(&mut looked, true) && lenient).into())
+}
+
+impl Window {
+    fn with_permit(mode: Mode) -> Arc<Self> {
+        let window = Self::default();
+        assert!(window.gate.change_permit(Some(mode), || false));
+        Arc::new(window)
+    }
+
+    fn recall(&self, recaller: &mut Recaller, ticket: Ticket, now: impl FnOnce() -> Duration) {
+        recaller.drive(&self.gate, ticket, now, || self.lock.has_writer());
+    }
+
+    fn touch(&self, kind: LockKind) {
+        let value = self.data.read();
+        if kind == Exclusive {
+            self.data.write(value + 1);
         }
     }
-    let value = data.read();
-    if kind == Exclusive {
-        data.write(value + 1);
+
+    fn visit(&self, kind: LockKind, lenient: bool) {
+        if self.lock.try_take(kind) {
+            let held = kind == Shared || self.gate.is_open_to_writers();
+            if held {
+                self.touch(kind);
+            }
+            self.lock.release(kind);
+            if held {
+                return;
+            }
+        }
+        let (mut claim, mut now) = (Claim::new(kind, Demand::Plain), clock(lenient));
+        let mut recaller = Recaller::default();
+        while !claim.poll(&self.lock, &self.gate, &mut now).held {
+            claim.gate_ticket().inspect(|&ticket| self.recall(&mut recaller, ticket, &mut now));
+            thread::yield_now();
+        }
+        self.touch(kind);
+        self.lock.release(kind);
+        if kind == Exclusive {
+            self.gate.leave();
+        }
     }
-    lock.release(kind);
+
+    fn visit_all(&self, lenient: bool) {
+        if let Some(ticket) = self.gate.request(Mode::All, Demand::Plain) {
+            let (mut recaller, mut now) = (Recaller::default(), clock(lenient));
+            while !self.gate.retry(ticket) {
+                self.recall(&mut recaller, ticket, &mut now);
+                thread::yield_now();
+            }
+        }
+        self.touch(Shared);
+        self.gate.leave();
+    }
 }
 
 #[test]
 fn a_writer_excludes_everyone_and_all_get_their_turn() {
-    for (other, waited) in [(Exclusive, LONG), (Shared, Duration::ZERO), (Shared, LONG)] {
+    for (other, lenient) in [(Exclusive, true), (Shared, false), (Shared, true)] {
         model(3, move || {
-            let shared = Arc::new((Lock::default(), Guarded::default()));
-            let theirs = Arc::clone(&shared);
-            let thread = thread::spawn(move || visit(&theirs.0, &theirs.1, other, waited));
-            visit(&shared.0, &shared.1, Exclusive, waited);
-            visit(&shared.0, &shared.1, Shared, waited);
+            let window = Window::with_permit(Mode::Exclusive);
+            let theirs = Arc::clone(&window);
+            let thread = thread::spawn(move || theirs.visit(other, lenient));
+            window.visit(Exclusive, lenient);
+            window.visit(Shared, lenient);
             thread.join().unwrap();
-            assert_eq!(shared.1.read(), 1 + u32::from(other == Exclusive));
-            assert_eq!(shared.0.request(Exclusive), None, "the lock is free again");
+            assert_eq!(window.data.read(), 1 + u32::from(other == Exclusive));
+            assert_eq!(window.lock.request(Exclusive), None, "the lock is free again");
         });
     }
 }
 
 #[test]
-fn a_reader_queues_behind_a_writer_until_its_patience_ends() {
+fn lock_all_excludes_a_writer_whether_or_not_the_gate_counts_it() {
+    for (permit, lenient) in Mode::BOTH.into_iter().flat_map(|mode| [(mode, false), (mode, true)]) {
+        model(2, move || {
+            let window = Window::with_permit(permit);
+            let theirs = Arc::clone(&window);
+            let thread = thread::spawn(move || theirs.visit_all(lenient));
+            window.visit(Exclusive, lenient);
+            window.visit(Exclusive, lenient);
+            thread.join().unwrap();
+            assert_eq!(window.data.read(), 2);
+            assert!(!window.gate.is_recalled());
+        });
+    }
+}
+
+#[test]
+fn a_reader_queues_behind_a_writer_unless_that_is_lenient() {
     model(1, || {
         let lock = Lock::default();
         assert_eq!(lock.request(Shared), None);
         let writer = lock.request(Exclusive).unwrap();
         let reader = lock.request(Shared).unwrap();
-        assert!(!lock.retry(reader, Duration::ZERO));
-        assert!(lock.retry(reader, Duration::from_millis(1)));
+        assert!(!lock.retry(reader) && lock.is_next(writer));
+        lock.set_lenient(true);
+        assert!(lock.retry(reader));
 
+        lock.set_lenient(false);
         let next = lock.request(Shared).unwrap();
-        assert!(!lock.retry(next, Duration::from_millis(1)), "the patience has doubled");
-        assert!(lock.release(Shared) && !lock.retry(writer, LONG));
-        assert!(lock.release(Shared) && lock.retry(writer, Duration::ZERO));
-        assert!(!lock.retry(next, LONG), "nobody passes a writer that holds the lock");
+        assert!(lock.release(Shared) && !lock.retry(writer));
+        lock.set_lenient(true);
+        assert!(lock.release(Shared) && lock.retry(writer));
+        assert!(!lock.retry(next), "nobody passes a writer that holds the lock");
 
         let later_writer = lock.request(Exclusive).unwrap();
         assert!(lock.release(Exclusive));
-        assert!(!lock.retry(later_writer, LONG) && lock.retry(next, Duration::ZERO));
+        assert!(!lock.retry(later_writer) && lock.retry(next));
     });
 }
 

@@ -5,12 +5,20 @@ use loom::sync::atomic;
 
 #[path = "../../fabric/src/shm/bell.rs"]
 pub mod bell;
+#[path = "../../src/part/claim.rs"]
+pub mod claim;
+#[path = "../../src/part/gate.rs"]
+pub mod gate;
+#[path = "../../src/part/insistence.rs"]
+pub mod insistence;
 #[path = "../../src/part/lock.rs"]
 pub mod lock;
 #[path = "../../fabric/src/shm/ring.rs"]
 pub mod ring;
 #[path = "../../src/part/stripes.rs"]
 pub mod stripes;
+#[path = "../../src/part/word.rs"]
+pub mod word;
 
 mod handoff;
 mod locks;

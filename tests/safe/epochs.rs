@@ -65,6 +65,23 @@ fn exclusive_locks_and_local_slices_exclude_each_other() {
     });
 }
 
+/// The closures make no call, and what they guard is not in the window.
+#[test]
+fn lock_exclusive_excludes_for_its_whole_closure() {
+    let guarded = std::sync::Mutex::new(());
+    in_jobs(|world| {
+        let window = Window::<u8, Passive>::allocate(world, 1)?;
+        for _ in 0..5 {
+            window.lock_exclusive(0, |_| {
+                let _alone = guarded.try_lock().expect("no other closure runs");
+                std::thread::sleep(std::time::Duration::from_millis(2));
+                Ok(())
+            })?;
+        }
+        Ok(window.free()?)
+    });
+}
+
 #[test]
 fn threads_share_one_epoch() {
     in_jobs(|world| {

@@ -2,6 +2,7 @@
 
 pub mod bursts;
 pub mod contention;
+pub mod locks;
 pub mod mistakes;
 pub mod programs;
 pub mod threads;

@@ -62,6 +62,14 @@ pub fn shared_memory(run: &mut Run) {
     window.fence(PLAIN).unwrap();
     window.memory.expect(&vec![0xCC; size_of(rank)], |_| "a part that rank 0 stored to".into());
     window.free();
+
+    let apart = [("alloc_shared_noncontig".into(), "true".into())].into();
+    let window = raw::Window::allocate_shared(&run.comm, size_of(rank), 1, &apart).unwrap();
+    for peer in 0..ranks {
+        let (base, size, _) = window.shared_query(Some(peer)).unwrap();
+        assert_eq!((base.is_null(), size), (size_of(peer) == 0, size_of(peer)), "rank {peer}");
+    }
+    window.free().unwrap();
 }
 
 /// One operation may span several regions, but not the space between them or a region that has gone.
