@@ -65,7 +65,10 @@ impl Started {
         let result = |request: &raw::Request| request.result().expect("the request is complete");
         let outcome = self.companion.as_ref().map(result).transpose().and(result(&self.request));
         let outcome = outcome.map_err(|error| Error::from(error).on(self.scope))?;
-        Ok(if matches!(self.purpose, Purpose::Receive { .. }) { outcome } else { status::EMPTY })
+        Ok(match self.purpose {
+            Purpose::Receive { .. } => outcome,
+            _ => raw::Status { cancelled: outcome.cancelled, ..status::EMPTY },
+        })
     }
 
     /// Ends a blocking call.
@@ -291,7 +294,7 @@ pub fn get_status(mut request: Request, flag: Out<c_int>, status: Option<Out<Sta
     one(&mut request, Mode::Peek, Some(flag), status)
 }
 
-/// Only a receive that no message has matched can be cancelled. A send completes as usual.
+/// What has been matched, and a send that is complete, is not cancelled.
 pub fn cancel(request: Out<Request>) -> Result {
     let started = request.get().get()?;
     ensure!(
@@ -300,8 +303,13 @@ pub fn cancel(request: Out<Request>) -> Result {
         "{} cannot be cancelled",
         started.purpose
     );
-    environment::runtime()?.cancel(&started.request);
-    Ok(())
+    let runtime = environment::runtime()?;
+    runtime.cancel(&started.request)?;
+    // A send-receive whose receive has been matched must deliver its message too.
+    match (&started.companion, started.request.result()) {
+        (Some(send), Some(Ok(raw::Status { cancelled: true, .. }))) => Ok(runtime.cancel(send)?),
+        _ => Ok(()),
+    }
 }
 
 /// The operation goes on without its request.

@@ -81,6 +81,37 @@ static void requests_complete_one_some_or_all(void) {
     MPI_Barrier(ring);
 }
 
+static int was_cancelled(MPI_Request *request) {
+    int flag;
+    MPI_Status status;
+    MPI_Cancel(request);
+    MPI_Wait(request, &status);
+    MPI_Test_cancelled(&status, &flag);
+    return flag;
+}
+
+static void a_send_is_cancelled_or_delivered_never_both(void) {
+    static int large[1 << 20], got[1 << 20];
+    int flag;
+    MPI_Request requests[2];
+    MPI_Issend(&rank, 1, MPI_INT, next, 0, ring, &requests[0]);
+    MPI_Isend(large, LENGTH(large), MPI_INT, next, 0, ring, &requests[1]);
+    CHECK(was_cancelled(&requests[1]) && was_cancelled(&requests[0]));
+    MPI_Isendrecv(large, LENGTH(large), MPI_INT, next, 0, got, 1, MPI_INT, previous, 1, ring, requests);
+    CHECK(was_cancelled(requests));
+    MPI_Barrier(ring);
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, ring, &flag, MPI_STATUS_IGNORE);
+    CHECK(!flag);
+
+    large[LENGTH(large) - 1] = rank;
+    MPI_Irecv(got, LENGTH(got), MPI_INT, previous, 0, ring, &requests[0]);
+    MPI_Barrier(ring);
+    MPI_Isend(large, LENGTH(large), MPI_INT, next, 0, ring, &requests[1]);
+    CHECK(!was_cancelled(&requests[1]));
+    MPI_Wait(&requests[0], MPI_STATUS_IGNORE);
+    CHECK(got[LENGTH(got) - 1] == previous);
+}
+
 static void nobody_sends_nothing(void) {
     int value = 3, count;
     MPI_Message message;
@@ -119,6 +150,7 @@ int main(void) {
     probes_describe_what_receives_get();
     a_large_strided_buffer_is_replaced();
     requests_complete_one_some_or_all();
+    a_send_is_cancelled_or_delivered_never_both();
     nobody_sends_nothing();
     failures_reach_the_handler_of_the_request();
     return end();
