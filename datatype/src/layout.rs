@@ -296,7 +296,7 @@ impl Layout {
 impl PartialEq for Layout {
     fn eq(&self, other: &Self) -> bool {
         (self.first, self.extent, self.primitive) == (other.first, other.extent, other.primitive)
-            && self.shape() == other.shape()
+            && self.shape().equals(other.shape())
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Datatype {
     /// Whether the bounds come from `resized`.
     marked: bool,
     align: u8,
-    nesting: u8,
+    nesting: u32,
 }
 
 /// A block length and a displacement, as the caller gave them.
@@ -52,7 +52,7 @@ fn entry(len: impl Integer, displacement: impl Integer) -> Entry {
 
 impl Datatype {
     /// How deep constructors may be nested.
-    pub const MAX_NESTING: usize = 128;
+    pub const MAX_NESTING: usize = 100_000;
 
     /// One element of a predefined type.
     #[inline]
@@ -229,10 +229,10 @@ impl Datatype {
         draft: Option<Draft>,
         primitive: Option<Primitive>,
         align: u8,
-        inner_nesting: u8,
+        inner_nesting: u32,
         what: impl FnOnce() -> String,
     ) -> Result<Self, Error> {
-        if usize::from(inner_nesting) == Self::MAX_NESTING {
+        if inner_nesting as usize == Self::MAX_NESTING {
             return Err(Error::TooDeep);
         }
         if let Some(Draft { data, bounds }) = draft

@@ -1,4 +1,7 @@
 //! The text form of a datatype, such as `vector(1024, 1, 2, f64)`.
+//!
+//! Every constructor takes its types last. The parser keeps the open ones on the heap, so deep
+//! nesting needs no more stack.
 
 use std::str::FromStr;
 
@@ -37,7 +40,17 @@ struct Parser<'a> {
     text: &'a str,
     rest: &'a str,
     /// The constructors whose closing bracket is still to come.
-    open: Vec<(&'static str, &'static str)>,
+    open: Vec<Open>,
+}
+
+/// Calls a constructor, whose other arguments have been read, with its types.
+type Build = Box<dyn FnOnce(&[Datatype]) -> Result<Datatype, Error>>;
+
+struct Open {
+    name: &'static str,
+    parameters: &'static str,
+    /// Those read so far. Only a struct has more or fewer than one in the end.
+    types: Vec<Datatype>,
 }
 
 impl<'a> Parser<'a> {
@@ -68,7 +81,7 @@ impl<'a> Parser<'a> {
             "" => format!("expected {wanted}, but the text ends"),
             token => format!("expected {wanted}, but found `{token}`"),
         };
-        if let Some((name, parameters)) = self.open.last() {
+        if let Some(Open { name, parameters, .. }) = self.open.last() {
             problem += &format!("; the form is {name}({parameters})");
         }
         let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
@@ -82,13 +95,21 @@ impl<'a> Parser<'a> {
     fn list<T>(&mut self, item: fn(&mut Self) -> Result<T, Error>) -> Result<Vec<T>, Error> {
         self.expect("[")?;
         let mut items = Vec::new();
-        while !self.accept("]") {
-            if !items.is_empty() && !self.accept(",") {
-                return Err(self.expected("`,` or `]`"));
-            }
+        while self.list_goes_on(items.len())? {
             items.push(item(self)?);
         }
         Ok(items)
+    }
+
+    /// Takes what follows the first `items` of a list, and returns whether another item comes.
+    fn list_goes_on(&mut self, items: usize) -> Result<bool, Error> {
+        if self.accept("]") {
+            Ok(false)
+        } else if items == 0 || self.accept(",") {
+            Ok(true)
+        } else {
+            Err(self.expected("`,` or `]`"))
+        }
     }
 
     /// Passes `argument` on, after taking the comma that follows it.
@@ -133,12 +154,40 @@ impl<'a> Parser<'a> {
     }
 
     fn datatype(&mut self) -> Result<Datatype, Error> {
-        if let Some(&primitive) =
-            Primitive::ALL.iter().find(|primitive| self.accept(primitive.name()))
-        {
-            return Ok(Datatype::of(primitive));
+        let mut builds: Vec<Build> = Vec::new();
+        loop {
+            let datatype = if !self.wants_type()?
+                && let Some(build) = builds.pop()
+            {
+                self.close(build)?
+            } else if let Some(&primitive) =
+                Primitive::ALL.iter().find(|primitive| self.accept(primitive.name()))
+            {
+                Datatype::of(primitive)
+            } else {
+                builds.push(self.open()?);
+                continue;
+            };
+            match self.open.last_mut() {
+                Some(outer) => outer.types.push(datatype),
+                None => return Ok(datatype),
+            }
         }
-        let Some(&constructor) = CONSTRUCTORS.iter().find(|(name, _)| self.accept(name)) else {
+    }
+
+    /// Whether a type comes next, and not the end of the innermost constructor.
+    fn wants_type(&mut self) -> Result<bool, Error> {
+        match self.open.last() {
+            Some(Open { name: "struct", types, .. }) => self.list_goes_on(types.len()),
+            Some(Open { types, .. }) => Ok(types.is_empty()),
+            None => Ok(true),
+        }
+    }
+
+    /// Reads a constructor as far as its first type.
+    fn open(&mut self) -> Result<Build, Error> {
+        let Some(&(name, parameters)) = CONSTRUCTORS.iter().find(|(name, _)| self.accept(name))
+        else {
             let names: Vec<_> = CONSTRUCTORS.iter().map(|(name, _)| *name).collect();
             let wanted =
                 format!("a primitive such as byte, i32 or f64, or one of {}", names.join(", "));
@@ -147,53 +196,68 @@ impl<'a> Parser<'a> {
         if self.open.len() == Datatype::MAX_NESTING {
             return Err(Error::TooDeep);
         }
-        self.open.push(constructor);
+        self.open.push(Open { name, parameters, types: Vec::new() });
         self.expect("(")?;
-        let datatype = self.construct(constructor.0)?;
-        self.expect(")")?;
-        self.open.pop();
-        Ok(datatype)
+        self.arguments(name)
     }
 
-    fn construct(&mut self, name: &str) -> Result<Datatype, Error> {
-        match name {
-            "contiguous" => Datatype::contiguous(self.scalar()?, &self.datatype()?),
-            "vector" => {
-                Datatype::vector(self.scalar()?, self.scalar()?, self.scalar()?, &self.datatype()?)
+    /// Ends the innermost constructor.
+    fn close(&mut self, build: Build) -> Result<Datatype, Error> {
+        self.expect(")")?;
+        build(&self.open.pop().expect("each build has its open constructor").types)
+    }
+
+    fn arguments(&mut self, name: &str) -> Result<Build, Error> {
+        Ok(match name {
+            "contiguous" => {
+                let count = self.scalar()?;
+                Box::new(move |types| Datatype::contiguous(count, &types[0]))
             }
-            "hvector" => {
-                Datatype::hvector(self.scalar()?, self.scalar()?, self.scalar()?, &self.datatype()?)
+            "vector" | "hvector" => {
+                let vector = if name == "vector" { Datatype::vector } else { Datatype::hvector };
+                let (count, len, stride) = (self.scalar()?, self.scalar()?, self.scalar()?);
+                Box::new(move |types| vector(count, len, stride, &types[0]))
             }
-            "indexed" => Datatype::indexed(&self.numbers()?, &self.numbers()?, &self.datatype()?),
-            "hindexed" => Datatype::hindexed(&self.numbers()?, &self.numbers()?, &self.datatype()?),
-            "indexed_block" => {
-                Datatype::indexed_block(self.scalar()?, &self.numbers()?, &self.datatype()?)
+            "indexed" | "hindexed" => {
+                let indexed =
+                    if name == "indexed" { Datatype::indexed } else { Datatype::hindexed };
+                let (lens, displacements) = (self.numbers()?, self.numbers()?);
+                Box::new(move |types| indexed(&lens, &displacements, &types[0]))
             }
-            "hindexed_block" => {
-                Datatype::hindexed_block(self.scalar()?, &self.numbers()?, &self.datatype()?)
+            "indexed_block" | "hindexed_block" => {
+                let indexed = match name {
+                    "indexed_block" => Datatype::indexed_block,
+                    _ => Datatype::hindexed_block,
+                };
+                let (len, displacements) = (self.scalar()?, self.numbers()?);
+                Box::new(move |types| indexed(len, &displacements, &types[0]))
             }
             "struct" => {
-                Datatype::structure(&self.numbers()?, &self.numbers()?, &self.list(Self::datatype)?)
+                let (lens, displacements) = (self.numbers()?, self.numbers()?);
+                self.expect("[")?;
+                Box::new(move |types| Datatype::structure(&lens, &displacements, types))
             }
-            "subarray" => Datatype::subarray(
-                &self.numbers()?,
-                &self.numbers()?,
-                &self.numbers()?,
-                self.comma(Self::order)?,
-                &self.datatype()?,
-            ),
-            "darray" => Datatype::darray(
-                self.scalar()?,
-                self.scalar()?,
-                &self.numbers()?,
-                &self.comma(|parser| parser.list(Self::distribution))?,
-                &self.numbers()?,
-                self.comma(Self::order)?,
-                &self.datatype()?,
-            ),
-            "resized" => Datatype::resized(self.scalar()?, self.scalar()?, &self.datatype()?),
-            "dup" => self.datatype(),
+            "subarray" => {
+                let (sizes, subsizes, starts) = (self.numbers()?, self.numbers()?, self.numbers()?);
+                let order = self.comma(Self::order)?;
+                Box::new(move |types| {
+                    Datatype::subarray(&sizes, &subsizes, &starts, order, &types[0])
+                })
+            }
+            "darray" => {
+                let (processes, rank, sizes) = (self.scalar()?, self.scalar()?, self.numbers()?);
+                let how = self.comma(|parser| parser.list(Self::distribution))?;
+                let (grid, order) = (self.numbers()?, self.comma(Self::order)?);
+                Box::new(move |types| {
+                    Datatype::darray(processes, rank, &sizes, &how, &grid, order, &types[0])
+                })
+            }
+            "resized" => {
+                let (lower_bound, extent) = (self.scalar()?, self.scalar()?);
+                Box::new(move |types| Datatype::resized(lower_bound, extent, &types[0]))
+            }
+            "dup" => Box::new(|types| Ok(types[0].dup())),
             _ => unreachable!("{name} is listed as a constructor"),
-        }
+        })
     }
 }

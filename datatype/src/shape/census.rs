@@ -45,7 +45,8 @@ impl Shape {
 }
 
 fn take_census(view: View<'_>) -> Box<[Class]> {
-    let mut classes = [Class::default(); usize::BITS as usize];
+    // On the heap, since every level of a recursion has its own.
+    let mut classes = vec![Class::default(); usize::BITS as usize];
     let mut add = |class: Class| {
         let total = &mut classes[class.mean_len().ilog2() as usize];
         total.blocks += class.blocks;

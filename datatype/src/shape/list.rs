@@ -4,6 +4,7 @@
 //! shapes keeps only their offsets. The result depends on the blocks, not on how they were spelled,
 //! as far as can be seen without expanding a large child.
 
+use super::balance::balanced_list;
 use super::{Placed, Shape, gcd};
 
 /// Children with this many blocks or fewer dissolve into a list of unequal parts, so that a record
@@ -15,7 +16,7 @@ const SHORT_BLOCK: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct ListBuilder {
-    parts: Vec<Placed>,
+    pub(super) parts: Vec<Placed>,
 }
 
 impl ListBuilder {
@@ -94,7 +95,7 @@ fn fold(mut parts: Vec<Placed>) -> Option<Shape> {
         );
     }
     let Some(grain) = even_grain(&parts) else {
-        return Shape::list(parts);
+        return balanced_list(parts);
     };
     let pieces = parts.iter().flat_map(|part| {
         (0..part.shape.size).step_by(grain).map(|within| part.offset.checked_add_unsigned(within))

@@ -5,8 +5,10 @@
 //! one block. Its size and the distance between any two of its bytes fit in an `isize`. The three
 //! constructors here are the only makers of nodes, and return `None` rather than break these rules.
 
+mod balance;
 mod census;
 mod display;
+mod equality;
 mod list;
 mod slice;
 
@@ -14,9 +16,9 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use list::ListBuilder;
 
-/// The deepest tree allowed, which bounds every recursion in this crate. A level either doubles
-/// the size or comes from one constructor, so no datatype within its nesting limit gets here.
-pub(crate) const MAX_DEPTH: usize = 64 + crate::Datatype::MAX_NESTING;
+/// The deepest tree allowed, which bounds every recursion in this crate. Above the lowest few
+/// levels, [`balance`] makes every second one at least double the size, so no datatype gets here.
+pub(crate) const MAX_DEPTH: usize = 2 * isize::BITS as usize + balance::DEEP;
 
 /// Trees up to this weight are cheap enough to compare on every transfer.
 const LIGHT: usize = 64;

@@ -125,15 +125,3 @@ fn contradictory_arguments_are_explained() {
         assert!(error(text).to_string().contains(message), "{text}: {}", error(text));
     }
 }
-
-#[test]
-fn nesting_works_up_to_the_limit_and_no_further() {
-    let byte = Datatype::of(Primitive::Byte);
-    let wrap =
-        |inner: &Datatype| Datatype::structure(&[1, 1], &[0, 2], &[byte.clone(), inner.clone()]);
-    let deepest = (0..Datatype::MAX_NESTING).fold(byte.clone(), |inner, _| wrap(&inner).unwrap());
-    let expected: Vec<_> = (0..=Datatype::MAX_NESTING as isize).map(|i| (2 * i, 1)).collect();
-    assert_eq!(blocks_in(&deepest.commit(), 1), expected);
-    assert_eq!(wrap(&deepest).unwrap_err(), Error::TooDeep);
-    assert_eq!(Datatype::contiguous(1, &deepest).unwrap_err(), Error::TooDeep);
-}

@@ -5,6 +5,7 @@ mod copy;
 mod cursor;
 mod layout;
 mod memory;
+mod nesting;
 mod parse;
 mod reduce;
 mod wire;

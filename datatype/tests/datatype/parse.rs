@@ -28,7 +28,8 @@ fn a_mistake_is_placed_and_explained() {
         let error = text.parse::<Datatype>().unwrap_err().to_string();
         assert!(error.contains(message), "{text}: {error}");
     }
-    assert_eq!("dup(".repeat(10_000).parse::<Datatype>().unwrap_err(), Error::TooDeep);
+    let endless = "dup(".repeat(2 * Datatype::MAX_NESTING);
+    assert_eq!(endless.parse::<Datatype>().unwrap_err(), Error::TooDeep);
 }
 
 #[test]
