@@ -35,7 +35,8 @@
 //! The compiler refuses a program that frees or reads a buffer while an operation may still use it,
 //! or that keeps a slice of a window while peers may write to it. An access out of bounds is an
 //! [`Error`] that changes nothing. A rank that panics or returns an error ends the job, so no other
-//! waits for it.
+//! waits for it. So does a panic inside an epoch or inside a call that communicates, from a `tracing`
+//! subscriber say, even if the program would catch it.
 //!
 //! Operations that race with each other can still give wrong values, and ranks that do not call
 //! their collectives in the same order can deadlock. Neither breaks memory safety.
@@ -54,6 +55,7 @@
 //! - `ndarray`: `datatype_of_view`, which describes a view of an array of `ndarray` 0.16. A later
 //!   `ndarray` will get a feature of its own.
 
+mod background;
 mod collective;
 mod comm;
 mod contest;

@@ -1,7 +1,7 @@
 //! Turns `tracing` output into log lines and into a timeline, when either is asked for.
 //!
 //! Nothing is installed otherwise, so a span costs one load, and a program may bring its own
-//! subscriber.
+//! subscriber. That hears only of what happens on the program's own threads.
 
 use std::fmt::Debug;
 use std::sync::Mutex;
@@ -12,7 +12,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::{Map, Value, json};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id};
-use tracing::{Level, Subscriber};
+use tracing::{Dispatch, Level, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, SubscriberExt};
@@ -23,6 +23,8 @@ use crate::engine::lock;
 /// The spans that a rank keeps. Later ones are only counted.
 const MAX_SPANS: usize = 200_000;
 
+/// Whether the global subscriber is the one from here.
+static INSTALLED: AtomicBool = AtomicBool::new(false);
 static TRACING: AtomicBool = AtomicBool::new(false);
 static TIMELINE: Mutex<Timeline> = Mutex::new(Timeline { events: Vec::new(), dropped: 0, rank: 0 });
 
@@ -44,7 +46,17 @@ pub(crate) fn install(log: Option<Targets>, timeline: bool, rank: u32) {
     let subscriber = tracing_subscriber::registry()
         .with(log.map(|filter| lines.with_filter(filter)))
         .with(timeline.then_some(spans));
-    TRACING.store(tracing::subscriber::set_global_default(subscriber).is_ok() && timeline, Relaxed);
+    let installed = tracing::subscriber::set_global_default(subscriber).is_ok();
+    INSTALLED.store(installed, Relaxed);
+    TRACING.store(installed && timeline, Relaxed);
+}
+
+/// Runs `work` out of the hearing of any subscriber that the program has, now or later.
+pub(crate) fn without_foreign_subscriber<R>(work: impl FnOnce() -> R) -> R {
+    if INSTALLED.load(Relaxed) {
+        return work();
+    }
+    tracing::dispatcher::with_default(&Dispatch::none(), work)
 }
 
 /// Whether every operation is to be recorded, so that none may take the fastest path.

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 #![allow(unused_unsafe, unused_variables, reason = "every export has the same form")]
 
+use std::any::Any;
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::abi::*;
 use crate::argument::{self, Out};
+use crate::environment;
 use crate::errhandler::{Scope, raise};
 use crate::error::{Error, Result, error};
 
@@ -16,7 +18,7 @@ fn guard(function: &'static str, scope: Scope, work: impl FnOnce() -> Result) ->
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => SUCCESS,
         Ok(Err(error)) => raise(function, scope, error),
-        Err(panic) => raise(function, scope, Error::from_panic(panic)),
+        Err(panic) => panicked(function, scope, panic),
     }
 }
 
@@ -25,8 +27,23 @@ fn guard(function: &'static str, scope: Scope, work: impl FnOnce() -> Result) ->
 fn attempt(function: &'static str, scope: Scope, shortcut: impl FnOnce() -> bool) -> Option<c_int> {
     match catch_unwind(AssertUnwindSafe(shortcut)) {
         Ok(done) => done.then_some(SUCCESS),
-        Err(panic) => Some(raise(function, scope, Error::from_panic(panic))),
+        Err(panic) => Some(panicked(function, scope, panic)),
     }
+}
+
+/// Reports a panic as an error, unless the call may have started an operation. The program would
+/// take back its buffers on seeing the error, so then the job ends.
+#[cold]
+#[inline(never)]
+fn panicked(function: &'static str, scope: Scope, panic: Box<dyn Any + Send>) -> c_int {
+    let error = Error::from_panic(panic);
+    // A matched receive names neither a communicator nor a window, but starts inside the engine.
+    if matches!(scope, Scope::Comm(_) | Scope::Win(_))
+        || environment::runtime().is_ok_and(|runtime| runtime.is_poisoned())
+    {
+        environment::end_job(ERR_INTERN, &error.0.describe(function));
+    }
+    raise(function, scope, error)
 }
 
 #[cold]
@@ -52,5 +69,17 @@ mod tests {
         let text = String::from_utf8(text_of(code).unwrap()).unwrap();
         assert_eq!(class_of(code).unwrap(), ERR_INTERN);
         assert!(text.starts_with("MPI_Put: ") && text.contains("index 7"), "{text}");
+    }
+
+    #[test]
+    fn a_panic_in_a_call_that_communicates_ends_the_process() {
+        if std::env::var_os("PANIC_IN_A_CALL").is_some() {
+            guard("MPI_Recv", Scope::Comm(COMM_WORLD), || panic!("a fault"));
+            return;
+        }
+        let mut this_test = std::process::Command::new(std::env::current_exe().unwrap());
+        this_test.args(["--exact", std::thread::current().name().unwrap()]);
+        let output = this_test.env("PANIC_IN_A_CALL", "1").output().unwrap();
+        assert_eq!(output.status.code(), Some(ERR_INTERN));
     }
 }

@@ -1,14 +1,19 @@
 //! Reduction operations: MPI's own, and those that the program defines.
+//!
+//! The program's run only on its own threads, inside calls that wait, test or synchronise.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farside::raw::Reduction;
 
 use crate::abi::*;
 use crate::argument::{self, Integer, Out};
 use crate::datatype::TypeObject;
+use crate::environment;
 use crate::error::{Error, Result, ensure, error};
 use crate::handle::{Handle, handle};
 
@@ -22,6 +27,44 @@ pub struct UserOp {
 }
 
 handle!(Op => UserOp, OP_NULL, ERR_OP, "operation");
+
+/// How many collectives are using an operation of the program's.
+static USES: AtomicUsize = AtomicUsize::new(0);
+
+/// One of [`USES`], until it is dropped.
+struct Use;
+
+impl Use {
+    fn begin() -> Self {
+        USES.fetch_add(1, Relaxed);
+        Self
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        USES.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Whether some collective may be waiting for a thread of the program to apply its operation.
+#[inline(always)]
+pub fn is_in_use() -> bool {
+    USES.load(Relaxed) != 0
+}
+
+/// Lets such collectives go on. It is for the calls that complete one-sided operations: a program
+/// may poll a window with them, and on a mapped target they never wait.
+#[inline(always)]
+pub fn advance_collectives() -> Result {
+    #[cold]
+    #[inline(never)]
+    fn progress() -> Result {
+        Ok(environment::runtime()?.progress()?)
+    }
+
+    if is_in_use() { progress() } else { Ok(()) }
+}
 
 /// The predefined operations, by their distance from `MPI_OP_NULL`.
 const BUILT_IN: [Option<farside::Op>; NO_OP.0 - OP_NULL.0 + 1] = {
@@ -78,7 +121,9 @@ impl Op {
         }
         let (function, longest) = (Arc::clone(&self.get()?.function), self.get()?.longest);
         let (definition, extent) = (datatype.definition()?.clone(), datatype.layout()?.extent());
+        let counted = Use::begin();
         Ok(Reduction::User(Arc::new(move |left, right, count| {
+            let _for_as_long_as_the_closure = &counted;
             // The function may ask about its datatype, so a freed one gets a stand-in.
             let freed = datatype.find().is_none();
             let stand_in = freed

@@ -19,7 +19,7 @@ use farside_datatype::{Buffer, Element, Op};
 
 use super::{Reduction, Team, data};
 use crate::comm::Comm;
-use crate::engine::Request;
+use crate::engine::{Pollers, Request};
 use crate::error::{Result, ensure};
 
 /// Declares a blocking collective that hands its checked arguments to the `Team` method of its name.
@@ -172,7 +172,7 @@ impl Comm {
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn ibarrier(&self) -> Result<Request> {
-        self.start("a nonblocking barrier", async |team| team.barrier().await)
+        self.start("a nonblocking barrier", Pollers::Any, async |team| team.barrier().await)
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -182,7 +182,7 @@ impl Comm {
     pub unsafe fn ibroadcast(&self, buffer: Buffer, root: u32) -> Result<Request> {
         self.check_root(root)?;
         let (base, count, layout) = (buffer.base, buffer.count, buffer.layout.clone());
-        self.start("a nonblocking broadcast", async move |team| {
+        self.start("a nonblocking broadcast", Pollers::Any, async move |team| {
             let layout = &layout;
             // SAFETY: the caller keeps the buffer until the request completes.
             unsafe { team.broadcast(Buffer { base, count, layout }, root) }.await
@@ -202,7 +202,7 @@ impl Comm {
         op.check(result.layout)?;
         let (base, count, layout, op) =
             (result.base, result.count, result.layout.clone(), op.clone());
-        self.start("a nonblocking allreduce", async move |team| {
+        self.start("a nonblocking allreduce", op.pollers(), async move |team| {
             let layout = &layout;
             // SAFETY: the caller keeps the buffers until the request completes.
             unsafe { team.allreduce(mine, Buffer { base, count, layout }, &op) }.await
@@ -212,12 +212,13 @@ impl Comm {
     fn start(
         &self,
         call: &str,
+        pollers: Pollers,
         algorithm: impl AsyncFnOnce(Team) -> Result<()> + 'static,
     ) -> Result<Request> {
         self.ensure_intra(call)?;
         let (comm, tag) = (self.clone(), self.next_collective_tag());
         let run = async move { algorithm(comm.team().tagged(tag)).await };
-        Ok(self.runtime().spawn(Detached(Box::pin(run))))
+        Ok(self.runtime().spawn_for(pollers, Detached(Box::pin(run))))
     }
 
     fn check_root(&self, root: u32) -> Result<()> {
@@ -247,7 +248,7 @@ impl Comm {
     }
 }
 
-/// A nonblocking collective, which whichever thread makes progress may run.
+/// A nonblocking collective, which may pass from one thread to another.
 struct Detached(Pin<Box<dyn Future<Output = Result<()>>>>);
 
 // SAFETY: only `Comm::start` makes one, from the algorithms of this module. All that keeps those

@@ -19,6 +19,7 @@ use farside_datatype::{Buffer, Element, Layout, Op};
 use super::Team;
 use super::data::{Scratch, at, copy, elements, share};
 use super::tree::Node;
+use crate::engine::Pollers;
 use crate::error::{Result, ensure};
 use crate::memory;
 
@@ -34,7 +35,8 @@ pub type UserFunction = Arc<dyn Fn(*const u8, *mut u8, usize) + Send + Sync>;
 pub enum Reduction {
     /// One of MPI's operations, on a layout of a single primitive.
     Predefined(Op),
-    /// The application's own, on any layout. It is always applied in rank order.
+    /// The application's own, on any layout. It is always applied in rank order, and on one of the
+    /// application's threads, inside a call.
     User(UserFunction),
 }
 
@@ -55,6 +57,14 @@ impl Reduction {
             }
         }
         Ok(())
+    }
+
+    /// The threads that may run a nonblocking collective with this operation.
+    pub(super) fn pollers(&self) -> Pollers {
+        match self {
+            Self::Predefined(_) => Pollers::Any,
+            Self::User(_) => Pollers::Program,
+        }
     }
 
     /// Replaces `right` with `left ∘ right`.

@@ -65,7 +65,7 @@ impl<'a> Team<'a> {
     }
 
     pub(super) fn round(self) -> Round<'a> {
-        Round { team: self, transfers: SmallVec::new(), failure: None }
+        Round { team: self, transfers: SmallVec::new(), failure: None, finished: false }
     }
 
     /// Returns when every rank has called it. This is the dissemination barrier.
@@ -128,6 +128,18 @@ pub(super) struct Round<'a> {
     team: Team<'a>,
     transfers: SmallVec<[Transfer; 4]>,
     failure: Option<Error>,
+    finished: bool,
+}
+
+/// Only a panic or the failure of the job cuts a round short. The staging areas of its algorithm
+/// are freed next, before any caller can catch the panic.
+impl Drop for Round<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.finished {
+            self.team.runtime.abandon_operations();
+        }
+    }
 }
 
 struct Transfer {
@@ -184,7 +196,8 @@ impl Round<'_> {
                 self.fail(error);
             }
         }
-        self.failure.map_or(Ok(()), Err)
+        self.finished = true;
+        self.failure.take().map_or(Ok(()), Err)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use super::{Runtime, lock};
+use super::{AbortOnPanic, Runtime, lock};
 use crate::Result;
 
 /// What a completed request reports. Only receives fill it in.
@@ -91,43 +91,86 @@ pub(super) fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> O
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// The nonblocking collectives in progress.
+/// The threads that may poll a task, and drop it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pollers {
+    /// The program's, while they wait or test. Only such a task may hold any of the program's code.
+    Program,
+    /// Those and the progress thread.
+    Any,
+}
+
+/// The nonblocking collectives in progress, by who may poll them.
 #[derive(Default)]
 pub(super) struct Tasks {
-    list: Mutex<Vec<Task>>,
+    pub program: TaskList,
+    pub any: TaskList,
+}
+
+#[derive(Default)]
+pub(super) struct TaskList {
+    idle: Mutex<Vec<Task>>,
+    /// Counts those that are being polled too.
     count: AtomicUsize,
 }
 
-impl Tasks {
+impl TaskList {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.count.load(Relaxed) == 0
     }
 
-    /// Polls every task, unless that is being done. Returns whether one ended.
+    fn push(&self, task: Task) {
+        self.count.fetch_add(1, Relaxed);
+        lock(&self.idle).push(task);
+    }
+
+    /// Polls every task that no other call is polling. Returns whether one ended.
+    #[inline]
     pub fn drive(&self) -> bool {
-        let Ok(mut list) = self.list.try_lock() else { return false };
-        let before = list.len();
-        list.retain_mut(|task| poll(task.as_mut()).is_none());
-        self.count.store(list.len(), Relaxed);
-        list.len() < before
+        !self.is_empty() && self.poll_idle()
+    }
+
+    /// No lock is held meanwhile, since the program's code may wait for its other threads.
+    fn poll_idle(&self) -> bool {
+        let mut tasks = std::mem::take(&mut *lock(&self.idle));
+        let before = tasks.len();
+        tasks.retain_mut(|task| poll(task.as_mut()).is_none());
+        let ended = before - tasks.len();
+        self.count.fetch_sub(ended, Relaxed);
+        let mut idle = lock(&self.idle);
+        tasks.append(&mut idle);
+        *idle = tasks;
+        ended > 0
     }
 }
 
 impl Runtime {
-    /// Starts `future`, and has every later wait, every test and the progress thread poll it.
+    /// Starts `future`, and has every later wait and test poll it, on the thread that calls them.
     pub fn spawn(&self, future: impl Future<Output = Result<()>> + Send + 'static) -> Request {
+        self.spawn_for(Pollers::Program, future)
+    }
+
+    /// As [`spawn`](Self::spawn), and with [`Pollers::Any`] it goes on while the program computes.
+    pub(crate) fn spawn_for(
+        &self,
+        pollers: Pollers,
+        future: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Request {
         let request = Request::pending();
         let outcome = request.clone();
         let mut task: Task =
             Box::pin(async move { outcome.complete(future.await.map(|()| Status::default())) });
         if let Err(error) = self.await_deferred_lock() {
             request.complete(Err(error));
-        } else if poll(task.as_mut()).is_none() {
-            let mut list = lock(&self.0.tasks.list);
-            list.push(task);
-            self.0.tasks.count.store(list.len(), Relaxed);
-            self.node().inbox.wake_progress_thread();
+        } else if self.abort_on_panic(|| poll(task.as_mut())).is_none() {
+            match pollers {
+                Pollers::Program => self.0.tasks.program.push(task),
+                Pollers::Any => {
+                    self.0.tasks.any.push(task);
+                    self.node().inbox.wake_progress_thread();
+                }
+            }
         }
         request
     }

@@ -14,8 +14,8 @@ use farside_fabric::transport::Armed;
 use rustix::thread::CpuSet;
 
 use super::{Core, Runtime, lock};
-use crate::Result;
 use crate::error::error;
+use crate::{Result, background};
 
 /// The tries in each tick at work that raises no event.
 const NAPS: u32 = 20;
@@ -40,7 +40,7 @@ pub fn job_cpus() -> CpuSet {
 
 pub fn spawn(runtime: Runtime) -> Result<JoinHandle<()>> {
     let thread = std::thread::Builder::new().name("farside".into()).stack_size(1 << 20);
-    let started = thread.spawn(move || {
+    let started = background::spawn(thread, move || {
         prepare();
         let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&runtime)));
         if served.is_err() {
@@ -50,18 +50,11 @@ pub fn spawn(runtime: Runtime) -> Result<JoinHandle<()>> {
     started.map_err(|cause| error!(Other, "cannot start the progress thread: {cause}"))
 }
 
-/// Leaves signals to the application, and asks to get a core at once when woken.
+/// Asks to get a core at once when woken.
 fn prepare() {
     let _ = rustix::thread::sched_setaffinity(None, &job_cpus());
-    // SAFETY: zeros are a valid `sigset_t` and `sched_attr`, and each call gets its right size.
+    // SAFETY: zeros are a valid `sched_attr`, and each call gets its right size.
     unsafe {
-        let mut signals = std::mem::zeroed();
-        libc::sigfillset(&raw mut signals);
-        for fault in [libc::SIGSEGV, libc::SIGBUS] {
-            libc::sigdelset(&raw mut signals, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
-
         // Since Linux 6.12, a thread with a short slice preempts one that computes.
         let mut attributes: libc::sched_attr = std::mem::zeroed();
         let size = size_of_val(&attributes);
@@ -83,7 +76,7 @@ fn serve(runtime: &Runtime) {
             gave_way = false;
             Some(server.stand_by(rung))
         } else {
-            let ended = !runtime.0.tasks.is_empty() && runtime.0.tasks.drive();
+            let ended = runtime.0.tasks.any.drive();
             // An application thread that has the core is probably about to wait for the very
             // answer that woke this one. Queueing for the core would cost it two context switches.
             let core = match runtime.0.core.try_lock() {
@@ -160,7 +153,7 @@ impl Server<'_> {
             worked |= core.progress();
             (self.last_tick, self.linger) = (Instant::now(), self.linger.saturating_sub(1));
         }
-        if core.uses != self.uses || core.is_busy() || !self.runtime.0.tasks.is_empty() {
+        if core.uses != self.uses || core.is_busy() || !self.runtime.0.tasks.any.is_empty() {
             (self.uses, self.linger) = (core.uses, LINGER);
         }
         node.busy.store(core.is_busy(), Relaxed);

@@ -1,4 +1,6 @@
 //! How an application thread waits: it does the engine's work itself, then yields, then sleeps.
+//!
+//! A panic during a wait ends the job, since what is awaited usually holds a buffer.
 
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +10,7 @@ use farside_fabric::bootstrap::Report;
 
 use super::patience::{Patience, Pause, Vigil};
 use super::request::poll;
-use super::{Core, Locked, Request, Runtime, Status, lock};
+use super::{AbortOnPanic, Core, Locked, Request, Runtime, Status, lock};
 use crate::Result;
 
 /// The steps that one test call takes while messages keep arriving.
@@ -34,9 +36,7 @@ impl Runtime {
     /// The part of a step that comes after the core is unlocked.
     #[inline(always)]
     fn end_step(&self, mut worked: bool) -> bool {
-        if !self.0.tasks.is_empty() {
-            worked |= self.0.tasks.drive();
-        }
+        worked |= self.0.tasks.any.drive() | self.0.tasks.program.drive();
         if worked {
             self.node().inbox.wake_sleepers();
         }
@@ -61,18 +61,25 @@ impl Runtime {
     /// Sends what is batched and handles what has arrived. Every test call begins with this.
     pub fn progress(&self) -> Result<()> {
         self.await_deferred_lock()?;
-        let worked = (0..TEST_STEPS).take_while(|_| self.step()).count();
+        let worked = self.abort_on_panic(|| (0..TEST_STEPS).take_while(|_| self.step()).count());
         if worked == 0 && self.node().crowded {
             std::thread::yield_now();
         }
         self.node().health()
     }
 
+    /// Whether even a wait that is already over must take a step. No other thread will poll the
+    /// program's tasks, and every one of its waits may be of that kind.
+    #[inline(always)]
+    fn owes_step(&self) -> bool {
+        self.node().busy.load(Relaxed) || !self.0.tasks.program.is_empty()
+    }
+
     /// Makes progress until `done` holds. `what` says what is awaited, should the job time out.
     #[inline]
     pub fn wait_until(&self, what: &dyn Display, mut done: impl FnMut() -> bool) -> Result<()> {
         self.await_deferred_lock()?;
-        if !self.node().busy.load(Relaxed) && done() {
+        if !self.owes_step() && done() {
             return Ok(());
         }
         self.attend(what, &mut |_| Turn::new(self.step(), done()))
@@ -107,8 +114,8 @@ impl Runtime {
     ) -> Result<T> {
         self.await_deferred_lock()?;
         let (mut future, mut output) = (std::pin::pin!(future), None);
-        if !self.node().busy.load(Relaxed) {
-            output = poll(future.as_mut());
+        if !self.owes_step() {
+            output = self.abort_on_panic(|| poll(future.as_mut()));
         }
         if output.is_none() {
             self.attend(what, &mut |hasty| {
@@ -125,7 +132,14 @@ impl Runtime {
 
     /// Calls `turn` until it is done. While that is `hasty`, another call follows at once.
     fn attend(&self, what: &dyn Display, turn: &mut dyn FnMut(bool) -> Turn) -> Result<()> {
-        let _span = tracing::trace_span!("wait", %what).entered();
+        self.abort_on_panic(|| {
+            let _span = tracing::trace_span!("wait", %what).entered();
+            self.take_turns(what, turn)
+        })
+    }
+
+    #[inline(always)]
+    fn take_turns(&self, what: &dyn Display, turn: &mut dyn FnMut(bool) -> Turn) -> Result<()> {
         let inbox = &self.node().inbox;
         let mut reported = false;
         inbox.bell().start_polling();

@@ -8,6 +8,7 @@
 use std::any::Any;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ptr;
 
 use bytemuck::Pod;
@@ -16,6 +17,7 @@ use super::exposure::Exposure;
 use super::job::is_job_failure;
 use super::{Comm, Mode, Shareable, Window};
 use crate::comm;
+use crate::engine::AbortOnPanic;
 use crate::error::{Result, error};
 use crate::window::{self, Flavor, Hints};
 
@@ -133,13 +135,15 @@ impl<'c, T: Pod, M: Mode> WindowBuilder<'c, T, M> {
         elements: *mut [T],
         owner: Box<dyn Any + Send>,
     ) -> Result<Window<T, M>> {
+        let owner = ManuallyDrop::new(owner);
         // SAFETY: the window keeps `owner` until no peer can reach the elements.
         let window = unsafe { self.over_raw(elements) };
-        match &window {
-            Ok(window) => drop(window.exposure.owners().insert(elements.addr(), owner)),
-            // Some peer may have got its window.
-            Err(error) if is_job_failure(error) => std::mem::forget(owner),
-            Err(_) => {}
+        // After a failure of the job, some peer may have got its window.
+        if !window.as_ref().is_err_and(is_job_failure) {
+            let owner = ManuallyDrop::into_inner(owner);
+            if let Ok(window) = &window {
+                window.exposure.owners().insert(elements.addr(), owner);
+            }
         }
         window
     }
@@ -168,7 +172,7 @@ impl<'c, T: Pod, M: Mode> WindowBuilder<'c, T, M> {
                 M::NAME
             )
         })?;
-        let window = make(&comm, unit, &self.hints)?;
+        let window = comm.runtime().abort_on_panic(|| make(&comm, unit, &self.hints))?;
         Ok(Window::new(Exposure::new(window, comm, &self.comm.exposures)))
     }
 }

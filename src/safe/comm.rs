@@ -9,10 +9,10 @@ use bytemuck::Pod;
 use farside_datatype::Op;
 
 use super::exposure::Exposures;
-use super::job::InFlight;
+use super::guarded::Guarded;
 use super::{Sink, Source, Typed};
 use crate::collective::Reduction;
-use crate::engine::{Request, Runtime, SendMode, Status, lock};
+use crate::engine::{AbortOnPanic, Request, Runtime, SendMode, Status, lock};
 use crate::error::Result;
 use crate::{Group, Stats, comm};
 
@@ -35,7 +35,7 @@ use crate::{Group, Stats, comm};
 /// });
 /// ```
 pub struct Comm {
-    raw: comm::Comm,
+    raw: Guarded<comm::Comm>,
     pub(super) exposures: Arc<Exposures>,
     turn: Mutex<()>,
 }
@@ -54,19 +54,19 @@ pub struct Message {
 
 impl Comm {
     pub(super) fn new(raw: comm::Comm, exposures: Arc<Exposures>) -> Self {
-        Self { raw, exposures, turn: Mutex::new(()) }
+        Self { raw: Guarded::new(raw), exposures, turn: Mutex::new(()) }
     }
 
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> u32 {
-        self.raw.rank()
+        self.raw.call(comm::Comm::rank)
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> u32 {
-        self.raw.size()
+        self.raw.call(comm::Comm::size)
     }
 
     /// The members.
@@ -76,17 +76,17 @@ impl Comm {
 
     /// The name of the host that this rank runs on.
     pub fn host(&self) -> &str {
-        self.raw.runtime().host()
+        self.runtime().host()
     }
 
     /// The counters of this whole rank, over all its communicators and windows.
     pub fn stats(&self) -> Stats {
-        self.raw.runtime().stats()
+        self.runtime().stats()
     }
 
     /// Ends every rank of the job, with this exit status, and prints the reason.
     pub fn abort(&self, status: i32, reason: &str) -> ! {
-        self.raw.runtime().abort(status, reason)
+        self.runtime().abort(status, reason)
     }
 
     /// A new communicator of the same ranks. Collective.
@@ -147,11 +147,13 @@ impl Comm {
     ///
     /// Messages from one rank to another that a receive could both match arrive in order.
     pub fn send<'a, T: Pod>(&self, mut data: impl Source<'a, T>, to: u32, tag: i32) -> Result<()> {
-        let _in_flight = InFlight::new(self.runtime());
-        // SAFETY: the source is borrowed until the request has been waited for.
-        let request = unsafe { self.raw.send(data.describe()?, to, tag, SendMode::Standard) }?;
-        let what = format_args!("a send to rank {to} with tag {tag} on {}", self.raw);
-        self.raw.runtime().wait(&what, &request).map(drop)
+        let data = data.describe()?;
+        self.raw.call(|comm| {
+            // SAFETY: the source is borrowed until the request has been waited for.
+            let request = unsafe { comm.send(data, to, tag, SendMode::Standard) }?;
+            let what = format_args!("a send to rank {to} with tag {tag} on {comm}");
+            comm.runtime().wait(&what, &request).map(drop)
+        })
     }
 
     /// Waits for a message, and receives it into the start of `into`. A source or tag of `None`
@@ -162,10 +164,12 @@ impl Comm {
         from: Option<u32>,
         tag: Option<i32>,
     ) -> Result<Message> {
-        let _in_flight = InFlight::new(self.runtime());
-        // SAFETY: the sink is borrowed until the request has been waited for.
-        let request = unsafe { self.raw.recv(into.describe()?, from, tag) }?;
-        self.finish_recv(&request, from, tag)
+        let into = into.describe()?;
+        self.raw.call(|comm| {
+            // SAFETY: the sink is borrowed until the request has been waited for.
+            let request = unsafe { comm.recv(into, from, tag) }?;
+            finish_recv(comm, &request, from, tag)
+        })
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, under one tag.
@@ -177,47 +181,38 @@ impl Comm {
         from: Option<u32>,
         tag: i32,
     ) -> Result<Message> {
-        let _in_flight = InFlight::new(self.runtime());
-        // SAFETY: the sink is borrowed until the request has been waited for, on every path.
-        let request = unsafe { self.raw.recv(into.describe()?, from, Some(tag)) }?;
-        let sent = self.send(data, to, tag);
-        if sent.is_err() {
-            self.raw.runtime().cancel(&request)?;
-        }
-        sent.and(self.finish_recv(&request, from, Some(tag)))
+        let into = into.describe()?;
+        self.raw.call(|comm| {
+            // SAFETY: the sink is borrowed until the request has been waited for, on every path.
+            let request = unsafe { comm.recv(into, from, Some(tag)) }?;
+            let sent = self.send(data, to, tag);
+            if sent.is_err() {
+                comm.runtime().cancel(&request)?;
+            }
+            sent.and(finish_recv(comm, &request, from, Some(tag)))
+        })
     }
 
     /// Waits for a message that [`recv`](Self::recv) would match, and leaves it to be received.
     pub fn probe(&self, from: Option<u32>, tag: Option<i32>) -> Result<Message> {
-        self.raw.probe(from, tag).map(message)
+        self.raw.call(|comm| comm.probe(from, tag)).map(message)
     }
 
     /// As [`probe`](Self::probe), but does not wait.
     pub fn try_probe(&self, from: Option<u32>, tag: Option<i32>) -> Result<Option<Message>> {
-        Ok(self.raw.try_probe(from, tag)?.map(message))
-    }
-
-    fn finish_recv(
-        &self,
-        request: &Request,
-        from: Option<u32>,
-        tag: Option<i32>,
-    ) -> Result<Message> {
-        let what = format_args!("a receive from {from:?} with tag {tag:?} on {}", self.raw);
-        self.raw.runtime().wait(&what, request).map(message)
+        Ok(self.raw.call(|comm| comm.try_probe(from, tag))?.map(message))
     }
 
     /// Runs a collective, while no other thread does.
     pub(super) fn collectively<R>(&self, call: impl FnOnce(&comm::Comm) -> R) -> R {
         let _turn = lock(&self.turn);
-        let _in_flight = InFlight::new(self.runtime());
-        let result = call(&self.raw);
+        let result = self.raw.call(call);
         self.exposures.sweep();
         result
     }
 
     pub(super) fn runtime(&self) -> &Runtime {
-        self.raw.runtime()
+        self.raw.engine()
     }
 
     fn child(&self, raw: comm::Comm) -> Self {
@@ -229,6 +224,16 @@ impl fmt::Debug for Comm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.raw.fmt(f)
     }
+}
+
+fn finish_recv(
+    comm: &comm::Comm,
+    request: &Request,
+    from: Option<u32>,
+    tag: Option<i32>,
+) -> Result<Message> {
+    let what = format_args!("a receive from {from:?} with tag {tag:?} on {comm}");
+    comm.runtime().wait(&what, request).map(message)
 }
 
 fn message(status: Status) -> Message {

@@ -10,6 +10,7 @@ use std::ptr;
 use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
+use super::guarded::Guarded;
 use super::target::displacement;
 use super::window::elements_at;
 use super::{Local, Mode, Sink, Source, Target, Typed};
@@ -26,14 +27,14 @@ use crate::window;
 /// Any number of threads may share an epoch. An operation that returns an error has changed
 /// nothing, and the epoch goes on. On a dynamic window an access outside attached memory may be
 /// reported only by the next flush, or when the epoch closes. The epoch closes in good order
-/// whatever its closure returns, but a panic in it ends the job.
+/// whatever its closure returns, but a panic in it, or in an operation on any thread, ends the job.
 ///
 /// Accumulates, fetches and compare-and-swaps are atomic for each element, and those from one rank
 /// to the same element take effect in order. A put that races with another operation on the same
 /// bytes leaves them with unspecified values, and harms nothing else: the copy kernels derive no
 /// address and no length from the bytes that they move.
 pub struct Epoch<'env, T, M> {
-    pub(super) window: &'env window::Window,
+    pub(super) window: &'env Guarded<window::Window>,
     /// The one rank whose operations the epoch's close completes, if it does not complete all.
     only: Option<u32>,
     /// Makes `'env` invariant, so that it cannot shrink to let in a buffer that dies sooner.
@@ -42,7 +43,7 @@ pub struct Epoch<'env, T, M> {
 
 impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     #[inline]
-    pub(super) fn new(window: &'env window::Window, only: Option<u32>) -> Self {
+    pub(super) fn new(window: &'env Guarded<window::Window>, only: Option<u32>) -> Self {
         Self { window, only, types: PhantomData }
     }
 
@@ -55,7 +56,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the epoch has closed.
-        unsafe { self.window.put(data, target.for_bytes(data)) }
+        self.window.call(|raw| unsafe { raw.put(data, target.for_bytes(data)) })
     }
 
     /// Starts to copy `target` into `into`.
@@ -67,7 +68,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the epoch has closed.
-        unsafe { self.window.get(into, target.for_bytes(into)) }
+        self.window.call(|raw| unsafe { raw.get(into, target.for_bytes(into)) })
     }
 
     /// Starts to combine each element of `data` into its element of `target`.
@@ -80,7 +81,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     ) -> Result<()> {
         let (data, target) = (data.describe_elements()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the epoch has closed.
-        unsafe { self.window.accumulate(data, target.for_elements(data), op) }
+        self.window.call(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })
     }
 
     /// As [`accumulate`](Self::accumulate), and fetches the elements as they were `before`. With
@@ -96,7 +97,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
         let (data, before) = (data.describe_elements()?, before.describe_elements()?);
         let target = self.admit(target)?.for_elements(before);
         // SAFETY: the source and the sink are borrowed until the epoch has closed.
-        unsafe { self.window.get_accumulate(data, before, target, op) }
+        self.window.call(|raw| unsafe { raw.get_accumulate(data, before, target, op) })
     }
 
     /// This rank's elements in `range`, to use as the local buffer of an operation. So data can go
@@ -176,7 +177,9 @@ impl<'env, T: Element, M: Mode> Epoch<'env, T, M> {
         self.admit((rank, index))?;
         let (value, at) = (ptr::from_ref(&value).cast(), displacement(index));
         // SAFETY: `value` is read before the call returns, and the caller keeps `before`.
-        unsafe { self.window.fetch_and_op(value, before.cast(), T::PRIMITIVE, rank, at, op) }
+        self.window.call(|raw| unsafe {
+            raw.fetch_and_op(value, before.cast(), T::PRIMITIVE, rank, at, op)
+        })
     }
 
     /// # Safety
@@ -193,7 +196,9 @@ impl<'env, T: Element, M: Mode> Epoch<'env, T, M> {
         let (new, current) = (ptr::from_ref(&new).cast(), ptr::from_ref(&current).cast());
         let (before, at) = (before.cast(), displacement(index));
         // SAFETY: `new` and `current` are read before the call returns, and the caller keeps `before`.
-        unsafe { self.window.compare_and_swap(new, current, before, T::PRIMITIVE, rank, at) }
+        self.window.call(|raw| unsafe {
+            raw.compare_and_swap(new, current, before, T::PRIMITIVE, rank, at)
+        })
     }
 }
 

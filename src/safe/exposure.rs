@@ -14,8 +14,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use farside_datatype::Op;
 
+use super::guarded::Guarded;
 use crate::comm::Comm;
-use crate::engine::{Request, lock};
+use crate::engine::{AbortOnPanic, Request, lock};
 use crate::error::Result;
 use crate::window::{Flavor, Window};
 
@@ -24,8 +25,8 @@ pub(super) type Owners = BTreeMap<usize, Box<dyn Any + Send>>;
 
 /// A window, and the memory that the program has given to it.
 pub(super) struct Exposure {
-    pub window: Window,
-    farewell: Comm,
+    pub window: Guarded<Window>,
+    farewell: Guarded<Comm>,
     owners: ManuallyDrop<Mutex<Owners>>,
     all: Arc<Exposures>,
 }
@@ -34,6 +35,7 @@ impl Exposure {
     /// `farewell` has the window's ranks, and no other use.
     pub fn new(window: Window, farewell: Comm, all: &Arc<Exposures>) -> Arc<Self> {
         all.held.fetch_add(1, Ordering::Relaxed);
+        let (window, farewell) = (Guarded::new(window), Guarded::new(farewell));
         Arc::new(Self { window, farewell, owners: ManuallyDrop::default(), all: Arc::clone(all) })
     }
 
@@ -48,15 +50,15 @@ impl Exposure {
     /// This rank has no epoch open, and does not use the window again.
     pub unsafe fn close<R>(&self, last_look: impl FnOnce(&mut Owners) -> R) -> Result<R> {
         let request = self.let_go()?;
-        self.farewell.runtime().wait(&"every rank to free a window", &request)?;
+        self.farewell.engine().wait(&"every rank to free a window", &request)?;
         let mut owners = std::mem::take(&mut *self.owners());
         let result = last_look(&mut owners);
         if let Some(request) = self.last_look_barrier()? {
-            self.farewell.runtime().wait(&"every rank to read its part of a window", &request)?;
+            self.farewell.engine().wait(&"every rank to read its part of a window", &request)?;
         }
         // SAFETY: every rank has let go of the window.
-        unsafe { self.window.release() };
-        self.window.persist().map(|()| result)
+        self.window.call(|raw| unsafe { raw.release() });
+        self.window.call(Window::persist).map(|()| result)
     }
 
     /// Lets go of the window, and leaves its release to a later call.
@@ -72,13 +74,15 @@ impl Exposure {
 
     /// One rank owns all parts of a shared window, and must keep them while the others read theirs.
     fn last_look_barrier(&self) -> Result<Option<Request>> {
-        (self.window.flavor() == Flavor::Shared).then(|| self.farewell.ibarrier()).transpose()
+        (self.window.flavor() == Flavor::Shared)
+            .then(|| self.farewell.call(Comm::ibarrier))
+            .transpose()
     }
 
     fn let_go(&self) -> Result<Request> {
-        self.window.quiesce()?;
+        self.window.call(Window::quiesce)?;
         self.all.held.fetch_sub(1, Ordering::Relaxed);
-        self.farewell.ibarrier()
+        self.farewell.call(Comm::ibarrier)
     }
 }
 
@@ -96,9 +100,9 @@ impl Exposures {
             let outcome = farewell.result();
             if let Some(Ok(_)) = outcome {
                 // SAFETY: every rank has let go of the window.
-                unsafe { exposure.window.release() };
+                exposure.window.call(|raw| unsafe { raw.release() });
                 exposure.owners().clear();
-                if let Err(error) = exposure.window.persist() {
+                if let Err(error) = exposure.window.call(Window::persist) {
                     eprintln!("farside: a dropped window is not durable: {error}");
                 }
             }

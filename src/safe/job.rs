@@ -1,18 +1,15 @@
 //! The start and the end of a job. A rank ends together with all the others, or ends them all.
 
 use std::error::Error as StdError;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::Comm;
 use super::exposure::Exposures;
-use crate::engine::Runtime;
+use crate::engine::{AbortOnPanic, Runtime};
 use crate::error::{Error, ErrorClass};
 
 /// The exit status of a rank that returns an error, as of a `main` that does.
 const FAILED: i32 = 1;
-/// The exit status of a rank that panics, as of a `main` that does.
-const PANICKED: i32 = 101;
 
 /// Joins the job, runs `rank` with the communicator of all ranks, and leaves the job together
 /// with the others. Call it once in a process.
@@ -37,7 +34,7 @@ pub fn run<R>(rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
         std::process::exit(FAILED)
     });
     let result = run_on(&runtime, rank);
-    if let Err(error) = runtime.finish() {
+    if let Err(error) = runtime.abort_on_panic(|| runtime.finish()) {
         runtime.abort(FAILED, &error.to_string());
     }
     result
@@ -46,48 +43,14 @@ pub fn run<R>(rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
 /// As [`run`], on a runtime that the caller starts and finishes, and uses for nothing else.
 pub fn run_on<R>(runtime: &Runtime, rank: impl FnOnce(&Comm) -> Result<R, Box<dyn StdError>>) -> R {
     let (world, exposures) = (crate::comm::Comm::world(runtime), Arc::<Exposures>::default());
-    let outcome = abort_on_panic(runtime, "the program panicked", || {
+    let whole = || {
         let result = rank(&Comm::new(world.clone(), Arc::clone(&exposures)))?;
         exposures.finish(&world)?;
         Ok::<_, Box<dyn StdError>>(result)
-    });
-    outcome.unwrap_or_else(|error| runtime.abort(FAILED, &error.to_string()))
-}
-
-/// Runs `body`, and ends the job if it unwinds. Whatever `body` borrows is then still alive.
-#[inline]
-pub(super) fn abort_on_panic<R>(runtime: &Runtime, reason: &str, body: impl FnOnce() -> R) -> R {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
-        // Its destructor could start to unwind again.
-        std::mem::forget(payload);
-        runtime.abort(PANICKED, reason)
-    })
-}
-
-/// Ends the job if it is dropped by a panic that began after it was made.
-///
-/// A call holds one while its operations are incomplete. A `tracing` subscriber runs inside the
-/// library and may panic, and unwinding would free the buffers.
-#[must_use]
-pub(super) struct InFlight<'a> {
-    runtime: &'a Runtime,
-    was_panicking: bool,
-}
-
-impl<'a> InFlight<'a> {
-    #[inline]
-    pub fn new(runtime: &'a Runtime) -> Self {
-        Self { runtime, was_panicking: std::thread::panicking() }
-    }
-}
-
-impl Drop for InFlight<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if std::thread::panicking() && !self.was_panicking {
-            self.runtime.abort(PANICKED, "a call panicked with operations in progress");
-        }
-    }
+    };
+    // An error's text and its destructor are the program's code too.
+    let outcome = runtime.abort_on_panic(|| whole().map_err(|error| error.to_string()));
+    outcome.unwrap_or_else(|reason| runtime.abort(FAILED, &reason))
 }
 
 /// Whether a collective call that gave `error` may have ended before the other ranks' did.

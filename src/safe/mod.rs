@@ -1,6 +1,6 @@
 //! The safe API: types and lifetimes over the untyped layer, which makes all the other checks.
 //!
-//! It is sound because of three rules.
+//! It is sound because of four rules.
 //!
 //! - Memory that a peer can reach belongs to a window, and is given up only after every rank has
 //!   let go of that window (`exposure`).
@@ -8,6 +8,7 @@
 //!   keeps every peer out (`sync`).
 //! - A buffer stays borrowed until a call returns that completes its operation (`epoch`). Such a
 //!   call fails early only if the job has failed, and then the engine touches no buffer again.
+//! - No unwind leaves the untyped layer or the body of an epoch: the job ends first (`guarded`).
 
 #[cfg(feature = "ndarray")]
 mod array;
@@ -17,6 +18,7 @@ mod comm;
 mod device;
 mod epoch;
 mod exposure;
+mod guarded;
 mod job;
 mod passive;
 mod shareable;

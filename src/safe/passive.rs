@@ -12,41 +12,40 @@ use std::mem::MaybeUninit;
 use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
-use super::job::InFlight;
 use super::{Epoch, Passive, Sink, Source, Target, Typed};
-use crate::engine::{self, Runtime};
+use crate::engine::{self, AbortOnPanic, Runtime};
 use crate::error::Result;
 
 impl<'env, T: Pod> Epoch<'env, T, Passive> {
     /// Waits until this rank's operations so far are complete at `rank`.
     #[inline]
     pub fn flush(&self, rank: u32) -> Result<()> {
-        self.window.flush(rank)
+        self.window.call(|raw| raw.flush(rank))
     }
 
     /// Waits until this rank's operations so far are complete at all their targets.
     #[inline]
     pub fn flush_all(&self) -> Result<()> {
-        self.window.flush_all()
+        self.window.call(|raw| raw.flush_all())
     }
 
     /// Waits until this rank's operations on `rank` so far have finished with their local buffers.
     #[inline]
     pub fn flush_local(&self, rank: u32) -> Result<()> {
-        self.window.flush_local(rank)
+        self.window.call(|raw| raw.flush_local(rank))
     }
 
     /// Waits until all this rank's operations so far have finished with their local buffers.
     #[inline]
     pub fn flush_local_all(&self) -> Result<()> {
-        self.window.flush_local_all()
+        self.window.call(|raw| raw.flush_local_all())
     }
 
     /// Orders this rank's loads and stores through [pointers](crate::Window::shared_part) with the
     /// window's other accesses.
     #[inline]
     pub fn sync(&self) -> Result<()> {
-        self.window.sync()
+        self.window.call(|raw| raw.sync())
     }
 
     /// A [`put`](Self::put) that is complete at the target when it returns.
@@ -57,9 +56,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         target: impl Into<Target<'l>>,
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        unsafe { self.window.put(data, target.for_bytes(data)) }?;
+        self.window.call(|raw| unsafe { raw.put(data, target.for_bytes(data)) })?;
         self.flush(target.rank)
     }
 
@@ -71,9 +69,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         target: impl Into<Target<'l>>,
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the sink is borrowed until the flush has completed the operation.
-        unsafe { self.window.get(into, target.for_bytes(into)) }?;
+        self.window.call(|raw| unsafe { raw.get(into, target.for_bytes(into)) })?;
         self.flush_local(target.rank)
     }
 
@@ -86,9 +83,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         op: Op,
     ) -> Result<()> {
         let (data, target) = (data.describe_elements()?, self.admit(target)?);
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        unsafe { self.window.accumulate(data, target.for_elements(data), op) }?;
+        self.window.call(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })?;
         self.flush(target.rank)
     }
 
@@ -103,9 +99,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, before) = (data.describe_elements()?, before.describe_elements()?);
         let target = self.admit(target)?.for_elements(before);
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source and the sink are borrowed until the flush has completed the operation.
-        unsafe { self.window.get_accumulate(data, before, target, op) }?;
+        self.window.call(|raw| unsafe { raw.get_accumulate(data, before, target, op) })?;
         self.flush_local(target.rank)
     }
 
@@ -119,7 +114,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         self.request(data, |data| {
             let data = data.describe()?;
             // SAFETY: the source is borrowed until the request completes or the epoch has closed.
-            unsafe { self.window.rput(data, target.for_bytes(data)) }
+            self.window.call(|raw| unsafe { raw.rput(data, target.for_bytes(data)) })
         })
     }
 
@@ -133,7 +128,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         self.request(into, |into| {
             let into = into.describe()?;
             // SAFETY: the sink is borrowed until the request completes or the epoch has closed.
-            unsafe { self.window.rget(into, target.for_bytes(into)) }
+            self.window.call(|raw| unsafe { raw.rget(into, target.for_bytes(into)) })
         })
     }
 
@@ -148,7 +143,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         self.request(data, |data| {
             let data = data.describe_elements()?;
             // SAFETY: the source is borrowed until the request completes or the epoch has closed.
-            unsafe { self.window.raccumulate(data, target.for_elements(data), op) }
+            self.window.call(|raw| unsafe { raw.raccumulate(data, target.for_elements(data), op) })
         })
     }
 
@@ -165,7 +160,9 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         self.request((data, before), |(data, before)| {
             let (data, before) = (data.describe_elements()?, before.describe_elements()?);
             // SAFETY: both are borrowed until the request completes or the epoch has closed.
-            unsafe { self.window.rget_accumulate(data, before, target.for_elements(before), op) }
+            self.window.call(|raw| unsafe {
+                raw.rget_accumulate(data, before, target.for_elements(before), op)
+            })
         })
     }
 
@@ -197,7 +194,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the epoch has closed.
-        unsafe { self.window.put_notify(data, target.for_bytes(data), counter) }
+        self.window.call(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })
     }
 
     /// A [`put_notify`](Self::put_notify) that has finished with `data` when it returns. Unlike
@@ -210,9 +207,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         counter: u32,
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        unsafe { self.window.put_notify(data, target.for_bytes(data), counter) }?;
+        self.window.call(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })?;
         self.flush_local(target.rank)
     }
 
@@ -226,7 +222,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the epoch has closed.
-        unsafe { self.window.get_notify(into, target.for_bytes(into), counter) }
+        self.window.call(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })
     }
 
     /// A [`get_notify`](Self::get_notify) that has filled `into` when it returns.
@@ -238,9 +234,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         counter: u32,
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: the sink is borrowed until the flush has completed the operation.
-        unsafe { self.window.get_notify(into, target.for_bytes(into), counter) }?;
+        self.window.call(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })?;
         self.flush_local(target.rank)
     }
 
@@ -252,7 +247,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         let mut buffers = MaybeUninit::new(buffers);
         // SAFETY: it was initialised on the line above.
         let raw = start(unsafe { buffers.assume_init_mut() })?;
-        Ok(Request { raw, runtime: self.window.comm().runtime(), buffers })
+        Ok(Request { raw, runtime: self.window.engine(), buffers })
     }
 }
 
@@ -261,7 +256,6 @@ impl<T: Element> Epoch<'_, T, Passive> {
     #[inline]
     pub fn fetch_and_op_now(&self, value: T, target: (u32, usize), op: Op) -> Result<T> {
         let mut before = T::zeroed();
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: `before` is left alone until the flush has completed the operation.
         unsafe { self.start_fetch_and_op(value, &raw mut before, target, op) }?;
         self.flush_local(target.0)?;
@@ -272,7 +266,6 @@ impl<T: Element> Epoch<'_, T, Passive> {
     #[inline]
     pub fn compare_and_swap_now(&self, current: T, new: T, target: (u32, usize)) -> Result<T> {
         let mut before = T::zeroed();
-        let _in_flight = InFlight::new(self.window.comm().runtime());
         // SAFETY: `before` is left alone until the flush has completed the operation.
         unsafe { self.start_compare_and_swap(current, new, &raw mut before, target) }?;
         self.flush_local(target.0)?;

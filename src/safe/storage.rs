@@ -56,7 +56,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// Returns once this rank's elements are durable in their [file](WindowBuilder::file), with
     /// every operation that is complete here. Without a file it does nothing.
     pub fn persist(&self) -> Result<()> {
-        self.raw().persist()
+        self.raw().call(|raw| raw.persist())
     }
 
     /// Where this rank's elements lie, if they are in a [file](WindowBuilder::file).
@@ -72,13 +72,15 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// [layout](Target::layout), `len` times what that selects. If they are in a file, the rank that
     /// has it starts to read them in. Declaring nothing is always correct.
     pub fn will_need<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
-        self.raw().declare_to_pager(target.into().region::<T>(len), Need::Soon).map(drop)
+        let region = target.into().region::<T>(len);
+        self.raw().call(|raw| raw.declare_to_pager(region, Need::Soon)).map(drop)
     }
 
     /// Declares that a region, given as for [`will_need`](Self::will_need), will not be used for a
     /// while. If it is in a file, its whole pages are written back and leave memory. No value changes.
     pub fn done_with<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
-        self.raw().declare_to_pager(target.into().region::<T>(len), Need::Done).map(drop)
+        let region = target.into().region::<T>(len);
+        self.raw().call(|raw| raw.declare_to_pager(region, Need::Done)).map(drop)
     }
 }
 
@@ -86,12 +88,14 @@ impl<T: Pod, M: Mode> Epoch<'_, T, M> {
     /// As [`Window::will_need`]. A [migrating](WindowBuilder::migrate) window also starts to fetch
     /// the region's pages from another host, as many as its cache holds.
     pub fn will_need<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
-        self.window.declare(self.admit(target)?.region::<T>(len), Need::Soon)
+        let region = self.admit(target)?.region::<T>(len);
+        self.window.call(|raw| raw.declare(region, Need::Soon))
     }
 
     /// As [`Window::done_with`]. A migrating window also drops the region's pages from its cache.
     pub fn done_with<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
-        self.window.declare(self.admit(target)?.region::<T>(len), Need::Done)
+        let region = self.admit(target)?.region::<T>(len);
+        self.window.call(|raw| raw.declare(region, Need::Done))
     }
 
     /// Reads the file at `path`, from byte `offset`, into a region that is given as for
@@ -119,7 +123,8 @@ impl<T: Pod, M: Mode> Epoch<'_, T, M> {
         target: impl Into<Target<'l>>,
         len: usize,
     ) -> Result<FileTransfer> {
-        self.window.read_file(path.as_ref(), offset, self.admit(target)?.region::<T>(len))
+        let (path, region) = (path.as_ref(), self.admit(target)?.region::<T>(len));
+        self.window.call(|raw| raw.read_file(path, offset, region))
     }
 
     /// Gets a region, and writes it to the file at `path` from byte `offset`. It is durable when
@@ -131,6 +136,7 @@ impl<T: Pod, M: Mode> Epoch<'_, T, M> {
         target: impl Into<Target<'l>>,
         len: usize,
     ) -> Result<FileTransfer> {
-        self.window.write_file(path.as_ref(), offset, self.admit(target)?.region::<T>(len))
+        let (path, region) = (path.as_ref(), self.admit(target)?.region::<T>(len));
+        self.window.call(|raw| raw.write_file(path, offset, region))
     }
 }

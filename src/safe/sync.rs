@@ -8,9 +8,11 @@
 
 use bytemuck::Pod;
 
-use super::job::{InFlight, abort_on_panic, is_job_failure};
+use super::guarded::Guarded;
+use super::job::is_job_failure;
 use super::{Epoch, Window};
 use crate::Group;
+use crate::engine::AbortOnPanic;
 use crate::error::{Result, error};
 use crate::part::LockKind;
 use crate::window::{self, Assert};
@@ -138,10 +140,9 @@ impl<T: Pod> Window<T, Active> {
         self.ensure_in_step()?;
         self.out_of_step = true;
         let window = &self.exposure.window;
-        open(window)?;
+        window.call(open)?;
         let result = run_body(window, None, body);
-        let _in_flight = InFlight::new(window.comm().runtime());
-        let closed = close(window);
+        let closed = window.call(close);
         self.out_of_step = closed.as_ref().is_err_and(is_job_failure);
         result.and_then(|result| closed.map(|()| result))
     }
@@ -230,17 +231,17 @@ impl<T: Pod> Window<T, Passive> {
     /// operations that [raised it](Epoch::put_notify) is then complete, and
     /// [`get_now`](Epoch::get_now) from this rank reads it.
     pub fn notify_wait(&self, counter: u32, at_least: u64) -> Result<u64> {
-        self.raw().notify_wait(counter, at_least)
+        self.raw().call(|raw| raw.notify_wait(counter, at_least))
     }
 
     /// The value of this rank's `counter` now.
     pub fn notify_test(&self, counter: u32) -> Result<u64> {
-        self.raw().notify_test(counter)
+        self.raw().call(|raw| raw.notify_test(counter))
     }
 
     /// Sets this rank's `counter` to zero and returns its value, in one atomic step.
     pub fn notify_reset(&self, counter: u32) -> Result<u64> {
-        self.raw().notify_reset(counter)
+        self.raw().call(|raw| raw.notify_reset(counter))
     }
 
     #[inline]
@@ -249,10 +250,9 @@ impl<T: Pod> Window<T, Passive> {
         assert: Assert,
         body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
     ) -> Result<R> {
-        self.raw().lock_all(assert)?;
+        self.raw().call(|raw| raw.lock_all(assert))?;
         let result = run_body(self.raw(), None, body);
-        let _in_flight = InFlight::new(self.raw().comm().runtime());
-        let closed = self.raw().unlock_all();
+        let closed = self.raw().call(|raw| raw.unlock_all());
         result.and_then(|result| closed.map(|()| result))
     }
 
@@ -263,14 +263,13 @@ impl<T: Pod> Window<T, Passive> {
         rank: u32,
         body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
     ) -> Result<R> {
-        self.raw().lock(kind, rank, Assert::default())?;
+        self.raw().call(|raw| raw.lock(kind, rank, Assert::default()))?;
         if kind == LockKind::Exclusive {
             // `body` may guard anything with it, such as a file.
-            self.raw().comm().runtime().await_deferred_lock()?;
+            self.raw().engine().await_deferred_lock()?;
         }
         let result = run_body(self.raw(), Some(rank), body);
-        let _in_flight = InFlight::new(self.raw().comm().runtime());
-        let closed = self.raw().unlock(rank);
+        let closed = self.raw().call(|raw| raw.unlock(rank));
         result.and_then(|result| closed.map(|()| result))
     }
 }
@@ -282,22 +281,22 @@ impl<T: Pod, M: Mode> Window<T, M> {
         if !M::LOCKS {
             return Ok(body(self));
         }
-        let (window, comm) = (self.raw(), self.raw().comm());
-        window.lock(LockKind::Exclusive, comm.rank(), Assert::default())?;
-        let result = abort_on_panic(comm.runtime(), PANIC, || body(self));
-        window.unlock(comm.rank()).map(|()| result)
+        self.raw().call(|raw| {
+            let rank = raw.comm().rank();
+            raw.lock(LockKind::Exclusive, rank, Assert::default())?;
+            let result = body(self);
+            raw.unlock(rank).map(|()| result)
+        })
     }
 }
-
-const PANIC: &str = "the program panicked with an epoch open";
 
 /// Runs the body of an epoch that is open on `only` that rank, or on all. The caller closes the
 /// epoch next, whatever the body returns.
 #[inline]
 fn run_body<'env, T: Pod, M: Mode, R>(
-    window: &'env window::Window,
+    window: &'env Guarded<window::Window>,
     only: Option<u32>,
     body: impl FnOnce(&Epoch<'env, T, M>) -> R,
 ) -> R {
-    abort_on_panic(window.comm().runtime(), PANIC, || body(&Epoch::new(window, only)))
+    window.abort_on_panic(|| body(&Epoch::new(window, only)))
 }

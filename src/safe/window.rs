@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::exposure::{Exposure, Owners};
+use super::guarded::Guarded;
 use super::{Comm, Mode, WindowBuilder, device};
 use crate::error::{Result, ensure, error};
 use crate::window::{self, Flavor};
@@ -59,12 +60,12 @@ impl<T: Pod, M: Mode> Window<T, M> {
 
     /// The ranks of the communicator that the window was made on.
     pub fn group(&self) -> &Group {
-        self.raw().comm().group()
+        self.raw().group()
     }
 
     /// This rank's counters for this window.
     pub fn stats(&self) -> Stats {
-        self.raw().stats()
+        self.raw().call(|raw| raw.stats())
     }
 
     /// Where `rank`'s part of a [shared](WindowBuilder::shared) window lies in this process.
@@ -78,7 +79,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
             RmaFlavor,
             "only a shared window gives pointers to its parts, and this one's flavour is {flavor:?}"
         );
-        let (base, size, _) = self.raw().shared_query(Some(rank))?;
+        let (base, size, _) = self.raw().call(|raw| raw.shared_query(Some(rank)))?;
         Ok(elements_at(base, size))
     }
 
@@ -93,7 +94,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
         ensure!(!owner.is_empty(), RmaAttach, "an empty vector has no address to attach");
         let (base, size) = (owner.as_mut_ptr().cast::<u8>(), owner.len() * size_of::<T>());
         // SAFETY: the window keeps `owner` until it is detached, or every rank has let go.
-        unsafe { self.raw().attach(base, size) }?;
+        self.raw().call(|raw| unsafe { raw.attach(base, size) })?;
         let address = base.expose_provenance();
         self.exposure.owners().insert(address, Box::new(owner));
         Ok(address)
@@ -103,7 +104,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// on them is an error at its origin. A passive window first takes its own exclusive lock.
     pub fn detach(&mut self, address: usize) -> Result<Vec<T>> {
         self.without_peers(|window| {
-            window.raw().detach(ptr::with_exposed_provenance_mut(address))?;
+            window.raw().call(|raw| raw.detach(ptr::with_exposed_provenance_mut(address)))?;
             take_vec(&mut window.exposure.owners(), address)
                 .ok_or_else(|| error!(Base, "no vector is attached at {address:#x}"))
         })?
@@ -136,7 +137,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     }
 
     #[inline]
-    pub(super) fn raw(&self) -> &window::Window {
+    pub(super) fn raw(&self) -> &Guarded<window::Window> {
         &self.exposure.window
     }
 

@@ -141,7 +141,7 @@ impl StoredFile {
             Ok(())
         };
         std::thread::scope(|scope| {
-            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+            let spawn = |_| crate::background::spawn_scoped(scope, work).ok();
             let others: Vec<_> =
                 (1..THREADS.min(self.len.div_ceil(CHUNK))).filter_map(spawn).collect();
             others.into_iter().fold(work(), |result: Result<()>, thread| {

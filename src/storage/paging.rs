@@ -51,7 +51,8 @@ impl PagingThread {
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("farside-pager".into()).spawn(work).ok()?;
+        let thread = std::thread::Builder::new().name("farside-pager".into());
+        let thread = crate::background::spawn(thread, work).ok()?;
         Some(Self { running: Some((queue, thread)), stopped, size })
     }
 

@@ -52,7 +52,7 @@ impl StoredFile {
             }
         };
         std::thread::scope(move |scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, storage);
+            let thread = crate::background::spawn_scoped(scope, storage);
             thread.map_err(|cause| error!(NoMemory, "cannot start a thread for I/O: {cause}"))?;
             let chunks = (0..).map_while(|index| self.chunk(index));
             let (mut chunks, mut out) = (chunks.peekable(), 0);

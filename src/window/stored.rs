@@ -13,7 +13,7 @@ use farside_fabric::device;
 use super::transfer::bytes;
 use super::{Flavor, Target, Window};
 use crate::Result;
-use crate::engine::{Transfer, Verb, out_of_bounds};
+use crate::engine::{AbortOnPanic, Transfer, Verb, out_of_bounds};
 use crate::memory::nothing;
 use crate::part::Place;
 use crate::storage::{Direction, FileRoute, FileTransfer, Piece, Staging, StoredFile};
@@ -97,15 +97,17 @@ impl Window {
         let layout = &whole.layout.slice(whole.count, piece.range.clone());
         let target = Target { count: 1, layout, ..whole };
         let buffer = Buffer::bytes(piece.memory, piece.range.len());
-        // SAFETY: the wait ends early only if the job has failed, and then no buffer is touched.
-        let request = unsafe {
-            match direction {
-                Direction::Read => self.rput(buffer, target)?,
-                Direction::Write => self.rget(buffer, target)?,
-            }
-        };
-        let what = self.describe(name, |f| write!(f, "rank {}", whole.rank));
-        self.runtime().wait(&what, &request).map(drop)
+        self.runtime().abort_on_panic(|| {
+            // SAFETY: the wait ends early only if the job has failed, and then no buffer is touched.
+            let request = unsafe {
+                match direction {
+                    Direction::Read => self.rput(buffer, target)?,
+                    Direction::Write => self.rget(buffer, target)?,
+                }
+            };
+            let what = self.describe(name, |f| write!(f, "rank {}", whole.rank));
+            self.runtime().wait(&what, &request).map(drop)
+        })
     }
 
     /// Fails unless all of `place` is attached at `rank`, which is open.

@@ -37,7 +37,9 @@ fn assert_covers(layout: &Layout, offsets: &[isize], rng: &mut Rng) {
     let every_other = commit(&format!("vector({}, 1, 2, byte)", stream.len()));
     for _ in 0..3 {
         let range = some_range(stream.len(), rng);
-        assert!(blocks_in(&layout.slice(1, range.clone()), 1) == blocks_of(&offsets[range.clone()]));
+        assert!(
+            blocks_in(&layout.slice(1, range.clone()), 1) == blocks_of(&offsets[range.clone()])
+        );
         let (mut packed, mut spread) = (vec![0; range.len()], vec![0; 2 * stream.len()]);
         // SAFETY: `memory` covers the span, and the other two have room for the range.
         unsafe {

@@ -89,5 +89,5 @@ ways! {
 
 #[inline(always)]
 pub fn flush(rank: c_int, win: Win) -> bool {
-    win.find().is_some_and(|object| object.window.try_flush(rank as u32))
+    !crate::op::is_in_use() && win.find().is_some_and(|object| object.window.try_flush(rank as u32))
 }

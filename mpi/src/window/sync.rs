@@ -8,6 +8,7 @@ use crate::abi::*;
 use crate::argument::{self, Out};
 use crate::error::{Error, Result, bail, error};
 use crate::handle::Handle;
+use crate::op::advance_collectives;
 
 const MODES: [(c_int, &str); 5] = [
     (MODE_NOCHECK, "MPI_MODE_NOCHECK"),
@@ -81,6 +82,7 @@ macro_rules! on_one_target {
     ($($name:ident)+) => {$(
         #[inline(always)]
         pub fn $name(rank: c_int, win: Win) -> Result {
+            advance_collectives()?;
             let window = win.window()?;
             let Some(rank) = argument::peer(rank)? else { return Ok(()) };
             Ok(window.$name(rank)?)
@@ -92,6 +94,7 @@ macro_rules! on_the_window {
     ($($name:ident)+) => {$(
         #[inline(always)]
         pub fn $name(win: Win) -> Result {
+            advance_collectives()?;
             Ok(win.window()?.$name()?)
         }
     )+};

@@ -1,0 +1,80 @@
+//! Starts the library's own threads, on which none of the program's code runs.
+//!
+//! They take no signal, so a handler cannot run there, and they do not call a `tracing` subscriber
+//! that is the program's. The work that they are given holds no callback: see
+//! [`Pollers`](crate::engine::Pollers).
+#![allow(unsafe_code)]
+
+use std::io;
+use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
+
+use crate::trace;
+
+/// As [`Builder::spawn`].
+pub(crate) fn spawn<T: Send + 'static>(
+    thread: Builder,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    without_signals(|| thread.spawn(|| trace::without_foreign_subscriber(work)))
+}
+
+/// As [`Builder::spawn_scoped`].
+pub(crate) fn spawn_scoped<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> io::Result<ScopedJoinHandle<'scope, T>> {
+    without_signals(|| {
+        Builder::new().spawn_scoped(scope, || trace::without_foreign_subscriber(work))
+    })
+}
+
+/// Runs `start` with all signals blocked but faults. A new thread inherits that, so it has no
+/// moment in which one could reach it.
+fn without_signals<R>(start: impl FnOnce() -> R) -> R {
+    // SAFETY: zeros are a valid `sigset_t`, and each call gets valid sets or null.
+    unsafe {
+        let [mut blocked, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
+        libc::sigfillset(&raw mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS] {
+            libc::sigdelset(&raw mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, &raw mut before);
+        let started = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut());
+        started
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::subscriber::NoSubscriber;
+    use tracing_subscriber::filter::LevelFilter;
+    use tracing_subscriber::layer::SubscriberExt;
+
+    use super::*;
+
+    /// What `look` sees on this thread afterwards, and on each kind of the library's.
+    fn here_and_in_background(look: fn() -> bool) -> (bool, [bool; 2]) {
+        let own = spawn(Builder::new(), look).unwrap().join().unwrap();
+        let scoped = std::thread::scope(|scope| spawn_scoped(scope, look).unwrap().join().unwrap());
+        (look(), [own, scoped])
+    }
+
+    #[test]
+    fn signals_go_only_to_the_programs_threads() {
+        let takes_signals = || {
+            let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+            let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+            u64::from_str_radix(blocked.trim(), 16).unwrap() & 1 << (libc::SIGUSR1 - 1) == 0
+        };
+        assert_eq!(here_and_in_background(takes_signals), (true, [false; 2]));
+    }
+
+    #[test]
+    fn the_programs_subscriber_hears_only_the_programs_threads() {
+        let subscriber = tracing_subscriber::registry().with(LevelFilter::OFF);
+        tracing::subscriber::set_global_default(subscriber).unwrap();
+        let is_heard = || tracing::dispatcher::get_default(|current| !current.is::<NoSubscriber>());
+        assert_eq!(here_and_in_background(is_heard), (true, [false; 2]));
+    }
+}
