@@ -169,13 +169,38 @@ fn rails_that_form_one_network_are_all_used() {
 }
 
 #[test]
-fn one_host_without_libfabric_moves_the_job_to_ucx() {
+fn a_host_without_libfabric_does_not_move_the_job_to_ucx_over_tcp() {
+    if let Some(output) = without_libfabric_on_one_host("auto").output(|_| {}) {
+        let error = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success());
+        assert!(error.contains("libfabric1") && error.contains("FARSIDE_FABRIC=ucx"), "{error}");
+    }
+}
+
+#[test]
+fn ucx_over_tcp_serves_a_job_that_asks_for_it() {
+    without_libfabric_on_one_host("ucx").run(|world| {
+        exchange_over(world, &["rail0"]);
+        assert!(has_loaded("libucp"));
+    });
+}
+
+#[test]
+fn by_default_no_port_is_ucxs() {
+    two_hosts("auto", 2).run(|world| {
+        exchange_over(world, &["rail0", "rail1"]);
+        assert!(has_loaded("libfabric") && !has_loaded("libuct"));
+    });
+}
+
+fn without_libfabric_on_one_host(fabric: &str) -> Job {
     prepare_host("[ $H = 1 ] || echo broken >/dev/shm/libfabric.so.1");
     let folders = format!("/dev/shm:{}", std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
-    two_hosts("auto", 1).setting("LD_LIBRARY_PATH", folders).run(|world| {
-        exchange_over(world, &["rail0"]);
-        assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucp"));
-    });
+    two_hosts(fabric, 1).setting("LD_LIBRARY_PATH", folders)
+}
+
+fn has_loaded(library: &str) -> bool {
+    std::fs::read_to_string("/proc/self/maps").unwrap().contains(library)
 }
 
 /// What `farside bench` says as it fails on two hosts with this variable set.

@@ -194,7 +194,7 @@ impl Info {
     pub fn limits(&self, provider: &Provider) -> Limits {
         // SAFETY: as in `domain_attr`.
         let most = unsafe { (*self.get().ep_attr).max_msg_size };
-        let max_send = match provider.tcp {
+        let max_send = match provider.streams {
             true => STREAMED_SEND,
             false => EAGER_SEND,
         };

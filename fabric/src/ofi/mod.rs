@@ -19,7 +19,7 @@ use crate::topology::Nic;
 use crate::transport::{Limits, RailInfo, Transport};
 use crate::{Error, Result};
 use info::Info;
-use provider::Provider;
+use provider::{Provider, RDMA_DEVICES, is_psm3_on_sockets};
 
 /// A NIC, as one provider sees it.
 #[derive(Clone, Debug)]
@@ -102,7 +102,12 @@ pub fn discover(provider: Option<&str>, device_memory: bool) -> Result<Vec<Devic
         None => provider::candidates((major, minor)),
     };
     for name in &candidates {
-        let devices = devices(name, device_memory)?;
+        let mut devices = devices(name, device_memory)?;
+        if provider.is_none() {
+            devices.retain(|Device { provider, nic, .. }| {
+                !is_psm3_on_sockets(provider, nic, RDMA_DEVICES.as_ref())
+            });
+        }
         if !devices.is_empty() {
             return Ok(devices);
         }

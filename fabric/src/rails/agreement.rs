@@ -2,8 +2,12 @@
 //!
 //! `auto` tries libfabric first, and loads UCX only if that might do better: libfabric fails on
 //! some rank, or it uses sockets although every host has an RDMA device.
+//!
+//! A port of UCX's `tcp` gives whoever reaches it all of the process's memory. So one is opened only
+//! if the user has asked for UCX, and UCX cannot serve the job over RDMA devices.
 
 use super::Fabric;
+use super::device::{Candidate, NO_RDMA_FOR_UCX};
 use super::vote::{Grade, Vote};
 use crate::bootstrap::Bootstrap;
 use crate::{Error, Result};
@@ -14,12 +18,15 @@ pub(super) fn agree<Rails>(
     mut bootstrap: Option<&mut dyn Bootstrap>,
     setting: &Fabric,
     rdma_devices: bool,
-    mut attempt: impl FnMut(&Fabric) -> Result<(Rails, bool)>,
+    mut attempt: impl FnMut(&Candidate) -> Result<(Rails, bool)>,
 ) -> Result<Rails> {
     let rank = bootstrap.as_ref().map_or(0, |bootstrap| bootstrap.rank());
-    let mut poll = |fabric: &Fabric, ballot| {
-        let (rails, grade) = match attempt(fabric) {
+    let mut poll = |candidate: &Candidate, ballot| {
+        let (rails, grade) = match attempt(candidate) {
             Ok((rails, true)) => (Some(rails), Grade::Rdma),
+            Ok(_) if *candidate == Candidate::UcxOnRdma => {
+                (None, Grade::Missing(rank, NO_RDMA_FOR_UCX.into()))
+            }
             Ok((rails, false)) => (Some(rails), Grade::Sockets),
             Err(Error::Setting(reason)) => (None, Grade::Refused(rank, reason)),
             Err(error) => (None, Grade::Missing(rank, error.to_string())),
@@ -34,10 +41,11 @@ pub(super) fn agree<Rails>(
     };
 
     let first_choice = match setting {
-        Fabric::Auto => &Fabric::Ofi(None),
-        named => named,
+        Fabric::Auto => Candidate::Ofi(None),
+        Fabric::Ofi(provider) => Candidate::Ofi(provider.clone()),
+        Fabric::Ucx => Candidate::UcxOnRdma,
     };
-    let (rails, first) = poll(first_choice, "first")?;
+    let (rails, first) = poll(&first_choice, "first")?;
     if let [one, other] = &first.settings
         && one != other
     {
@@ -45,12 +53,18 @@ pub(super) fn agree<Rails>(
             "FARSIDE_FABRIC is {one} on some ranks and {other} on others; give all ranks the same"
         )));
     }
-    if *setting != Fabric::Auto || !first.may_be_beaten() {
-        return rails.ok_or_else(|| failure(&[first.grade]));
+    match setting {
+        Fabric::Auto if first.may_be_beaten() => {
+            let (ucx, second) = poll(&Candidate::UcxOnRdma, "second")?;
+            let best = if second.grade > first.grade { ucx } else { rails };
+            best.ok_or_else(|| failure(&[first.grade, second.grade]))
+        }
+        Fabric::Ucx if rails.is_none() => {
+            let (rails, second) = poll(&Candidate::Ucx, "second")?;
+            rails.ok_or_else(|| failure(&[second.grade]))
+        }
+        _ => rails.ok_or_else(|| failure(&[first.grade])),
     }
-    let (ucx, second) = poll(&Fabric::Ucx, "second")?;
-    let best = if second.grade > first.grade { ucx } else { rails };
-    best.ok_or_else(|| failure(&[first.grade, second.grade]))
 }
 
 impl Vote {

@@ -33,8 +33,8 @@ pub fn open(
     let rank = bootstrap.rank();
     let local_index = bootstrap.neighbours().partition_point(|&other| other < rank);
     let chooser = Chooser { netmap, cpus: None, local_index, machine: OnceCell::new() };
-    agreement::agree(Some(bootstrap), fabric, topology::has_rdma_device(), |fabric| {
-        chooser.open(devices(fabric, device_memory)?)
+    agreement::agree(Some(bootstrap), fabric, topology::has_rdma_device(), |candidate| {
+        chooser.open(candidate.devices(device_memory)?)
     })
 }
 
@@ -47,11 +47,11 @@ pub fn preview(
     local_index: usize,
 ) -> Result<Vec<String>> {
     let chooser = Chooser { netmap, cpus, local_index, machine: OnceCell::new() };
-    agreement::agree(None, fabric, topology::has_rdma_device(), |fabric| {
-        let devices = devices(fabric, false)?;
+    agreement::agree(None, fabric, topology::has_rdma_device(), |candidate| {
+        let devices = candidate.devices(false)?;
         let close = chooser.choose(&devices)?.close;
         let names = close.iter().map(|&i| devices[i].nic.name.clone()).collect();
-        Ok((names, devices[close[0]].nic.kind == Kind::Rdma))
+        Ok((names, devices[close[0]].is_rdma()))
     })
 }
 
@@ -101,7 +101,7 @@ impl Chooser<'_> {
                 continue;
             }
             rails.extend(choice.spare.iter().flat_map(|&i| open(i, true)));
-            return Ok((rails, devices[choice.close[0]].nic.kind == Kind::Rdma));
+            return Ok((rails, devices[choice.close[0]].is_rdma()));
         }
     }
 }

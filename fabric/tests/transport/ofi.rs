@@ -43,6 +43,40 @@ fn rails_of_different_providers_refuse_each_other() {
     }
 }
 
+/// They meet in a job that has UCX on its RDMA devices, and libfabric on its spares.
+#[test]
+fn rails_of_libfabric_and_ucx_refuse_each_other() {
+    if let Some(host) = installed("ofi").and(installed("ucx")).and_then(|_| Host::new()) {
+        host.mount_sysfs();
+        let [mut a, mut b] = ["ofi", "ucx"].map(|fabric| side(&host, fabric, "lo"));
+        assert!(matches!(a.rail().connect(&b.rail().address()), Err(Error::Link(_))));
+        assert!(matches!(b.rail().connect(&a.rail().address()), Err(Error::Link(_))));
+    }
+}
+
+#[test]
+fn keys_are_drawn_from_all_64_bits() {
+    between_hosts(&PROVIDERS, |[host, _], provider| {
+        let (memory, mut side) = (Memory::new(&[0; 64]), side(host, provider, "rail0"));
+        let (mut ones, mut zeros) = (0, 0);
+        for _ in 0..64 {
+            let region = side.register(&memory, Access::Remote);
+            let key = side.rail().export(region).unwrap();
+            let key = u64::from_ne_bytes(*key.first_chunk().unwrap());
+            (ones, zeros) = (ones | key, zeros | !key);
+        }
+        assert_eq!((ones, zeros), (u64::MAX, u64::MAX));
+    });
+}
+
+/// A longer one would be registered for the receiver to read, under a key that is a counter.
+#[test]
+fn a_message_over_rxm_fits_its_eager_buffer() {
+    if let Some(host) = installed("ofi").and_then(|_| Host::new()) {
+        assert!(side(&host, "ofi:tcp;ofi_rxm", "lo").rail().info().limits.max_send <= 16 << 10);
+    }
+}
+
 #[test]
 fn a_gpus_memory_is_refused_by_a_rail_without_fi_hmem() {
     if let Some(host) = installed("ofi").and_then(|_| Host::new()) {

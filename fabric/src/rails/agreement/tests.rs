@@ -67,13 +67,15 @@ struct Host {
     ucx: Result<bool>,
 }
 
+const OFI: Candidate = Candidate::Ofi(None);
 const PLAIN: Host =
     Host { setting: Fabric::Auto, rdma_devices: false, ofi: Ok(false), ucx: Ok(false) };
 
 #[derive(Debug, PartialEq)]
 struct Outcome {
-    chosen: Result<Fabric>,
-    loaded_ucx: bool,
+    chosen: Result<Candidate>,
+    /// What the rank tried to open, in order.
+    tried: Vec<Candidate>,
     fences: usize,
     gets: usize,
 }
@@ -84,13 +86,13 @@ fn job(size: u32, host: impl Fn(u32) -> Host + Sync) -> Outcome {
     let run = &|rank| {
         let host = host(rank);
         let mut rank = Rank { rank, size, store, barrier, fences: 0, gets: 0 };
-        let mut loaded_ucx = false;
-        let chosen = agree(Some(&mut rank), &host.setting, host.rdma_devices, |fabric| {
-            loaded_ucx |= *fabric == Fabric::Ucx;
-            let rdma = if *fabric == Fabric::Ucx { &host.ucx } else { &host.ofi };
-            Ok((fabric.clone(), rdma.clone()?))
+        let mut tried = Vec::new();
+        let chosen = agree(Some(&mut rank), &host.setting, host.rdma_devices, |candidate| {
+            tried.push(candidate.clone());
+            let rdma = if *candidate == OFI { &host.ofi } else { &host.ucx };
+            Ok((candidate.clone(), rdma.clone()?))
         });
-        Outcome { chosen, loaded_ucx, fences: rank.fences, gets: rank.gets }
+        Outcome { chosen, tried, fences: rank.fences, gets: rank.gets }
     };
     let mut outcomes: Vec<_> = std::thread::scope(|scope| {
         let ranks: Vec<_> = (0..size).map(|rank| scope.spawn(move || run(rank))).collect();
@@ -107,7 +109,7 @@ fn missing(advice: &str) -> Result<bool> {
 
 #[test]
 fn ucx_is_not_loaded_where_it_cannot_do_better() {
-    let expected = Outcome { chosen: Ok(Fabric::Ofi(None)), loaded_ucx: false, fences: 1, gets: 3 };
+    let expected = Outcome { chosen: Ok(OFI), tried: vec![OFI], fences: 1, gets: 3 };
     assert_eq!(job(4, |_| PLAIN), expected);
     assert_eq!(job(4, |rank| Host { rdma_devices: rank > 0, ..PLAIN }), expected);
     assert_eq!(job(4, |_| Host { rdma_devices: true, ofi: Ok(true), ..PLAIN }), expected);
@@ -116,28 +118,43 @@ fn ucx_is_not_loaded_where_it_cannot_do_better() {
 #[test]
 fn ucx_wins_only_if_it_alone_drives_the_rdma_devices_of_all_ranks() {
     let host = |ofi, ucx| Host { rdma_devices: true, ofi: Ok(ofi), ucx: Ok(ucx), ..PLAIN };
-    assert_eq!(job(3, |rank| host(rank != 1, true)).chosen, Ok(Fabric::Ucx));
-    assert_eq!(job(3, |rank| host(false, rank != 2)).chosen, Ok(Fabric::Ofi(None)));
+    assert_eq!(job(3, |rank| host(rank != 1, true)).chosen, Ok(Candidate::UcxOnRdma));
+    assert_eq!(job(3, |rank| host(false, rank != 2)).chosen, Ok(OFI));
 }
 
 #[test]
 fn one_rank_without_libfabric_moves_a_large_job_to_ucx_with_few_gets() {
     for odd_one in [0, 33, 99] {
         let outcome = job(100, |rank| match rank == odd_one {
-            true => Host { ofi: missing("no libfabric"), ..PLAIN },
-            false => PLAIN,
+            true => Host { ofi: missing("no libfabric"), ucx: Ok(true), ..PLAIN },
+            false => Host { ucx: Ok(true), ..PLAIN },
         });
-        assert_eq!(outcome.chosen, Ok(Fabric::Ucx));
+        assert_eq!(outcome.chosen, Ok(Candidate::UcxOnRdma));
         assert_eq!((outcome.fences, outcome.gets), (4, 2 * (31 + 3)));
     }
 }
 
 #[test]
+fn auto_fails_sooner_than_open_ucx_over_tcp() {
+    let outcome = job(3, |rank| Host { ofi: missing("no libfabric"), ucx: Ok(rank != 1), ..PLAIN });
+    assert_eq!(outcome.tried, [OFI, Candidate::UcxOnRdma]);
+    let error = outcome.chosen.unwrap_err().to_string();
+    assert!(error.contains("no libfabric") && error.contains("FARSIDE_FABRIC=ucx"), "{error}");
+}
+
+#[test]
+fn ucx_by_name_uses_its_tcp_only_if_some_rank_has_no_rdma() {
+    let host = |rdma| Host { setting: Fabric::Ucx, ucx: Ok(rdma), ..PLAIN };
+    assert_eq!(job(3, |_| host(true)).tried, [Candidate::UcxOnRdma]);
+    assert_eq!(job(3, |rank| host(rank != 1)).chosen, Ok(Candidate::Ucx));
+}
+
+#[test]
 fn every_rank_hears_what_to_install_and_where() {
     let outcome = job(5, |rank| match rank {
-        2 => Host { ofi: missing("install libfabric1"), ..PLAIN },
+        2 => Host { ofi: missing("install libfabric1"), ucx: Ok(true), ..PLAIN },
         4 => Host { ucx: missing("install libucx0"), ..PLAIN },
-        _ => PLAIN,
+        _ => Host { ucx: Ok(true), ..PLAIN },
     });
     let error = outcome.chosen.unwrap_err().to_string();
     assert!(error.contains("on rank 2, install libfabric1"), "{error}");
@@ -148,7 +165,7 @@ fn every_rank_hears_what_to_install_and_where() {
 fn a_named_fabric_has_no_fallback() {
     let host = |_| Host { setting: Fabric::Ofi(None), ofi: missing("no libfabric"), ..PLAIN };
     let outcome = job(2, host);
-    assert!(outcome.chosen.is_err() && !outcome.loaded_ucx);
+    assert!(outcome.chosen.is_err() && outcome.tried == [OFI]);
 }
 
 #[test]
