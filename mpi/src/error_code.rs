@@ -60,7 +60,7 @@ classes! {
     ERR_ASSERT "an assertion cannot be used"
     ERR_BAD_FILE "a file name cannot be used"
     ERR_BASE "a base address cannot be used"
-    ERR_CONVERSION "a conversion callback failed"
+    ERR_CONVERSION "a value cannot be converted"
     ERR_DISP "a displacement cannot be used"
     ERR_DUP_DATAREP "the data representation is already defined"
     ERR_FILE_EXISTS "the file exists"

@@ -51,17 +51,16 @@ pub fn get_count<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) 
 }
 
 pub fn get_elements<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) -> Result {
-    count.give(N::or_undefined(
-        datatype.definition()?.elements_in(status.bytes()).unwrap_or(usize::MAX),
-    ))
+    let received = datatype.definition()?.prefix(status.bytes(), |length| length.bytes);
+    count.give(N::or_undefined(received.map_or(usize::MAX, |length| length.elements)))
 }
 
 pub fn set_elements(status: Out<Status>, datatype: Datatype, count: impl Integer) -> Result {
-    let bytes = datatype.definition()?.bytes_of(count.count("count")?);
-    let bytes = bytes.ok_or_else(|| {
+    let length = datatype.definition()?.prefix(count.count("count")?, |length| length.elements);
+    let length = length.ok_or_else(|| {
         error!(ERR_COUNT, "no number of copies of the datatype has {count} elements")
     })?;
-    status.update(|status| status.set_bytes(bytes));
+    status.update(|status| status.set_bytes(length.bytes));
     Ok(())
 }
 

@@ -1,4 +1,9 @@
 //! The memory that is attached to a dynamic window.
+//!
+//! An empty region overlaps nothing, so any number of them may lie anywhere. A detach names only
+//! an address, so where an empty region and another begin together it may mean either. It takes
+//! the empty one, which leaves every byte that may still be in use attached. If it meant the
+//! other, that shows when the same memory is attached again, and is put right then.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -16,36 +21,66 @@ type PlaceKey = (u64, isize, usize);
 /// Attached address ranges, which do not overlap.
 #[derive(Debug, Default)]
 pub struct Regions {
-    /// The end of each region, by its start.
-    ends: BTreeMap<usize, usize>,
+    /// The regions that have bytes, by their start.
+    filled: BTreeMap<usize, Region>,
+    /// How many empty regions lie at each address that has any.
+    empty: BTreeMap<usize, usize>,
     /// The last place whose blocks were walked, and whether they were all attached. Each chunk of
     /// a transfer asks about the whole of it.
     walked: Cell<Option<(PlaceKey, bool)>>,
 }
 
+#[derive(Debug)]
+struct Region {
+    end: usize,
+    /// Whether a detach has taken an empty region at its start, and may have meant this one.
+    maybe_detached: bool,
+}
+
 impl Regions {
     /// Adds the `size` bytes from address `start`.
     pub fn attach(&mut self, start: usize, size: usize) -> Result<()> {
+        if size == 0 {
+            *self.empty.entry(start).or_default() += 1;
+            return Ok(());
+        }
         let end = start.checked_add(size).filter(|&end| isize::try_from(end).is_ok());
         let end =
             end.ok_or_else(|| error!(RmaAttach, "cannot attach {size} bytes at {start:#x}"))?;
-        if let Some((&first, &last)) = self.ends.range(..end.max(start + 1)).next_back() {
+        let mut detached = Vec::new();
+        for (&first, region) in self.filled.range(..end).rev() {
+            if region.end <= start {
+                break;
+            }
             ensure!(
-                last <= start && first != start,
+                region.maybe_detached,
                 RmaAttach,
-                "cannot attach {start:#x}..{end:#x}: it overlaps {first:#x}..{last:#x}, which is \
-                 attached already"
+                "cannot attach {start:#x}..{end:#x}: it overlaps {first:#x}..{:#x}, which is \
+                 attached already",
+                region.end
             );
+            detached.push(first);
+        }
+        for first in detached {
+            self.filled.remove(&first);
+            *self.empty.entry(first).or_default() += 1;
         }
         self.walked.set(None);
-        self.ends.insert(start, end);
+        self.filled.insert(start, Region { end, maybe_detached: false });
         Ok(())
     }
 
-    /// Removes the region that begins at address `start`.
+    /// Removes a region that begins at address `start`.
     pub fn detach(&mut self, start: usize) -> Result<()> {
+        if let Some(count) = self.empty.remove(&start) {
+            if count > 1 {
+                self.empty.insert(start, count - 1);
+            }
+            self.filled.entry(start).and_modify(|region| region.maybe_detached = true);
+            return Ok(());
+        }
         self.walked.set(None);
-        let found = self.ends.remove(&start).map(drop);
+        let found = self.filled.remove(&start).map(drop);
         found.ok_or_else(|| {
             error!(Base, "cannot detach {start:#x}: no attached region begins there")
         })
@@ -55,8 +90,8 @@ impl Regions {
     fn contains(&self, range: Range<isize>) -> bool {
         let Ok(mut next) = usize::try_from(range.start) else { return false };
         while next < range.end as usize {
-            match self.ends.range(..=next).next_back() {
-                Some((_, &end)) if end > next => next = end,
+            match self.filled.range(..=next).next_back() {
+                Some((_, &Region { end, .. })) if end > next => next = end,
                 _ => return false,
             }
         }
@@ -80,5 +115,47 @@ impl Regions {
         });
         self.walked.set(Some((key, covered)));
         covered
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorClass;
+
+    /// The program knows which region each detach means, and attaches no byte twice.
+    #[test]
+    fn empty_regions_come_and_go_in_any_order() {
+        for seed in 0..500 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut regions, mut meant) = (Regions::default(), Vec::<Range<usize>>::new());
+            for _ in 0..60 {
+                let (start, size) = (rng.usize(..8), rng.usize(..6).saturating_sub(2));
+                let taken = |byte| meant.iter().any(|region| region.contains(&byte));
+                if rng.bool() && !meant.is_empty() {
+                    regions.detach(meant.swap_remove(rng.usize(..meant.len())).start).unwrap();
+                } else if !(start..start + size).any(taken) {
+                    regions.attach(start, size).unwrap();
+                    meant.push(start..start + size);
+                }
+                for region in &meant {
+                    assert!(regions.contains(region.start as isize..region.end as isize), "{seed}");
+                }
+            }
+            meant.iter().for_each(|region| regions.detach(region.start).unwrap());
+            assert!(regions.filled.is_empty() && regions.empty.is_empty(), "{seed}");
+        }
+    }
+
+    #[test]
+    fn an_empty_region_hides_no_mistake() {
+        let mut regions = Regions::default();
+        for (start, size) in [(8, 0), (8, 8), (12, 0), (16, 0)] {
+            regions.attach(start, size).unwrap();
+        }
+        assert!(regions.contains(8..16) && !regions.contains(16..17));
+        assert_eq!(regions.attach(14, 4).unwrap_err().class(), ErrorClass::RmaAttach);
+        regions.detach(12).unwrap();
+        assert_eq!(regions.detach(12).unwrap_err().class(), ErrorClass::Base);
     }
 }

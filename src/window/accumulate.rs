@@ -43,28 +43,6 @@ fn accumulation(origin: Buffer<'_>, target: Target<'_>, op: Op) -> Result<Reduct
     reduction(op, target, &[origin])
 }
 
-#[inline]
-fn get_accumulation<'a>(
-    origin: Buffer<'a>,
-    result: Buffer<'a>,
-    target: Target<'a>,
-    op: Op,
-) -> Result<Call<'a>> {
-    let origin = if op == Op::NoOp { nothing() } else { origin };
-    let how = reduction(op, target, &[origin, result])?;
-    let (sent, described) =
-        (bytes(origin.count, origin.layout)?, bytes(target.count, target.layout)?);
-    let sizes = || {
-        format!(
-            "get-accumulate to rank {} sends {sent} bytes, but its target describes {described}",
-            target.rank
-        )
-    };
-    ensure!(sent <= described, Truncate, "{}", sizes());
-    ensure!(sent == described || op == Op::NoOp, Type, "{}", sizes());
-    Ok(Call::new(Verb::GetAccumulate(how), origin, result, target))
-}
-
 impl Window {
     /// Combines each element of `target` with that of `origin`, atomically.
     ///
@@ -121,7 +99,8 @@ impl Window {
         }
     }
 
-    /// As [`accumulate`](Self::accumulate), and fetches the old elements into `result`.
+    /// As [`accumulate`](Self::accumulate), and fetches the old elements of the whole target
+    /// into `result`.
     ///
     /// # Safety
     /// `origin` as for [`put`](Self::put), unless `op` is `NoOp`; `result` as for [`get`](Self::get).
@@ -133,9 +112,49 @@ impl Window {
         target: Target<'_>,
         op: Op,
     ) -> Result<()> {
-        let Call { verb, source, .. } = get_accumulation(origin, result, target, op)?;
         // SAFETY: as the caller promises.
-        unsafe { self.batch_or_issue(verb, source, result, target) }
+        unsafe {
+            let Call { verb, source, .. } = self.begin_get_accumulate(origin, result, target, op)?;
+            self.batch_or_issue(verb, source, result, target)
+        }
+    }
+
+    /// Checks a get-accumulate, and returns the call that is left to issue.
+    ///
+    /// MPI fetches the whole target, though it updates only as many elements as the origin has. So
+    /// a shorter origin starts with an atomic read of the target. The call that follows fetches its
+    /// elements again as it updates them, and completes last, since atomics keep their order.
+    ///
+    /// # Safety
+    /// As for [`get_accumulate`](Self::get_accumulate).
+    #[inline]
+    unsafe fn begin_get_accumulate<'a>(
+        &self,
+        origin: Buffer<'a>,
+        result: Buffer<'a>,
+        target: Target<'a>,
+        op: Op,
+    ) -> Result<Call<'a>> {
+        let origin = if op == Op::NoOp { nothing() } else { origin };
+        let how = reduction(op, target, &[origin, result])?;
+        let (sent, described) =
+            (bytes(origin.count, origin.layout)?, bytes(target.count, target.layout)?);
+        ensure!(
+            sent <= described,
+            Truncate,
+            "get-accumulate to rank {} sends {sent} bytes, but its target describes {described}",
+            target.rank
+        );
+        if sent < described && op != Op::NoOp {
+            let read = Verb::GetAccumulate(Reduction { op: Op::NoOp, ..how });
+            let read = Call::new(read, nothing(), result, target);
+            if sent == 0 {
+                return Ok(read);
+            }
+            // SAFETY: as the caller promises.
+            unsafe { self.issue(&read) }?;
+        }
+        Ok(Call::new(Verb::GetAccumulate(how), origin, result, target))
     }
 
     /// As [`accumulate`](Self::accumulate), with a request for its local completion.
@@ -166,7 +185,7 @@ impl Window {
         op: Op,
     ) -> Result<Request> {
         // SAFETY: as the caller promises.
-        unsafe { self.issue_with_request(get_accumulation(origin, result, target, op)?) }
+        unsafe { self.issue_with_request(self.begin_get_accumulate(origin, result, target, op)?) }
     }
 
     /// [`get_accumulate`](Self::get_accumulate) on one element. `origin` is read before it returns.

@@ -63,7 +63,9 @@ impl<'a> Call<'a> {
                 Truncate,
                 "{name} on rank {rank} fetches {target} bytes, but its buffer describes only {sink}"
             );
-            return Ok(target);
+            // An update covers only the elements that its origin has.
+            let updates = matches!(self.verb, Verb::GetAccumulate(_)) && source > 0;
+            return Ok(if updates { source.min(target) } else { target });
         }
         ensure!(
             source <= target,

@@ -7,7 +7,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use farside::{Datatype as Shape, Distribution, Order};
 use smallvec::SmallVec;
 
-use super::{Definition, Origin, TypeObject};
+use super::{Definition, Origin, Signature, TypeObject};
 use crate::abi::*;
 use crate::argument::{Integer, Out, array};
 use crate::attribute;
@@ -54,9 +54,21 @@ impl Constructor {
         self
     }
 
+    /// The block length and type of each field of a struct.
+    fn fields(&self) -> impl Iterator<Item = (usize, &Definition)> {
+        self.types.iter().zip(1..).map(|(field, at)| {
+            let length = self.counts.get(at).copied().unwrap_or_else(|| self.integers[at].wide());
+            (length as usize, &**field)
+        })
+    }
+
     #[inline(always)]
     pub fn handle(self, datatype: Shape, committed: bool) -> Result<Datatype> {
-        let definition = Arc::new(Definition { datatype, origin: Origin::Built(self) });
+        let signature = match self.combiner {
+            COMBINER_STRUCT => Signature::of_fields(self.fields()),
+            _ => self.types[0].signature.clone(),
+        };
+        let definition = Arc::new(Definition { datatype, signature, origin: Origin::Built(self) });
         Datatype::new(TypeObject::new(definition, committed))
     }
 

@@ -1,7 +1,7 @@
 //! MPI's portable representation: big-endian numbers of fixed sizes, with no padding.
 //!
-//! A `long` has 4 bytes there and a `wchar_t` 2, and they lose their high bytes. A `long double`
-//! is IEEE binary128.
+//! A `long` has 4 bytes there and a `wchar_t` 2. A `long double` is IEEE binary128. A number
+//! may be rounded on its way, but one beyond the range of the other side is an error.
 
 use farside::Primitive;
 use rustc_apfloat::ieee::{Quad, X87DoubleExtended as X87};
@@ -10,6 +10,7 @@ use rustc_apfloat::{Float, FloatConvert};
 use super::Definition;
 use super::predefined::Named;
 use crate::abi::*;
+use crate::error::{Result, ensure};
 
 /// The rest of an x87 number's 16 bytes is padding.
 const X87_BITS: u128 = (1 << 80) - 1;
@@ -25,11 +26,13 @@ pub fn size(named: &Named) -> usize {
 
 /// How each number of an element is converted. A complex element has two.
 struct Format {
+    name: &'static str,
     numbers: usize,
     native: usize,
     external: usize,
     signed: bool,
     x87: bool,
+    boolean: bool,
 }
 
 impl Format {
@@ -38,37 +41,69 @@ impl Format {
         let numbers =
             if matches!(named.primitive, C16 | C32 | C64 | C128 | CLongDouble) { 2 } else { 1 };
         Self {
+            name: named.name,
             numbers,
             native: named.primitive.size() / numbers,
             external: size(named) / numbers,
             signed: named.handle == LONG,
+            boolean: named.primitive == Bool,
             x87: cfg!(target_arch = "x86_64")
                 && matches!(named.primitive, LongDouble | CLongDouble),
         }
     }
 
-    fn encode(&self, native: &[u8], external: &mut [u8]) {
-        let mut bytes = [0; 16];
-        bytes[..self.native].copy_from_slice(native);
-        let bits = u128::from_le_bytes(bytes);
-        let bits = if self.x87 { recode::<X87, Quad>(bits & X87_BITS) } else { bits };
-        external.copy_from_slice(&bits.to_be_bytes()[16 - self.external..]);
+    /// The number in the low `len` bytes of `bits`, with its sign extended if it has one.
+    fn widen(&self, bits: u128, len: usize) -> u128 {
+        let unused = 8 * (16 - len);
+        let high = bits << unused;
+        if self.signed { (high.cast_signed() >> unused).cast_unsigned() } else { high >> unused }
     }
 
-    fn decode(&self, external: &[u8], native: &mut [u8]) {
-        let mut bytes = [if self.signed && external[0] >= 0x80 { 0xff } else { 0 }; 16];
+    /// The number, in the low bytes.
+    fn encode(&self, native: &[u8]) -> Result<u128> {
+        let mut bytes = [0; 16];
+        bytes[..self.native].copy_from_slice(native);
+        let bits = self.widen(u128::from_le_bytes(bytes), self.native);
+        ensure!(
+            self.widen(bits, self.external) == bits,
+            ERR_CONVERSION,
+            "the {} {} does not fit in the {} bytes that it has in external32; use a type of \
+             fixed width, such as MPI_INT64_T",
+            self.name,
+            bits.cast_signed(),
+            self.external
+        );
+        Ok(if self.x87 { recode::<X87, Quad>(bits & X87_BITS).to_bits() } else { bits })
+    }
+
+    fn decode(&self, external: &[u8], native: &mut [u8]) -> Result {
+        let mut bytes = [0; 16];
         bytes[16 - self.external..].copy_from_slice(external);
-        let bits = u128::from_be_bytes(bytes);
-        let bits = if self.x87 { recode::<Quad, X87>(bits) } else { bits };
+        let mut bits = self.widen(u128::from_be_bytes(bytes), self.external);
+        if self.x87 {
+            let nearest = recode::<Quad, X87>(bits);
+            ensure!(
+                nearest.is_finite() || !Quad::from_bits(bits).is_finite(),
+                ERR_CONVERSION,
+                "{} in external32 is beyond the range of {}",
+                Quad::from_bits(bits),
+                self.name
+            );
+            bits = nearest.to_bits();
+        } else if self.boolean {
+            // Anything but 0 is true there, and only 1 is in C.
+            bits = bits.min(1);
+        }
         native.copy_from_slice(&bits.to_le_bytes()[..self.native]);
+        Ok(())
     }
 }
 
 const _: () = assert!(cfg!(target_endian = "little"), "native numbers are read as little-endian");
 
 /// The nearest number of another floating-point format.
-fn recode<From: FloatConvert<To>, To: Float>(bits: u128) -> u128 {
-    From::from_bits(bits).convert(&mut false).value.to_bits()
+fn recode<From: FloatConvert<To>, To: Float>(bits: u128) -> To {
+    From::from_bits(bits).convert(&mut false).value
 }
 
 /// Calls `convert` with the format of each number in `count` copies, and its offsets in the packed
@@ -76,27 +111,31 @@ fn recode<From: FloatConvert<To>, To: Float>(bits: u128) -> u128 {
 fn for_each_number(
     definition: &Definition,
     count: usize,
-    mut convert: impl FnMut(&Format, usize, usize),
-) {
+    mut convert: impl FnMut(&Format, usize, usize) -> Result,
+) -> Result {
     let (mut native, mut external) = (0, 0);
-    definition.for_each_run(count, &mut |named, elements| {
+    for (named, elements) in definition.runs(count) {
         let format = Format::of(named);
         for _ in 0..elements * format.numbers {
-            convert(&format, native, external);
+            convert(&format, native, external)?;
             native += format.native;
             external += format.external;
         }
-    });
+    }
+    Ok(())
 }
 
-pub fn encode(definition: &Definition, count: usize, packed: &[u8], external: &mut [u8]) {
+/// Turns the start of a packed `stream` into external32, in place: no number is longer there.
+pub fn encode(definition: &Definition, count: usize, stream: &mut [u8]) -> Result {
     for_each_number(definition, count, |format, from, to| {
-        format.encode(&packed[from..][..format.native], &mut external[to..][..format.external]);
-    });
+        let bytes = format.encode(&stream[from..][..format.native])?.to_be_bytes();
+        stream[to..][..format.external].copy_from_slice(&bytes[16 - format.external..]);
+        Ok(())
+    })
 }
 
-pub fn decode(definition: &Definition, count: usize, external: &[u8], packed: &mut [u8]) {
+pub fn decode(definition: &Definition, count: usize, external: &[u8], packed: &mut [u8]) -> Result {
     for_each_number(definition, count, |format, to, from| {
-        format.decode(&external[from..][..format.external], &mut packed[to..][..format.native]);
-    });
+        format.decode(&external[from..][..format.external], &mut packed[to..][..format.native])
+    })
 }

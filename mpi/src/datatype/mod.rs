@@ -20,6 +20,7 @@ use crate::attribute::{self, Annotated, NotesCell};
 use crate::error::{Error, Result, ensure, error};
 use crate::handle::{Handle, handle};
 use construct::Constructor;
+use signature::Signature;
 
 /// No data lies below this address, where `MPI_BOTTOM` and `MPI_IN_PLACE` are.
 pub const FIRST_PAGE: usize = 4096;
@@ -33,7 +34,20 @@ pub struct TypeObject {
 /// What a type passes on to those built from it. It does not depend on the type's handle.
 pub struct Definition {
     datatype: farside::Datatype,
+    signature: Signature,
     origin: Origin,
+}
+
+impl Drop for Definition {
+    /// Frees the types that only this one keeps, in a loop, since their chain may be long.
+    fn drop(&mut self) {
+        let Origin::Built(call) = &mut self.origin else { return };
+        while let Some(inner) = call.types.pop() {
+            if let Some(Self { origin: Origin::Built(unshared), .. }) = &mut Arc::into_inner(inner) {
+                call.types.append(&mut unshared.types);
+            }
+        }
+    }
 }
 
 enum Origin {

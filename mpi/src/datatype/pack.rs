@@ -11,13 +11,15 @@ use crate::argument::{Integer, Out, array, array_mut};
 use crate::error::{Result, ensure, error};
 use crate::handle::Handle;
 
-/// The address of the next `length` bytes of a packed buffer. Moves `position` past them.
+/// Calls `transfer` with the address of the next `length` bytes of a packed buffer. If it
+/// succeeds, moves `position` past them.
 fn advance<N: Integer>(
     packed: *const c_void,
     size: N,
     position: Out<N>,
     length: usize,
-) -> Result<*mut u8> {
+    transfer: impl FnOnce(*mut u8) -> Result,
+) -> Result {
     let (size, start) = (
         size.count("the size of the packed buffer")?,
         position.get().natural(ERR_ARG, "position")?,
@@ -29,8 +31,8 @@ fn advance<N: Integer>(
         "the data covers bytes {start}..{end}, but the packed buffer has {size}"
     );
     ensure!(length == 0 || !packed.is_null(), ERR_BUFFER, "the packed buffer is a null pointer");
-    position.set(N::exactly(end, "position")?);
-    Ok(packed.cast::<u8>().cast_mut().wrapping_add(start))
+    transfer(packed.cast::<u8>().cast_mut().wrapping_add(start))?;
+    position.give(N::exactly(end, "position")?)
 }
 
 pub unsafe fn pack<N: Integer>(
@@ -43,9 +45,11 @@ pub unsafe fn pack<N: Integer>(
     comm: Comm,
 ) -> Result {
     let data = comm.get().and(datatype.buffer(data, count))?;
-    // SAFETY: the caller's promise, and `advance` keeps within the packed buffer.
-    unsafe { raw::pack(data, 0, advance(packed, size, position, data.len())?, data.len()) };
-    Ok(())
+    advance(packed, size, position, data.len(), |next| {
+        // SAFETY: the caller's promise, and `advance` keeps within the packed buffer.
+        unsafe { raw::pack(data, 0, next, data.len()) };
+        Ok(())
+    })
 }
 
 pub unsafe fn unpack<N: Integer>(
@@ -58,13 +62,16 @@ pub unsafe fn unpack<N: Integer>(
     comm: Comm,
 ) -> Result {
     let data = comm.get().and(datatype.buffer(data, count))?;
-    // SAFETY: the caller's promise, and `advance` keeps within the packed buffer.
-    unsafe { raw::unpack(data, 0, advance(packed, size, position, data.len())?, data.len()) };
-    Ok(())
+    advance(packed, size, position, data.len(), |next| {
+        // SAFETY: the caller's promise, and `advance` keeps within the packed buffer.
+        unsafe { raw::unpack(data, 0, next, data.len()) };
+        Ok(())
+    })
 }
 
+/// `MPI_UNDEFINED` if it does not fit.
 fn total<N: Integer>(count: impl Integer, each: usize) -> Result<N> {
-    N::exactly(count.count("incount")?.saturating_mul(each), "the packed size")
+    Ok(N::or_undefined(count.count("incount")?.saturating_mul(each)))
 }
 
 pub fn pack_size<N: Integer>(count: N, datatype: Datatype, comm: Comm, size: Out<N>) -> Result {
@@ -79,7 +86,7 @@ fn external_size(representation: &CStr, datatype: Datatype) -> Result<usize> {
         ERR_UNSUPPORTED_DATAREP,
         "datarep is {representation:?}, but must be \"external32\""
     );
-    Ok(datatype.definition()?.total(external32::size))
+    Ok(datatype.definition()?.external_size())
 }
 
 pub fn pack_external_size<A: Integer>(
@@ -119,12 +126,14 @@ pub unsafe fn pack_external<A: Integer>(
 ) -> Result {
     let data = datatype.buffer(data, count)?;
     let length = data.count * external_size(representation, datatype)?;
-    // SAFETY: the caller's promise, and `advance` keeps within the external buffer.
-    let (native, external) = unsafe {
-        (packed(data)?, array_mut(advance(external, size, position, length)?, length, "outbuf")?)
-    };
-    external32::encode(datatype.definition()?, data.count, &native, external);
-    Ok(())
+    advance(external, size, position, length, |next| {
+        // SAFETY: the caller's promise.
+        let mut stream = unsafe { packed(data) }?;
+        external32::encode(datatype.definition()?, data.count, &mut stream)?;
+        // SAFETY: the caller's promise, and `advance` keeps within the external buffer.
+        unsafe { array_mut(next, length, "outbuf") }?.copy_from_slice(&stream[..length]);
+        Ok(())
+    })
 }
 
 pub unsafe fn unpack_external<A: Integer>(
@@ -137,12 +146,13 @@ pub unsafe fn unpack_external<A: Integer>(
     datatype: Datatype,
 ) -> Result {
     let data = datatype.buffer(data, count)?;
-    let (length, mut native) =
-        (data.count * external_size(representation, datatype)?, room_for(data)?);
-    // SAFETY: the caller's promise, and `advance` keeps within the external buffer.
-    let external = unsafe { array(advance(external, size, position, length)?, length, "inbuf") }?;
-    external32::decode(datatype.definition()?, data.count, external, &mut native);
-    // SAFETY: the caller's promise, and `native` is as long as the stream.
-    unsafe { raw::unpack(data, 0, native.as_ptr(), native.len()) };
-    Ok(())
+    let length = data.count * external_size(representation, datatype)?;
+    advance(external, size, position, length, |next| {
+        // SAFETY: the caller's promise, and `advance` keeps within the external buffer.
+        let (external, mut native) = (unsafe { array(next, length, "inbuf") }?, room_for(data)?);
+        external32::decode(datatype.definition()?, data.count, external, &mut native)?;
+        // SAFETY: the caller's promise, and `native` is as long as the stream.
+        unsafe { raw::unpack(data, 0, native.as_ptr(), native.len()) };
+        Ok(())
+    })
 }

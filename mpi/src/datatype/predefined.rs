@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use farside::Primitive::{self, *};
 
 use super::construct::Constructor;
-use super::{Definition, Origin, TypeObject};
+use super::{Definition, Origin, Signature, TypeObject};
 use crate::abi::*;
 use crate::argument::Out;
 use crate::attribute::Annotated;
@@ -21,7 +21,7 @@ const WIDE_CHAR: Primitive = if cfg!(target_arch = "aarch64") { U32 } else { I32
 
 pub struct Named {
     pub handle: Datatype,
-    name: &'static str,
+    pub name: &'static str,
     pub primitive: Primitive,
 }
 
@@ -115,7 +115,7 @@ const REALS: [([Datatype; 2], c_int, c_int); 4] = [
 
 impl Named {
     /// The value and index of a pair.
-    pub fn halves(&self) -> Option<[Datatype; 2]> {
+    fn halves(&self) -> Option<[Datatype; 2]> {
         PAIRS.iter().find(|(pair, _)| *pair == self.handle).map(|&(_, halves)| halves)
     }
 }
@@ -123,8 +123,16 @@ impl Named {
 /// Makes the handles of the named types usable.
 pub fn define() -> Result {
     for named in NAMED {
+        let signature = match named.halves() {
+            // The pairs are listed after their halves.
+            Some([value, index]) => {
+                let halves = [value.definition()?, index.definition()?];
+                Signature::of_fields(halves.into_iter().map(|half| (1, &**half)))
+            }
+            None => Signature::Basic(named),
+        };
         let definition =
-            Definition { datatype: named.primitive.into(), origin: Origin::Named(named) };
+            Definition { datatype: named.primitive.into(), signature, origin: Origin::Named(named) };
         named.handle.define(TypeObject::new(definition.into(), true));
         named.handle.notes()?.name = named.name.replace("__", "_").into();
     }
