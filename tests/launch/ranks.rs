@@ -73,7 +73,7 @@ fn mpiexec_and_mpirun_are_farside_run_and_find_a_program_in_the_working_folder()
 }
 
 #[test]
-fn ranks_get_a_core_each_only_if_there_are_enough() {
+fn ranks_are_bound_only_if_there_are_enough_cores() {
     let cores = topology::cores().unwrap();
     let mut all = cores.concat();
     all.sort_unstable();
@@ -81,10 +81,20 @@ fn ranks_get_a_core_each_only_if_there_are_enough() {
     let script = r#"
         ranges=$(awk '/^Cpus_allowed_list/ { gsub(",", " "); $1 = ""; print }' /proc/self/status)
         echo $PMI_RANK $(for r in $ranges; do seq ${r%-*} ${r#*-}; done | paste -sd,) $FARSIDE_JOB_CPUS"#;
-    for (ranks, binding, bound) in
-        [(cores.len(), "core", true), (cores.len() + 1, "core", false), (1, "none", false)]
-    {
-        let options = ["-n", &ranks.to_string(), "--bind-to", binding];
+    let (each, crowd) = (cores.len(), cores.len() + 1);
+    let by_default = [(each, None, true), (crowd, None, false), (1, None, false)];
+    let by_name = [
+        (each, "core", true),
+        (crowd, "core", false),
+        (1, "core", true),
+        (1, "auto", false),
+        (each, "none", false),
+    ];
+    let by_name = by_name.map(|(ranks, name, bound)| (ranks, Some(name), bound));
+    for (ranks, binding, bound) in by_default.into_iter().chain(by_name) {
+        let count = ranks.to_string();
+        let mut options = vec!["-n", &count];
+        options.extend(binding.into_iter().flat_map(|name| ["--bind-to", name]));
         let cpus = |rank: usize| list(if bound { &cores[rank] } else { &all });
         let mut expected: Vec<_> =
             (0..ranks).map(|r| format!("{r} {} {}", cpus(r), list(&all))).collect();

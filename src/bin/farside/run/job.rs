@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use farside_fabric::bootstrap::{Report, pmi};
 
 use super::options::seconds;
-use super::placement::{Binding, Host};
+use super::placement::Host;
 use super::protocol::{Program, Setup};
 use super::{Options, os, preview};
 
@@ -81,7 +81,7 @@ impl Job {
             programs,
             directory: env::current_dir().context("cannot find the working folder")?.into(),
             environment: env::vars_os().filter(|(name, _)| travels(name)).collect(),
-            bind: options.placement.bind_to == Binding::Core,
+            bind: options.placement.bind_to,
             reports: reports.join(","),
             heartbeat: (patience / 8).min(Duration::from_secs(1)),
             prompts: size == 1 || rustix::termios::isatty(std::io::stdin()),

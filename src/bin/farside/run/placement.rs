@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 use super::hostfile::{self, Entry};
 
@@ -45,10 +46,12 @@ pub struct Placement {
     pub netmap: Option<String>,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Binding {
-    /// A core of its own, on hosts that have enough
+    /// An even share of its host's cores, on hosts that have one for each rank
     #[default]
+    Auto,
+    /// A core of its own, on hosts that have enough
     Core,
     /// Nothing
     None,

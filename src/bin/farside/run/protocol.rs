@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::pipe::{Inbox, Outbox};
+use super::placement::Binding;
 
 /// The argument that makes the `farside` binary an agent.
 pub const AGENT_FLAG: &str = "--agent";
@@ -99,7 +100,7 @@ pub struct Setup {
     pub programs: Vec<Program>,
     pub directory: OsString,
     pub environment: Vec<(OsString, OsString)>,
-    pub bind: bool,
+    pub bind: Binding,
     /// The kinds of report that the launcher wants, as PMI lists them.
     pub reports: String,
     pub heartbeat: Duration,

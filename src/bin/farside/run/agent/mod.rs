@@ -134,9 +134,9 @@ impl Agent<'_> {
         os::make_room_for_descriptors(4 * setup.ranks.len());
         let job_cpus: Vec<_> = os::allowed_cpus().iter().map(usize::to_string).collect();
         let job_cpus = job_cpus.join(",");
-        let cores = setup.bind.then(|| cores::at_least(setup.ranks.len())).flatten();
+        let shares = cores::shares(setup.bind, setup.ranks.len());
         for (index, number) in setup.ranks.clone().enumerate() {
-            let cpus = cores.as_ref().map(|cores| &cores[index][..]);
+            let cpus = shares.as_ref().map(|shares| &shares[index][..]);
             let (rank, socket, input) = Rank::start(setup, number, cpus, &job_cpus)?;
             self.ranks.push(rank);
             self.pmi.admit(socket);
