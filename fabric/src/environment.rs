@@ -1,13 +1,59 @@
-//! Settings for the libraries that are loaded at run time, which read them from the environment.
+//! Settings for the libraries that are loaded at run time, which take them only from the environment.
+//!
+//! `setenv` would free the list of variables while the program's other threads may be reading it.
+//! So a longer list takes its place in one step, and no list or string is changed or freed.
 #![allow(unsafe_code)]
 
-/// Sets each variable that the user has not set. Call it once, before loading a library.
+use std::ffi::{CString, c_char};
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, PoisonError};
+
+unsafe extern "C" {
+    /// The C library's list of variables, which a null pointer ends. The list itself may be null.
+    safe static environ: AtomicPtr<*mut c_char>;
+}
+
+/// Every list that was made here. Leak checkers then know that they are kept on purpose.
+static LISTS: Mutex<Vec<Vec<AtomicPtr<c_char>>>> = Mutex::new(Vec::new());
+
+/// Sets each variable that the user has not set.
 pub(crate) fn set_defaults(defaults: &[(&str, &str)]) {
-    for (name, value) in defaults {
-        if std::env::var_os(name).is_none() {
-            // SAFETY: Rust's own readers are locked out, and no thread of Farside's is in C code
-            // before its rails are open. The libraries have no other way to take these settings.
-            unsafe { std::env::set_var(name, value) };
-        }
+    let mut lists = LISTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let missing = defaults.iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    let entry = |(name, value): &(&str, &str)| CString::new(format!("{name}={value}"));
+    let added: Vec<_> = missing.flat_map(entry).map(CString::into_raw).collect();
+    if added.is_empty() {
+        return;
+    }
+    let old = environ.load(Acquire);
+    // SAFETY: the list is read as far as its end. Whoever changes it must keep all readers out.
+    let present = (0..).map_while(|at| unsafe { old.wrapping_add(at).as_ref() }.copied());
+    let entries =
+        present.take_while(|entry| !entry.is_null()).chain(added).chain([ptr::null_mut()]);
+    let list: Vec<_> = entries.map(AtomicPtr::new).collect();
+    environ.store(list.as_ptr().cast_mut().cast(), Release);
+    lists.push(list);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_of_the_old_list_is_undisturbed_and_the_users_value_wins() {
+        // SAFETY: the list ends with a null pointer, and nothing frees it.
+        let read = |list: *mut *mut c_char| unsafe {
+            (0..).map(|at| *list.add(at)).take_while(|entry| !entry.is_null()).collect::<Vec<_>>()
+        };
+        set_defaults(&[("DEFAULT_FOR_A_TEST", "first")]);
+        let list = environ.load(Acquire);
+        let before = read(list);
+        set_defaults(&[("DEFAULT_FOR_A_TEST", "second"), ("ANOTHER_FOR_A_TEST", "")]);
+        assert_eq!(read(list), before);
+        assert!(read(environ.load(Acquire)).starts_with(&before));
+        assert_eq!(std::env::var("DEFAULT_FOR_A_TEST").unwrap(), "first");
+        assert_eq!(std::env::var("ANOTHER_FOR_A_TEST").unwrap(), "");
     }
 }
