@@ -47,10 +47,6 @@ fn without_signals<R>(start: impl FnOnce() -> R) -> R {
 
 #[cfg(test)]
 mod tests {
-    use tracing::subscriber::NoSubscriber;
-    use tracing_subscriber::filter::LevelFilter;
-    use tracing_subscriber::layer::SubscriberExt;
-
     use super::*;
 
     /// What `look` sees on this thread afterwards, and on each kind of the library's.
@@ -72,9 +68,8 @@ mod tests {
 
     #[test]
     fn the_programs_subscriber_hears_only_the_programs_threads() {
-        let subscriber = tracing_subscriber::registry().with(LevelFilter::OFF);
-        tracing::subscriber::set_global_default(subscriber).unwrap();
-        let is_heard = || tracing::dispatcher::get_default(|current| !current.is::<NoSubscriber>());
+        tracing::subscriber::set_global_default(tracing_subscriber::registry()).unwrap();
+        let is_heard = || tracing::enabled!(tracing::Level::ERROR);
         assert_eq!(here_and_in_background(is_heard), (true, [false; 2]));
     }
 }

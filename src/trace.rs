@@ -4,9 +4,9 @@
 //! subscriber. That hears only of what happens on the program's own threads.
 
 use std::fmt::Debug;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{LazyLock, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Map, Value, json};
@@ -14,7 +14,7 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id};
 use tracing::{Dispatch, Level, Subscriber};
 use tracing_subscriber::Layer;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
@@ -56,7 +56,11 @@ pub(crate) fn without_foreign_subscriber<R>(work: impl FnOnce() -> R) -> R {
     if INSTALLED.load(Relaxed) {
         return work();
     }
-    tracing::dispatcher::with_default(&Dispatch::none(), work)
+    // Unlike `Dispatch::none`, this is registered. So `tracing` does not conclude, from a first use
+    // on this thread, that nobody ever wants an event.
+    static DEAF: LazyLock<Dispatch> =
+        LazyLock::new(|| Dispatch::new(tracing_subscriber::registry().with(LevelFilter::OFF)));
+    tracing::dispatcher::with_default(&DEAF, work)
 }
 
 /// Whether every operation is to be recorded, so that none may take the fastest path.

@@ -8,6 +8,7 @@ pub mod ofi;
 pub mod rails;
 pub mod shm;
 pub mod sim;
+pub mod stdio;
 pub mod topology;
 pub mod transport;
 pub mod ucx;

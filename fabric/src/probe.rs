@@ -65,6 +65,7 @@ fn bound_socket(ip: IpAddr) -> Result<OwnedFd, Errno> {
         IpAddr::V4(_) => AddressFamily::INET,
         IpAddr::V6(_) => AddressFamily::INET6,
     };
+    crate::stdio::occupy_closed();
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
     net::bind(&socket, &SocketAddr::new(ip, 0))?;

@@ -128,7 +128,7 @@ pub fn free_mem(base: *mut c_void) -> Result {
     Ok(())
 }
 
-/// What `read` says about the monotonic clock. libc's functions work under valgrind, and rustix's do not.
+/// What `read` says about the monotonic clock.
 fn seconds(read: unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> c_int) -> f64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: both of the functions that are passed only write to `time`.

@@ -104,6 +104,8 @@ impl Core {
     fn add_peer(&mut self, rank: u32) -> Result<PeerId> {
         self.node.health()?;
         let id = PeerId(self.peers.len());
+        // The link may open connections.
+        farside_fabric::stdio::occupy_closed();
         let link = Link::new(&self.node, &self.net, rank)?;
         self.peers.push(Peer {
             rank,

@@ -72,8 +72,7 @@ fn attack(node: &Arc<Node>, bytes: &[u8]) -> Result<()> {
     let mut memory = vec![GUARD; 7 * SIZE];
     let base = memory.as_mut_ptr();
     let open = |index: usize| base.wrapping_add((2 * index + 1) * SIZE);
-    let controls =
-        [node.heap.allocate(Control::size(2, 1))?, node.heap.allocate(Control::size(2, 1))?];
+    let controls = [node.heap.zeroed(Control::size(2, 1))?, node.heap.zeroed(Control::size(2, 1))?];
     let network = sim::Network::new(sim::Config::default());
     let mut core = Core::new(Arc::clone(node), Net::new(node, vec![Box::new(network.rail(0))])?);
     for (index, control) in controls.iter().enumerate() {

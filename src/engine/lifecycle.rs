@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use farside_fabric::bootstrap::{self, Bootstrap, Report};
-use farside_fabric::device;
 use farside_fabric::shm::cross_memory;
 use farside_fabric::transport::Transport;
+use farside_fabric::{device, stdio};
 use serde::Serialize;
 
+use super::lending::Lending;
 use super::link::Net;
 use super::{Core, Engine, Envelope, Node, Pattern, Runtime, SendMode, lock, thread};
 use crate::error::error;
@@ -30,12 +31,15 @@ struct RankStats<'a> {
 impl Runtime {
     /// Joins the job that the launcher describes, or makes a job of one rank. Call it once.
     pub fn start() -> Result<Self> {
+        stdio::occupy_closed();
         let (settings, unknown) = Settings::from_environment()?;
         let mut bootstrap = bootstrap::detect()?;
         trace::install(settings.log.clone(), bootstrap.wants(Report::Trace), bootstrap.rank());
-        let mut rails = Vec::new();
+        let (mut rails, mut lending) = (Vec::new(), None);
         if bootstrap.neighbours().len() > 1 {
             cross_memory::admit_neighbours();
+            // Only ranks in different namespaces need it, and they then get the error.
+            lending = Lending::start().inspect_err(|cause| tracing::info!(%cause)).ok();
         }
         if bootstrap.neighbours().len() < bootstrap.size() as usize {
             let device_memory = match settings.gpu_rdma {
@@ -49,7 +53,9 @@ impl Runtime {
             let (fabric, netmap) = (&settings.fabric, settings.netmap.as_ref());
             rails = farside_fabric::rails::open(&mut *bootstrap, fabric, netmap, device_memory)?;
         }
-        let runtime = Self::start_with(Node::new(bootstrap, settings)?, rails)?;
+        let node = Node::new(bootstrap, settings)?;
+        *lock(&node.lending) = lending;
+        let runtime = Self::start_with(node, rails)?;
         for name in unknown.iter().filter(|_| runtime.rank() == 0) {
             runtime.node().warn(format_args!("{name} is not a setting, and has no effect"));
         }
@@ -115,6 +121,7 @@ impl Runtime {
     pub(super) fn shut_down(&self, reason: Error) {
         self.stop_thread();
         self.core().fail(reason);
+        lock(&self.node().lending).take();
     }
 
     fn stop_thread(&self) {

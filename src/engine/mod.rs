@@ -11,14 +11,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use farside_fabric::shm::{self, Share};
+use farside_fabric::shm;
 
-use crate::error::error;
-use crate::memory::{Allocation, Wish};
-use crate::{Result, Stats};
+use crate::Stats;
 
 mod access;
 mod alarm;
+mod alloc_mem;
 mod arbiter;
 mod assist;
 mod batch;
@@ -28,6 +27,7 @@ mod deferred;
 mod forecast;
 mod fuzz;
 mod layouts;
+mod lending;
 mod lifecycle;
 mod link;
 mod locks;
@@ -126,44 +126,6 @@ impl Runtime {
     /// A number, at least 16 and a multiple of 4, that no other call in the job returns.
     pub fn new_context(&self) -> u64 {
         self.0.node.new_context()
-    }
-
-    /// Allocates zeroed memory over which a window is mapped by its neighbours.
-    pub fn alloc_mem(&self, len: usize) -> Result<*mut u8> {
-        let block = self.0.node.heap.allocate(len)?;
-        let base = block.base();
-        lock(&self.0.allocations).insert(base.addr(), Arc::new(block));
-        Ok(base)
-    }
-
-    /// As [`alloc_mem`](Self::alloc_mem), in the kind of memory that `hints` ask for.
-    pub fn alloc_mem_with(&self, len: usize, hints: &BTreeMap<String, String>) -> Result<*mut u8> {
-        match Wish::parse(hints)? {
-            Some(wish) => Ok(wish.allocate(len)?.lend()),
-            None => self.alloc_mem(len),
-        }
-    }
-
-    /// Frees what [`alloc_mem`](Self::alloc_mem) returned, once no window lies over it.
-    ///
-    /// # Safety
-    /// The caller does not use that memory again.
-    #[allow(unsafe_code)]
-    pub unsafe fn free_mem(&self, base: *mut u8) -> Result<()> {
-        if Allocation::take_back(base) {
-            return Ok(());
-        }
-        let block = lock(&self.0.allocations).remove(&base.addr());
-        block.map(drop).ok_or_else(|| error!(Base, "{base:p} is not the start of allocated memory"))
-    }
-
-    /// The allocation that holds all `len` bytes from `base`, and how a neighbour maps them.
-    pub(crate) fn shareable(&self, base: *mut u8, len: usize) -> Option<(Arc<shm::Block>, Share)> {
-        let allocations = lock(&self.0.allocations);
-        let (start, block) = allocations.range(..=base.addr()).next_back()?;
-        let offset = base.addr() - start;
-        (offset.checked_add(len)? <= block.size())
-            .then(|| (Arc::clone(block), block.share().advanced(offset)))
     }
 
     #[inline]

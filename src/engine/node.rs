@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use farside_fabric::bootstrap::Bootstrap;
-use farside_fabric::shm::{Heap, Mailbox, Mappings};
+use farside_fabric::shm::{Heap, Mailbox, Mappings, OnFork};
 
 use super::alarm::Alarm;
 use super::burst::Burst;
 use super::deferred::OpenEpochs;
+use super::lending::Lending;
 use super::lock;
 use crate::error::error;
 use crate::settings::Settings;
@@ -38,8 +39,11 @@ pub struct Node {
     /// Whether the other ranks are threads of this process.
     pub simulated: bool,
     pub settings: Settings,
+    /// For Farside's own use and for shared windows, and for what the program treats as malloc's.
     pub heap: Arc<Heap>,
+    pub program_heap: Arc<Heap>,
     pub mappings: Mappings,
+    pub lending: Mutex<Option<Lending>>,
     pub inbox: Arc<Mailbox>,
     mailboxes: Vec<OnceLock<Arc<Mailbox>>>,
     pub bootstrap: Mutex<Box<dyn Bootstrap>>,
@@ -63,7 +67,7 @@ impl Node {
         let (rank, neighbours) = (bootstrap.rank(), bootstrap.neighbours().to_vec());
         let seat = neighbours.binary_search(&rank);
         let seat = seat.map_err(|_| error!(Other, "the launcher did not place rank {rank}"))?;
-        let heap = Heap::new()?;
+        let heap = Heap::new(OnFork::Share)?;
         let inbox = Arc::new(Mailbox::create(&heap, neighbours.len())?);
         bootstrap.put(MAILBOX_KEY, bytemuck::bytes_of(&inbox.address()))?;
         let mut mailboxes = vec![OnceLock::new(); neighbours.len()];
@@ -83,7 +87,9 @@ impl Node {
             seat,
             settings,
             heap,
+            program_heap: Heap::new(OnFork::Copy)?,
             mappings: Mappings::default(),
+            lending: Mutex::default(),
             inbox,
             mailboxes,
             bootstrap: Mutex::new(bootstrap),

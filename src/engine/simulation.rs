@@ -1,7 +1,7 @@
 //! Runs a job whose ranks are threads and whose rails are simulated, for tests.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use farside_fabric::bootstrap::{self, Bootstrap};
 use farside_fabric::sim;
@@ -81,6 +81,8 @@ impl Simulation {
     fn start(&self, bootstrap: Box<dyn Bootstrap>, network: &sim::Network) -> Result<Runtime> {
         let mut node = Node::new(bootstrap, self.settings.clone())?;
         (node.crowded, node.simulated) = (true, true);
+        // Thousands of ranks share this process's limit on descriptors.
+        node.program_heap = Arc::clone(&node.heap);
         node.tick = super::node::tick(self.hosts.len(), super::thread::job_cpus().count() as usize);
         node.host = format!("sim{}", self.hosts[node.rank as usize]);
         let rails = if node.spans_hosts() { self.rails } else { 0 };

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use farside_fabric::stdio;
 use farside_fabric::transport::Armed;
 use rustix::thread::CpuSet;
 
@@ -197,5 +198,9 @@ fn sleep(descriptors: &[RawFd], limit: Option<Duration>) -> [bool; 2] {
     let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: the list has as many entries as stated, and the limit is null or valid.
     unsafe { libc::ppoll(list.as_mut_ptr(), list.len() as _, limit, std::ptr::null()) };
+    if list[2..].iter().any(|rail| rail.revents != 0) {
+        // It may be a new connection.
+        stdio::occupy_closed();
+    }
     [0, 1].map(|index| list[index].revents != 0)
 }

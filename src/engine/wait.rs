@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use farside_fabric::bootstrap::Report;
+use farside_fabric::stdio;
 
 use super::patience::{Patience, Pause, Vigil};
 use super::request::poll;
@@ -61,11 +62,20 @@ impl Runtime {
     /// Sends what is batched and handles what has arrived. Every test call begins with this.
     pub fn progress(&self) -> Result<()> {
         self.await_deferred_lock()?;
+        self.prepare_for_connections();
         let worked = self.abort_on_panic(|| (0..TEST_STEPS).take_while(|_| self.step()).count());
         if worked == 0 && self.node().crowded {
             std::thread::yield_now();
         }
         self.node().health()
+    }
+
+    /// Any poll of a rail may accept a connection, which must not get a standard stream's number.
+    #[inline(always)]
+    fn prepare_for_connections(&self) {
+        if self.node().spans_hosts() {
+            stdio::occupy_closed();
+        }
     }
 
     /// Whether even a wait that is already over must take a step. No other thread will poll the
@@ -143,6 +153,7 @@ impl Runtime {
         let inbox = &self.node().inbox;
         let mut reported = false;
         inbox.bell().start_polling();
+        self.prepare_for_connections();
         let result = self.poll_until(turn, &mut || {
             reported = reported || self.report_wait(what);
         });

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use farside_fabric::device::{self, Device, Kind};
+use farside_fabric::shm::ALIGNMENT;
 
 use crate::engine::lock;
 use crate::error::{ensure, error};
 use crate::{Error, Result};
 
-const MEMORY: &str = "farside_memory";
+pub(super) const MEMORY: &str = "farside_memory";
 const DEVICE: &str = "farside_device";
 
 /// What [`Allocation::lend`] has handed out, by address.
@@ -65,8 +66,8 @@ impl Wish {
         Ok(Some(Self { vendor: vendor.map(String::from), kind, device }))
     }
 
-    /// `len` zeroed bytes.
-    pub fn allocate(&self, len: usize) -> Result<Allocation> {
+    /// `len` zeroed bytes at a multiple of `align`, a power of two.
+    pub fn allocate(&self, len: usize, align: usize) -> Result<Allocation> {
         let device = device::choose(self.vendor.as_deref(), self.device);
         let name = self.kind.name();
         let device = device.map_err(|cause| error!(Unsupported, "no {name} memory: {cause}"))?;
@@ -81,7 +82,9 @@ impl Wish {
                 can.memory
             );
         }
-        let allocation = Allocation::new(device, self.kind, len)?;
+        let padded = len.max(1).saturating_add(align.saturating_sub(ALIGNMENT));
+        let mut allocation = Allocation::new(device, self.kind, padded)?;
+        allocation.padding = allocation.address.next_multiple_of(align) - allocation.address;
         // SAFETY: the bytes are new, and pinned ones are the host's.
         unsafe {
             if self.kind == Kind::Pinned {
@@ -99,8 +102,10 @@ impl Wish {
 pub(crate) struct Allocation {
     device: Device,
     kind: Kind,
+    /// What the driver has allocated, and how much of that lies before the base.
     address: usize,
     len: usize,
+    padding: usize,
 }
 
 impl Allocation {
@@ -116,11 +121,11 @@ impl Allocation {
             )
         };
         let address = device.driver.allocate(device.index, kind, len.max(1)).map_err(refusal)?;
-        Ok(Self { device, kind, address, len: len.max(1) })
+        Ok(Self { device, kind, address, len: len.max(1), padding: 0 })
     }
 
     pub fn base(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.address)
+        std::ptr::with_exposed_provenance_mut(self.address + self.padding)
     }
 
     pub fn device(&self) -> Device {
@@ -130,7 +135,7 @@ impl Allocation {
     /// Keeps the memory until it is [taken back](Self::take_back).
     pub fn lend(self) -> *mut u8 {
         let base = self.base();
-        lock(&LENT).insert(self.address, Arc::new(self));
+        lock(&LENT).insert(base.addr(), Arc::new(self));
         base
     }
 
@@ -143,8 +148,8 @@ impl Allocation {
     /// The lent memory that `address` lies in.
     pub fn lent_at(address: *mut u8) -> Option<Arc<Self>> {
         let lent = lock(&LENT);
-        let (start, found) = lent.range(..=address.addr()).next_back()?;
-        (address.addr() - start < found.len).then(|| Arc::clone(found))
+        let (_, found) = lent.range(..=address.addr()).next_back()?;
+        (address.addr() - found.address < found.len).then(|| Arc::clone(found))
     }
 }
 

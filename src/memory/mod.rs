@@ -19,6 +19,7 @@ mod counters;
 mod grids;
 mod mover;
 mod nic;
+mod request;
 mod room;
 
 pub use allocation::alloc_kinds;
@@ -27,6 +28,7 @@ pub(crate) use counters::COUNTERS;
 pub use counters::DeviceTraffic;
 use mover::Stream;
 pub(crate) use nic::NicView;
+pub(crate) use request::{ALIGNMENT_KEY, AllocRequest};
 pub(crate) use room::Room;
 
 /// A buffer that keeps its layout alive, for an operation that outlives its call.

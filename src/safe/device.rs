@@ -58,7 +58,8 @@ pub struct GpuBuffer<T> {
 impl<T: Pod> GpuBuffer<T> {
     /// `len` elements of all zero bytes.
     pub fn zeroed(memory: GpuMemory, len: usize) -> Result<Self> {
-        let memory = Wish::new(memory.kind()).allocate(len.saturating_mul(element_size::<T>()))?;
+        let memory = Wish::new(memory.kind())
+            .allocate(len.saturating_mul(element_size::<T>()), align_of::<T>())?;
         Ok(Self { memory, len, elements: PhantomData })
     }
 

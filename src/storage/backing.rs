@@ -36,8 +36,9 @@ pub struct Backing {
 }
 
 impl Backing {
-    /// Maps the first `size` bytes of the file at `path`, which is created or grown if need be.
-    pub fn open(path: &Path, size: usize) -> Result<Self> {
+    /// Maps the first `size` bytes of the file at `path`, which is created or grown if need be,
+    /// at a multiple of `align`.
+    pub fn open(path: &Path, size: usize, align: usize) -> Result<Self> {
         let cannot_open = |cause| failure("open", path, cause);
         let (file, created) = open_or_create(path).map_err(cannot_open)?;
         // Some parallel file systems are mounted without locks. They go unchecked.
@@ -59,7 +60,7 @@ impl Backing {
         if size > 0 {
             reserve(&backing.file, size as u64)
                 .map_err(|cause| failure(format_args!("reserve {size} bytes in"), path, cause))?;
-            backing.mapping = Some(Arc::new(Mapping::new(backing.file.as_fd(), 0, size)?));
+            backing.mapping = Some(Arc::new(Mapping::new(backing.file.as_fd(), 0, size, align)?));
         }
         Ok(backing)
     }

@@ -8,6 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::{fmt, io};
 
+use farside_fabric::stdio;
 use rustix::fs::{Mode, OFlags, fcntl_getfl, fcntl_setfl};
 
 use crate::{Error, ErrorClass};
@@ -116,6 +117,7 @@ fn failure(action: impl fmt::Display, path: &Path, cause: impl Into<io::Error>) 
 
 /// Opens a regular file. Anything else is refused, and a pipe does not make it wait.
 fn open_regular(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    stdio::occupy_closed();
     let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
@@ -126,6 +128,7 @@ fn open_regular(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
 
 /// Opens `file` anew, with the same access and with `flags`, whatever has become of its name.
 fn reopen(file: &File, flags: OFlags) -> io::Result<File> {
+    stdio::occupy_closed();
     let access = fcntl_getfl(file)? & OFlags::ACCMODE;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     Ok(rustix::fs::open(path, access | flags | OFlags::CLOEXEC, Mode::empty())?.into())

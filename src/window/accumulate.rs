@@ -114,7 +114,8 @@ impl Window {
     ) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            let Call { verb, source, .. } = self.begin_get_accumulate(origin, result, target, op)?;
+            let Call { verb, source, .. } =
+                self.begin_get_accumulate(origin, result, target, op)?;
             self.batch_or_issue(verb, source, result, target)
         }
     }

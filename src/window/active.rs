@@ -20,6 +20,7 @@ impl Window {
     pub fn fence(&self, assert: Assert) -> Result<()> {
         let _span = tracing::trace_span!("fence").entered();
         self.runtime().await_deferred_lock()?;
+        self.publish_part();
         let number = {
             let mut epochs = self.epochs.lock();
             let was_used = !epochs.is_idle();
@@ -85,6 +86,7 @@ impl Window {
         let _span = tracing::trace_span!("post").entered();
         let origins = self.ranks_of(origins)?;
         self.runtime().await_deferred_lock()?;
+        self.publish_part();
         self.epochs.lock().post(origins.len() as u32)?;
         for origin in origins.into_iter().filter(|_| !assert.no_check) {
             self.signal(origin, Kind::Post, self.comm.rank(), |control| &control.posts()[self.me])?;

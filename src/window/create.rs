@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use bytemuck::{Pod, Zeroable};
 use farside_datatype::Op;
-use farside_fabric::shm::Share;
+use farside_fabric::shm::{Contents, Heap, Mailbox, Process, Share};
 use spin::mutex::SpinMutex;
 
 use super::device::{self, Imports, Offer};
@@ -50,6 +50,15 @@ struct Card {
     device: Offer,
 }
 
+/// What a rank asks of a shared window.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SharedPart {
+    size: usize,
+    spread: usize,
+    align: usize,
+}
+
 /// This rank's part, before the neighbours are known.
 struct Draft {
     card: Card,
@@ -71,7 +80,7 @@ impl Draft {
         );
         let options = Options::parse(hints)?;
         let control_size = Control::size(options.counters, comm.neighbours().len() as u32);
-        let block = comm.runtime().node().heap.allocate(control_size)?;
+        let block = comm.runtime().node().heap.zeroed(control_size)?;
         let counters = options.counters as usize;
         let card = Card { control: block.share(), size, unit, counters, ..Card::default() };
         let (base, control) = (std::ptr::null_mut(), block.base());
@@ -85,28 +94,30 @@ impl Draft {
         self
     }
 
-    fn with_allocation(mut self, comm: &Comm) -> Result<Self> {
+    fn with_allocation(mut self, heap: &Arc<Heap>) -> Result<Self> {
+        let (size, align) = (self.card.size, self.options.memory.align);
         if let Some(path) = &self.options.file {
-            let file = Arc::new(Backing::open(path.as_ref(), self.card.size)?);
+            let file = Arc::new(Backing::open(path.as_ref(), size, align)?);
             (self.file, self.card.is_file) = (Some(Arc::clone(&file)), 1);
             let (base, share) = file.memory();
             return Ok(self.with_memory(base, share, file));
         }
-        if let Some(wish) = &self.options.memory {
-            let memory = wish.allocate(self.card.size)?;
+        if let Some(wish) = &self.options.memory.from_driver {
+            let memory = wish.allocate(size, align)?;
             return Ok(self.with_memory(memory.base(), Share::default(), memory));
         }
-        let block = comm.runtime().node().heap.allocate(self.card.size)?;
+        let block = heap.allocate(size, align, Contents::Zeros)?;
         Ok(self.with_memory(block.base(), block.share(), block))
     }
 }
 
 impl Window {
-    /// Makes a window over `size` new, zeroed bytes, which are aligned to 64. Collective.
+    /// Makes a window over `size` new, zeroed bytes, which are aligned to 64 or as `hints` ask.
+    /// Collective.
     pub fn allocate(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
         let comm = own_comm(comm)?;
-        let draft =
-            Draft::new(&comm, size, unit, hints).and_then(|draft| draft.with_allocation(&comm));
+        let draft = Draft::new(&comm, size, unit, hints)
+            .and_then(|draft| draft.with_allocation(&comm.runtime().node().program_heap));
         Self::assemble(comm, Flavor::Allocate, draft)
     }
 
@@ -121,21 +132,25 @@ impl Window {
             comm.runtime().host()
         );
         let draft = Draft::new(&comm, size, unit, hints).and_then(|draft| {
-            let on_host = draft.options.memory.is_none();
+            let on_host = draft.options.memory.from_driver.is_none();
             ensure!(on_host, InfoValue, "farside_memory cannot be used for a shared window");
             Ok(draft)
         });
-        let wishes = comm
-            .allgather_neighbours([size, draft.as_ref().map_or(0, |d| d.options.spread.into())])?;
-        if wishes.iter().all(|&[_, spread]| spread == 1) {
-            let draft = draft.and_then(|draft| draft.with_allocation(&comm));
+        let options = draft.as_ref().map(|draft| &draft.options);
+        let (spread, align) = options.map_or((0, 1), |it| (it.spread.into(), it.memory.align));
+        let (node, parts) =
+            (comm.runtime().node(), comm.allgather_neighbours(SharedPart { size, spread, align })?);
+        if parts.iter().all(|part| part.spread == 1) {
+            let draft = draft.and_then(|draft| draft.with_allocation(&node.heap));
             return Self::assemble(comm, Flavor::Shared, draft);
         }
 
         let sum =
-            |wishes: &[[usize; 2]]| wishes.iter().fold(0_usize, |sum, w| sum.saturating_add(w[0]));
-        let (node, offset) = (comm.runtime().node(), sum(&wishes[..comm.rank() as usize]));
-        let whole = (comm.rank() == 0).then(|| node.heap.allocate(sum(&wishes))).transpose();
+            |parts: &[SharedPart]| parts.iter().fold(0, |sum, part| part.size.saturating_add(sum));
+        let offset = sum(&parts[..comm.rank() as usize]);
+        let align = parts.iter().fold(align, |most, part| most.max(part.align));
+        let allocate = || node.heap.allocate(sum(&parts), align, Contents::Zeros);
+        let whole = (comm.rank() == 0).then(allocate).transpose();
         let mut share =
             [whole.as_ref().ok().and_then(Option::as_ref).map(|b| b.share()).unwrap_or_default()];
         comm.broadcast_pod(&mut share, 0)?;
@@ -145,7 +160,7 @@ impl Window {
             ensure!(share[0].is_some(), NoMemory, "rank 0 could not allocate the shared memory");
             // Every part is reached through one mapping, so that they follow each other here too.
             let share = share[0].advanced(offset);
-            let view = node.mappings.view(share)?;
+            let view = node.mappings.view(mailbox_of(&comm, 0)?.owner(), share)?;
             Ok(draft.with_memory(view.base(), share, view))
         });
         Self::assemble(comm, Flavor::Shared, draft)
@@ -259,30 +274,40 @@ impl Window {
             "farside_file needs an allocated window, or a shared one with alloc_shared_noncontig"
         );
         let (runtime, node, ranks) = (comm.runtime(), comm.runtime().node(), comm.neighbours());
-        let mut map = |share: Share| -> Result<*mut u8> {
-            let view = node.mappings.view(share)?;
+        let mut map = |owner: &Process, share: Share| -> Result<*mut u8> {
+            let view = node.mappings.view(owner, share)?;
             let base = view.base();
             storage.push(Box::new(view));
             Ok(base)
         };
         let tally =
             Arc::new(MappedTally::new(ranks.iter().map(|&r| comm.group().member(r)).collect()));
+        // All parts of a contiguous shared window are the first rank's memory.
+        let whole = (flavor == Flavor::Shared && !options.spread).then(|| mailbox_of(comm, 0));
+        let whole = whole.transpose()?.map(|first| first.owner());
         let imports = Imports::default();
         let mut near = Vec::with_capacity(cards.len());
         for (&rank, card) in ranks.iter().zip(cards) {
+            let mailbox = mailbox_of(comm, rank)?;
+            let owner = mailbox.owner();
             let (base, control, mapped) = match (rank == comm.rank(), card.memory.is_some()) {
                 (true, _) => (base, control, true),
-                (false, true) => (map(card.memory)?, map(card.control)?, true),
+                (false, true) => {
+                    (map(whole.unwrap_or(owner), card.memory)?, map(owner, card.control)?, true)
+                }
                 (false, false) => {
                     let empty = card.size == 0 && flavor != Flavor::Dynamic;
-                    let opened = imports.open(&card.device, card.address, base);
-                    (opened.unwrap_or_default(), map(card.control)?, empty || opened.is_some())
+                    let opened = imports.open(owner, &card.device, card.address, base);
+                    (
+                        opened.unwrap_or_default(),
+                        map(owner, card.control)?,
+                        empty || opened.is_some(),
+                    )
                 }
             };
             // SAFETY: its rank allocated the block for these numbers, and `storage` keeps it mapped.
             let control =
                 unsafe { Control::new(control, card.counters as u32, cards.len() as u32) };
-            let seat = node.seat_of(comm.group().member(rank)).expect("it is on this host");
             near.push(Near {
                 open_for: AtomicU32::new(CLOSED),
                 rank,
@@ -292,10 +317,10 @@ impl Window {
                 mapped,
                 is_file: card.is_file != 0,
                 address: card.address,
-                refused: AtomicBool::new(card.device.is_some()),
+                refused: AtomicBool::new(card.device.is_some() || mailbox.pid().is_none()),
                 meter: Meter::new(&tally, near.len()),
                 posts_used: AtomicU32::new(0),
-                mailbox: Arc::clone(node.mailbox(seat)?),
+                mailbox: Arc::clone(mailbox),
             });
         }
 
@@ -318,7 +343,7 @@ impl Window {
         };
         // A page of a dynamic window may reach beyond what is attached.
         options.migrate &= flavor != Flavor::Dynamic;
-        let slots = (options.migrate && remote).then(|| node.heap.allocate(options.cache_size));
+        let slots = (options.migrate && remote).then(|| node.heap.zeroed(options.cache_size));
         let migration =
             slots.transpose()?.map(|slots| Arc::new(Migration::new(slots, options.cache_size)));
         storage.extend(migration.clone().map(|migration| Box::new(migration) as _));
@@ -347,7 +372,7 @@ impl Window {
             on_device: cards[me].device.is_some()
                 || (flavor == Flavor::Allocate
                     && cards[me].size > 0
-                    && options.memory.as_ref().is_some_and(Wish::is_on_device)),
+                    && options.memory.from_driver.as_ref().is_some_and(Wish::is_on_device)),
             on_host: options.asserts_host() && !cards.iter().any(|card| card.device.is_some()),
             flavor,
             options,
@@ -396,6 +421,12 @@ impl Window {
             core.withdraw(self.key);
         }
     }
+}
+
+/// The mailbox of `rank`, which is on this host.
+fn mailbox_of(comm: &Comm, rank: u32) -> Result<&Arc<Mailbox>> {
+    let node = comm.runtime().node();
+    node.mailbox(node.seat_of(comm.group().member(rank)).expect("it is on this host"))
 }
 
 fn own_comm(comm: &Comm) -> Result<Comm> {

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use bytemuck::{Pod, Zeroable};
 
 use farside_fabric::device::{self, Device, Handle, Kind, Location};
+use farside_fabric::shm::Process;
 use rustix::param::page_size;
 
 use super::Window;
@@ -24,8 +25,8 @@ use crate::storage::{Need, Pager};
 pub(super) struct Offer {
     /// One more than the position of its vendor in this build.
     vendor: u32,
-    /// Its process, if it has a handle.
-    pid: u32,
+    /// Whether it has a handle.
+    exported: u32,
     /// Where the part lies in the allocation that the handle opens.
     offset: usize,
     handle: Handle,
@@ -53,8 +54,7 @@ impl Offer {
         }
         match device.driver.export(device.index, allocation.start) {
             Ok(handle) => {
-                let (pid, offset) = (std::process::id(), base.addr() - allocation.start);
-                Self { pid, offset, handle, ..offer }
+                Self { exported: 1, offset: base.addr() - allocation.start, handle, ..offer }
             }
             Err(cause) => {
                 tracing::debug!(%cause, "neighbours will send messages to this part");
@@ -88,15 +88,20 @@ impl Drop for Import {
 pub(super) struct Imports(Mutex<Vec<Import>>);
 
 impl Imports {
-    /// The base here of a part that has `address` in its own process, unless it cannot be opened.
+    /// The base here of a part that has `address` in its `owner`, unless it cannot be opened.
     /// It is opened for the device of this rank's `own` part, or else for the calling thread's.
-    pub fn open(&self, offer: &Offer, address: usize, own: *mut u8) -> Option<*mut u8> {
-        match offer.pid {
-            0 => return None,
-            pid if pid == std::process::id() => {
-                return Some(ptr::with_exposed_provenance_mut(address));
-            }
-            _ => {}
+    pub fn open(
+        &self,
+        owner: &Process,
+        offer: &Offer,
+        address: usize,
+        own: *mut u8,
+    ) -> Option<*mut u8> {
+        if offer.exported == 0 {
+            return None;
+        }
+        if owner.is_this() {
+            return Some(ptr::with_exposed_provenance_mut(address));
         }
         let vendor = device::vendors().nth(offer.vendor as usize - 1)?.name;
         let own = device::locate(own.addr()).map(|own| own.device);
@@ -164,5 +169,13 @@ impl Window {
     /// Whether this rank's part is in device or managed memory.
     pub fn is_on_device(&self) -> bool {
         self.on_device
+    }
+
+    /// Lets the program's copies to this rank's part land, before peers may reach it by themselves.
+    #[inline(always)]
+    pub(super) fn publish_part(&self) {
+        if device::in_use() && self.on_device {
+            locate(self.base(), self.size());
+        }
     }
 }

@@ -6,7 +6,7 @@ use super::cache::PAGE;
 use super::{Flavor, Window};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::memory::{Wish, alloc_kinds};
+use crate::memory::{ALIGNMENT_KEY, AllocRequest, alloc_kinds};
 use crate::settings::at_least;
 
 /// Keys and values, as in an `MPI_Info`.
@@ -46,8 +46,8 @@ pub(super) struct Options {
     /// Whether pages come to the rank that reads them, and how many bytes of them it keeps.
     pub migrate: bool,
     pub cache_size: usize,
-    /// The driver's memory to allocate, and the only kinds of memory that buffers will be in.
-    pub memory: Option<Wish>,
+    /// The memory to allocate, and the only kinds of memory that buffers will be in.
+    pub memory: AllocRequest,
     asserted_kinds: Option<String>,
 }
 
@@ -61,7 +61,7 @@ impl Default for Options {
             file: None,
             migrate: false,
             cache_size: 64 << 20,
-            memory: None,
+            memory: AllocRequest::default(),
             asserted_kinds: None,
         }
     }
@@ -113,8 +113,8 @@ impl Options {
             InfoValue,
             "{NIC_ATOMICS}={nic_atomics}: it must be true or false"
         );
-        let memory = Wish::parse(hints)?;
-        let is_in_two_places = memory.is_some() && hints.contains_key(FILE);
+        let memory = AllocRequest::parse(hints)?;
+        let is_in_two_places = memory.from_driver.is_some() && hints.contains_key(FILE);
         ensure!(!is_in_two_places, InfoValue, "{FILE} and farside_memory exclude each other");
         Ok(Self {
             memory,
@@ -145,6 +145,9 @@ impl Window {
         hints.extend(self.options.file.clone().map(|path| (FILE.into(), path)));
         hints.insert(ACCESS.into(), if migrate { "migrate" } else { "remote" }.into());
         hints.extend(migrate.then(|| (CACHE_SIZE.into(), cache_size.to_string())));
+        if matches!(self.flavor, Flavor::Allocate | Flavor::Shared) {
+            hints.insert(ALIGNMENT_KEY.into(), self.options.memory.align.to_string());
+        }
         if self.flavor == Flavor::Shared {
             hints.insert(SPREAD.into(), spread.to_string());
         }

@@ -60,6 +60,7 @@ impl Window {
     /// Completes the operations on `rank`, and ends its epoch.
     #[inline]
     pub fn unlock(&self, rank: u32) -> Result<()> {
+        self.publish_part();
         if let Some(near) = self.open_and_mapped(rank)
             && let Some(mut epochs) = self.epochs.try_lock()
             && let Some(kind) = epochs.unlock_only(rank)
@@ -103,6 +104,7 @@ impl Window {
 
     /// Completes all operations, and ends the epoch of [`lock_all`](Self::lock_all).
     pub fn unlock_all(&self) -> Result<()> {
+        self.publish_part();
         let mut epochs = self.epochs.lock();
         let hold = epochs.begin_unlock_all()?;
         let mut accesses = SmallVec::<[_; 8]>::new();
@@ -204,6 +206,7 @@ impl Window {
 
     /// Orders this thread's loads and stores of window memory against operations.
     pub fn sync(&self) -> Result<()> {
+        self.publish_part();
         fence(SeqCst);
         if let Some(migration) = &self.migration {
             migration.forget_all();

@@ -210,6 +210,10 @@ pub trait Driver: Send + Sync {
     /// The device, kind and allocation of any address, unless it is the host's.
     fn locate(&self, address: usize) -> Option<(u32, Kind, Range<usize>)>;
 
+    /// Waits for the program's *synchronous* copies and fills of the allocation around `address`.
+    /// Despite their name, these may return before their bytes have landed.
+    fn await_program(&self, device: u32, address: usize) -> Result<()>;
+
     /// Starts to set `len` bytes of device or managed memory to zero.
     ///
     /// # Safety

@@ -21,7 +21,7 @@ use std::{env, ptr};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::{Abilities, Driver, End, FileCopy, Grid, Handle, Kind, MAX_PITCH, Vendor};
-use crate::shm::{Heap, Mappings, Share};
+use crate::shm::{Heap, Mappings, OnFork, Process, Share};
 use crate::transport::Interface;
 use crate::{Error, Result};
 
@@ -35,8 +35,12 @@ pub(super) static VENDOR: Vendor = Vendor {
     load: Pretend::load,
     driver: OnceLock::new(),
 };
-static STATE: Mutex<State> =
-    Mutex::new(State { allocations: BTreeMap::new(), used: 0, resident: VecDeque::new() });
+static STATE: Mutex<State> = Mutex::new(State {
+    allocations: BTreeMap::new(),
+    used: 0,
+    resident: VecDeque::new(),
+    late_copies: Vec::new(),
+});
 
 thread_local! {
     /// The copies that this thread has started.
@@ -49,6 +53,8 @@ struct State {
     used: usize,
     /// The managed pages on the device, oldest first.
     resident: VecDeque<usize>,
+    /// The program's copies that have not landed.
+    late_copies: Vec<(usize, Vec<u8>)>,
 }
 
 struct Allocation {
@@ -59,6 +65,15 @@ struct Allocation {
     _keeper: Box<dyn Any + Send>,
     share: Share,
     mapped_remotely: bool,
+}
+
+/// What a handle holds.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Export {
+    len: usize,
+    pid: u64,
+    share: Share,
 }
 
 fn state() -> MutexGuard<'static, State> {
@@ -107,6 +122,11 @@ fn at(address: usize) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address)
 }
 
+/// Copies `bytes` to `address` as `hipMemcpy` may: they land only when somebody waits for them.
+pub fn copy_late(address: usize, bytes: &[u8]) {
+    state().late_copies.push((address, bytes.to_vec()));
+}
+
 /// Whether the managed page of `address` has been prefetched to the device, and is still there.
 pub fn is_resident(address: usize) -> bool {
     state().resident.contains(&(address / PAGE))
@@ -135,7 +155,8 @@ impl Pretend {
         let memory = memory.filter(|_| options.iter().all(known)).ok_or_else(|| {
             Error::Setting(format!("{SETTING}={setting} is not a number of bytes with options"))
         })?;
-        Ok(Box::new(Self { memory, options, heap: Heap::new()?, mappings: Mappings::default() }))
+        let heap = Heap::new(OnFork::Share)?;
+        Ok(Box::new(Self { memory, options, heap, mappings: Mappings::default() }))
     }
 
     fn has(&self, option: &str) -> bool {
@@ -170,7 +191,7 @@ impl Driver for Pretend {
         if taken > self.memory - state.used {
             return Err(Error::Memory("the test device is out of memory".into()));
         }
-        let block = self.heap.allocate(len)?;
+        let block = self.heap.zeroed(len)?;
         // SAFETY: the block is new, and has these bytes. A driver does not hand out zeros either.
         unsafe { block.base().write_bytes(0xDD, len.min(PAGE)) };
         let (hidden, share) = (block.base().expose_provenance(), block.share());
@@ -191,6 +212,16 @@ impl Driver for Pretend {
 
     fn locate(&self, address: usize) -> Option<(u32, Kind, Range<usize>)> {
         state().find(address).map(|(start, found)| (0, found.kind, start..start + found.len))
+    }
+
+    fn await_program(&self, _: u32, _: usize) -> Result<()> {
+        let mut state = state();
+        for (address, bytes) in std::mem::take(&mut state.late_copies) {
+            let hidden = state.reveal(address, bytes.len());
+            // SAFETY: the bytes lie in one allocation, and the program may write them.
+            unsafe { at(hidden).copy_from(bytes.as_ptr(), bytes.len()) };
+        }
+        Ok(())
     }
 
     unsafe fn zero(&self, _: u32, address: usize, len: usize) -> Result<()> {
@@ -224,24 +255,21 @@ impl Driver for Pretend {
     }
 
     fn export(&self, _: u32, address: usize) -> Result<Handle> {
-        let (state, mut handle) = (state(), [0; 64]);
-        let Allocation { kind, len, share, .. } = state.allocations[&address];
+        let Allocation { kind, len, share, .. } = state().allocations[&address];
         assert_eq!(kind, Kind::Device, "only device memory has a handle");
-        handle[..8].copy_from_slice(&len.to_ne_bytes());
-        handle[8..][..size_of::<Share>()].copy_from_slice(bytemuck::bytes_of(&share));
-        Ok(handle)
+        Ok(bytemuck::cast(Export { len, pid: std::process::id().into(), share }))
     }
 
     fn import(&self, _: u32, handle: &Handle) -> Result<usize> {
-        let share: Share = bytemuck::pod_read_unaligned(&handle[8..][..size_of::<Share>()]);
+        let Export { len, pid, share } = bytemuck::pod_read_unaligned(handle);
         if self.has("no-ipc") || !share.is_some() {
             return Err(Error::Unavailable("the test device cannot open this handle".into()));
         }
-        assert_ne!(share.pid(), std::process::id(), "a process cannot open its own handle");
-        let view = self.mappings.view(share)?;
+        assert_ne!(pid as u32, std::process::id(), "a process cannot open its own handle");
+        let view = self.mappings.view(&Process::with_pid(pid as u32), share)?;
         state().add(Allocation {
             kind: Kind::Device,
-            len: bytemuck::pod_read_unaligned(&handle[..8]),
+            len,
             hidden: view.base().expose_provenance(),
             _keeper: Box::new(view),
             share: Share::default(),

@@ -78,7 +78,8 @@ pub fn choose(name: Option<&str>, index: Option<u32>) -> Result<Device> {
     Err(Error::Unavailable(reasons.join("; ")))
 }
 
-/// Where `address` lies, unless it is the host's.
+/// Where `address` lies, unless it is the host's. Every use of a device's memory begins here, so this
+/// also [waits](Driver::await_program) for what the program has copied to it.
 #[inline]
 pub fn locate(address: usize) -> Option<Location> {
     if watch::in_use() { ask_drivers(address) } else { None }
@@ -88,6 +89,8 @@ pub fn locate(address: usize) -> Option<Location> {
 fn ask_drivers(address: usize) -> Option<Location> {
     VENDORS.iter().filter_map(|vendor| vendor.loaded()).find_map(|driver| {
         let (index, kind, allocation) = driver.locate(address)?;
+        // A driver that has failed also fails the copy that follows.
+        let _ = driver.await_program(index, address).inspect_err(|cause| tracing::warn!(%cause));
         Some(Location { device: Device { driver, index }, kind, allocation })
     })
 }

@@ -134,6 +134,7 @@ impl From<ucx::Device> for Device {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sim::{Config, Network};
 
     /// Devices that are given as `NIC/provider`.
     fn offered(names: &[&str]) -> Vec<Device> {
@@ -143,7 +144,7 @@ mod tests {
             Device {
                 nic: if rdma { Nic::rdma_port(nic) } else { Nic::interface(nic) },
                 provider: provider.into(),
-                limits: crate::sim::Config::default().limits,
+                limits: Network::new(Config::default()).rail(0).info().limits,
                 opener: Box::new(|_, _| unreachable!("listing opens nothing")),
             }
         };

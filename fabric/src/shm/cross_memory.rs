@@ -35,17 +35,19 @@ pub fn admit_neighbours() {
     }
 }
 
-/// Copies between the `local` segments and the `remote` ones of process `pid`.
+/// Copies between the `local` segments and the `remote` ones of process `pid`. Without an id, as
+/// for a process in another namespace, it is refused.
 ///
 /// # Safety
 /// The segments on the receiving side may be overwritten.
 #[inline(always)]
 pub unsafe fn copy(
     direction: Direction,
-    pid: u32,
+    pid: Option<u32>,
     local: &[Segment],
     remote: &[Segment],
 ) -> Result<(), Failure> {
+    let pid = pid.ok_or(Failure::Refused)?;
     let call = match direction {
         Direction::Write => libc::process_vm_writev,
         Direction::Read => libc::process_vm_readv,

@@ -11,9 +11,8 @@ use crossbeam_utils::CachePadded;
 use rustix::thread::futex;
 
 use super::bell::{Bell, Wake};
-use super::mapping::open_descriptor;
 use super::ring::{Cell, Ends, Ring};
-use super::{Heap, Mappings, Share};
+use super::{Heap, Mappings, Process, Share};
 use crate::{Error, Result};
 
 const CELLS: usize = 512;
@@ -29,9 +28,10 @@ struct Header {
 }
 
 /// What a neighbour needs to [open](Mailbox::open) a mailbox.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Address {
+    owner: Process,
     memory: Share,
     pipe: i64,
     pipe_inode: u64,
@@ -42,6 +42,7 @@ pub struct Mailbox {
     base: *mut u8,
     neighbours: usize,
     address: Address,
+    pid: Option<u32>,
     /// The progress thread sleeps on this. Unlike an eventfd, a pipe opens through `/proc`.
     pipe: OwnedFd,
     _memory: Box<dyn Send + Sync>,
@@ -56,22 +57,25 @@ impl Mailbox {
     /// Makes the mailbox of one of the `neighbours` processes on a host.
     pub fn create(heap: &Arc<Heap>, neighbours: usize) -> Result<Self> {
         let receipts = neighbours * size_of::<CachePadded<AtomicU64>>();
-        let block = heap.allocate(size_of::<Header>() + DATA + receipts)?;
+        let block = heap.zeroed(size_of::<Header>() + DATA + receipts)?;
         let failed = |cause| Error::Memory(format!("cannot make a doorbell: {cause}"));
         let (reader, _writer) =
             rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(failed)?;
         let pipe_inode = rustix::fs::fstat(&reader).map_err(failed)?.st_ino;
         // Opened both ways, a pipe needs one descriptor and never raises SIGPIPE.
-        let pipe = open_descriptor(std::process::id(), reader.as_raw_fd(), pipe_inode)?;
-        let address = Address { memory: block.share(), pipe: pipe.as_raw_fd().into(), pipe_inode };
-        Ok(Self { base: block.base(), neighbours, address, pipe, _memory: Box::new(block) })
+        let owner = *Process::this();
+        let pipe = owner.open(reader.as_raw_fd(), pipe_inode)?;
+        let (memory, base, pid) = (block.share(), block.base(), owner.pid());
+        let address = Address { owner, memory, pipe: pipe.as_raw_fd().into(), pipe_inode };
+        Ok(Self { base, neighbours, address, pid, pipe, _memory: Box::new(block) })
     }
 
     /// Opens the mailbox that a neighbour made with the same number of `neighbours`.
     pub fn open(mappings: &Mappings, address: Address, neighbours: usize) -> Result<Self> {
-        let view = mappings.view(address.memory)?;
-        let pipe = open_descriptor(address.memory.pid(), address.pipe as i32, address.pipe_inode)?;
-        Ok(Self { base: view.base(), neighbours, address, pipe, _memory: Box::new(view) })
+        let view = mappings.view(&address.owner, address.memory)?;
+        let pipe = address.owner.open(address.pipe as i32, address.pipe_inode)?;
+        let (base, pid) = (view.base(), address.owner.pid());
+        Ok(Self { base, neighbours, address, pid, pipe, _memory: Box::new(view) })
     }
 
     /// What a neighbour needs to open this mailbox.
@@ -80,9 +84,14 @@ impl Mailbox {
     }
 
     /// The process that reads this mailbox.
+    pub fn owner(&self) -> &Process {
+        &self.address.owner
+    }
+
+    /// The [id](Process::pid) of that process.
     #[inline]
-    pub fn pid(&self) -> u32 {
-        self.address.memory.pid()
+    pub fn pid(&self) -> Option<u32> {
+        self.pid
     }
 
     #[inline]

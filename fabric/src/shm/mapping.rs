@@ -2,21 +2,25 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::fs::{Mode, OFlags};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::param::page_size;
 
+use super::Process;
 use crate::{Error, Result};
 
 /// What a neighbour needs to map some bytes of this process. The file must stay open until then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Share {
-    pid: u32,
     fd: i32,
+    /// So many low bits of a neighbour's mapping agree with the owner's `address`.
+    aligned_bits: u32,
+    address: usize,
     inode: u64,
     /// The part of the file to map. Many small shares name the same part.
     start: u64,
@@ -37,10 +41,10 @@ impl Share {
         Self { offset: self.offset + bytes as u64, ..self }
     }
 
-    /// The process that owns the memory.
-    #[inline]
-    pub fn pid(&self) -> u32 {
-        self.pid
+    /// The share whose bytes are aligned in a neighbour as they are here, up to `align`.
+    #[must_use]
+    pub fn aligned(self, align: usize) -> Self {
+        Self { aligned_bits: align.max(page_size()).ilog2(), ..self }
     }
 }
 
@@ -57,18 +61,30 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps `len` bytes, at least one, from the page-aligned offset `start` of `file`.
-    pub fn new(file: BorrowedFd<'_>, start: u64, len: usize) -> Result<Self> {
+    /// Maps `len` bytes, at least one, from the page-aligned offset `start` of `file`. The address is
+    /// a multiple of `align`, a power of two.
+    pub fn new(file: BorrowedFd<'_>, start: u64, len: usize, align: usize) -> Result<Self> {
+        Self::like(file, Share { start, len: len as u64, ..Share::default() }.aligned(align))
+    }
+
+    /// Maps the part of `file` that `model` names, as aligned as that is.
+    fn like(file: BorrowedFd<'_>, model: Share) -> Result<Self> {
+        let (len, align) = (model.len as usize, 1_usize << model.aligned_bits);
         let failed = |cause| Error::Memory(format!("cannot map {len} bytes: {cause}"));
         let inode = rustix::fs::fstat(file).map_err(failed)?.st_ino;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base = unsafe {
-            rustix::mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, start)
+        let map = |at, placement| {
+            let (access, flags) =
+                (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | placement);
+            // SAFETY: either the kernel chooses the address, or only a reservation is replaced.
+            unsafe { mmap(at, len, access, flags, file, model.start) }
         };
-        let (pid, fd) = (std::process::id(), file.as_raw_fd());
-        let share = Share { pid, fd, inode, start, len: len as u64, offset: 0 };
-        Ok(Self { base: base.map_err(failed)?.cast(), share })
+        let base = if align <= page_size() {
+            map(ptr::null_mut(), MapFlags::empty())
+        } else {
+            reserve(len, align, model.address).and_then(|at| map(at, MapFlags::FIXED))
+        };
+        let (base, fd) = (base.map_err(failed)?.cast::<u8>(), file.as_raw_fd());
+        Ok(Self { base, share: Share { fd, address: base.addr(), inode, offset: 0, ..model } })
     }
 
     /// The first byte.
@@ -92,10 +108,26 @@ impl Mapping {
     }
 }
 
+/// Reserves `len` bytes at an address that equals `model` modulo `align`.
+fn reserve(len: usize, align: usize, model: usize) -> rustix::io::Result<*mut std::ffi::c_void> {
+    let len = len.next_multiple_of(page_size());
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: the kernel chooses the address, and only the ends of that new mapping are unmapped.
+    unsafe {
+        let first = mmap_anonymous(ptr::null_mut(), len + align, ProtFlags::empty(), flags)?;
+        let before = model.wrapping_sub(first.addr()) % align;
+        if before > 0 {
+            munmap(first, before)?;
+        }
+        munmap(first.byte_add(before + len), align - before)?;
+        Ok(first.byte_add(before))
+    }
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and every user holds the mapping.
-        let _ = unsafe { rustix::mm::munmap(self.base.cast(), self.size()) };
+        let _ = unsafe { munmap(self.base.cast(), self.size()) };
     }
 }
 
@@ -115,18 +147,18 @@ impl View {
 
 /// The parts of neighbours' files that are mapped here, so that small shares need no mapping each.
 #[derive(Debug, Default)]
-pub struct Mappings(Mutex<HashMap<Share, Weak<Mapping>>>);
+pub struct Mappings(Mutex<HashMap<(u64, Share), Weak<Mapping>>>);
 
 impl Mappings {
-    /// Maps a neighbour's share.
-    pub fn view(&self, share: Share) -> Result<View> {
-        let part = Share { offset: 0, ..share };
+    /// Maps a share of `owner`.
+    pub fn view(&self, owner: &Process, share: Share) -> Result<View> {
+        let part = (owner.name(), Share { offset: 0, ..share });
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mapping = if let Some(mapping) = known.get(&part).and_then(Weak::upgrade) {
             mapping
         } else {
-            let file = open_descriptor(share.pid, share.fd, share.inode)?;
-            let mapping = Arc::new(Mapping::new(file.as_fd(), share.start, share.len as usize)?);
+            let file = owner.open(share.fd, share.inode)?;
+            let mapping = Arc::new(Mapping::like(file.as_fd(), share)?);
             if known.len() == known.capacity() {
                 known.retain(|_, mapping| mapping.strong_count() > 0);
             }
@@ -134,23 +166,5 @@ impl Mappings {
             mapping
         };
         Ok(View { mapping, offset: share.offset as usize })
-    }
-}
-
-/// Opens what process `pid` has open as `fd`, and checks that it is the file that was meant.
-pub(super) fn open_descriptor(pid: u32, fd: i32, inode: u64) -> Result<OwnedFd> {
-    let path = format!("/proc/{pid}/fd/{fd}");
-    let failed = |cause: &dyn std::fmt::Display| {
-        Error::Memory(format!(
-            "cannot open a neighbour's memory at {path}: {cause}; ranks on one host must run as \
-             one user, in one PID namespace, with /proc mounted"
-        ))
-    };
-    let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
-    let file = rustix::fs::open(&path, flags, Mode::empty()).map_err(|cause| failed(&cause))?;
-    match rustix::fs::fstat(&file) {
-        Ok(status) if status.st_ino == inode => Ok(file),
-        Ok(_) => Err(failed(&"it is another file")),
-        Err(cause) => Err(failed(&cause)),
     }
 }

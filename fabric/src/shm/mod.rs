@@ -1,7 +1,7 @@
 //! Shared memory within a host.
 //!
-//! Every process keeps its shareable memory in one unnamed file, which neighbours open through
-//! `/proc`. So no crash leaves a file behind, and only the same user can get in.
+//! Every process keeps its shareable memory in unnamed files, which only the job's ranks and their
+//! user can open. So no crash leaves a file behind.
 
 use std::sync::atomic;
 
@@ -10,10 +10,12 @@ pub mod cross_memory;
 mod heap;
 mod mailbox;
 mod mapping;
+mod process;
 mod ring;
 
 pub use bell::Bell;
-pub use heap::{Block, Heap};
+pub use heap::{ALIGNMENT, Block, Contents, Heap, OnFork};
 pub use mailbox::{Address, Mailbox};
 pub use mapping::{Mapping, Mappings, Share, View};
+pub use process::{Lender, Process};
 pub use ring::{Claim, Letter, MAX_LETTER, Ring};

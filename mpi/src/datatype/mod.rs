@@ -43,7 +43,8 @@ impl Drop for Definition {
     fn drop(&mut self) {
         let Origin::Built(call) = &mut self.origin else { return };
         while let Some(inner) = call.types.pop() {
-            if let Some(Self { origin: Origin::Built(unshared), .. }) = &mut Arc::into_inner(inner) {
+            if let Some(Self { origin: Origin::Built(unshared), .. }) = &mut Arc::into_inner(inner)
+            {
                 call.types.append(&mut unshared.types);
             }
         }

@@ -7,7 +7,7 @@ use farside::raw::{self, Buffer};
 
 use super::external32;
 use crate::abi::*;
-use crate::argument::{Integer, Out, array, array_mut};
+use crate::argument::{Integer, Out};
 use crate::error::{Result, ensure, error};
 use crate::handle::Handle;
 
@@ -131,7 +131,7 @@ pub unsafe fn pack_external<A: Integer>(
         let mut stream = unsafe { packed(data) }?;
         external32::encode(datatype.definition()?, data.count, &mut stream)?;
         // SAFETY: the caller's promise, and `advance` keeps within the external buffer.
-        unsafe { array_mut(next, length, "outbuf") }?.copy_from_slice(&stream[..length]);
+        unsafe { raw::unpack(Buffer::bytes(next, length), 0, stream.as_ptr(), length) };
         Ok(())
     })
 }
@@ -149,8 +149,9 @@ pub unsafe fn unpack_external<A: Integer>(
     let length = data.count * external_size(representation, datatype)?;
     advance(external, size, position, length, |next| {
         // SAFETY: the caller's promise, and `advance` keeps within the external buffer.
-        let (external, mut native) = (unsafe { array(next, length, "inbuf") }?, room_for(data)?);
-        external32::decode(datatype.definition()?, data.count, external, &mut native)?;
+        let (external, mut native) =
+            (unsafe { packed(Buffer::bytes(next, length)) }?, room_for(data)?);
+        external32::decode(datatype.definition()?, data.count, &external, &mut native)?;
         // SAFETY: the caller's promise, and `native` is as long as the stream.
         unsafe { raw::unpack(data, 0, native.as_ptr(), native.len()) };
         Ok(())

@@ -131,8 +131,11 @@ pub fn define() -> Result {
             }
             None => Signature::Basic(named),
         };
-        let definition =
-            Definition { datatype: named.primitive.into(), signature, origin: Origin::Named(named) };
+        let definition = Definition {
+            datatype: named.primitive.into(),
+            signature,
+            origin: Origin::Named(named),
+        };
         named.handle.define(TypeObject::new(definition.into(), true));
         named.handle.notes()?.name = named.name.replace("__", "_").into();
     }

@@ -248,6 +248,15 @@ impl Driver for Hip {
         }
     }
 
+    /// HIP heeds `SYNC_MEMOPS` only if both ends of a copy have it, and the other may be any buffer.
+    /// So this waits every time.
+    fn await_program(&self, device: u32, _: usize) -> Result<()> {
+        // SAFETY: null is the default stream.
+        self.call(device, "finish a copy", |_| unsafe {
+            (self.api.hipStreamSynchronize)(ptr::null_mut())
+        })
+    }
+
     unsafe fn zero(&self, device: u32, address: usize, len: usize) -> Result<()> {
         // SAFETY: as the caller promises.
         self.call(device, "clear memory", |streams| unsafe {

@@ -11,7 +11,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUmemorytype as MemoryType,
-    CUpointer_attribute as Pointer, CUresult,
+    CUpointer_attribute as Pointer,
 };
 
 use super::files::Files;
@@ -19,7 +19,10 @@ use super::{Abilities, Driver, End, FileCopy, Grid, Handle, Kind, Vendor};
 use crate::transport::Interface;
 use crate::{Error, Result};
 
-const LIBRARY: &CStr = c"libcuda.so.1";
+mod api;
+
+use api::{LIBRARY, Status};
+
 const CPU: sys::CUdevice = -1;
 
 pub(super) static VENDOR: Vendor = Vendor {
@@ -47,34 +50,45 @@ unsafe impl Send for Context {}
 #[derive(Default)]
 struct Cuda(Mutex<Vec<(u32, Context)>>);
 
-fn check(status: CUresult, action: &str) -> Result<()> {
-    let message = || format!("CUDA cannot {action}: {status:?}");
+fn check(status: Status, action: &str) -> Result<()> {
+    let message = || {
+        let mut name = ptr::null();
+        // SAFETY: the call takes any number, and on success stores a string in static memory.
+        let name = unsafe {
+            (api::cuGetErrorName(status, &raw mut name) == api::SUCCESS)
+                .then(|| CStr::from_ptr(name))
+        };
+        format!(
+            "CUDA cannot {action}: {} ({status})",
+            name.unwrap_or(c"an error").to_string_lossy()
+        )
+    };
     match status {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::Memory(message())),
+        api::SUCCESS => Ok(()),
+        api::OUT_OF_MEMORY => Err(Error::Memory(message())),
         _ => Err(Error::Unavailable(message())),
     }
 }
 
 /// The value that `call` stores.
-fn result_of<T>(mut value: T, action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+fn result_of<T>(mut value: T, action: &str, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
     check(call(&raw mut value), action).map(|()| value)
 }
 
 fn device_of(index: u32) -> Result<sys::CUdevice> {
     // SAFETY: the calls only store a number.
     unsafe {
-        check(sys::cuInit(0), "start")?;
-        result_of(0, "find the device", |device| sys::cuDeviceGet(device, index as c_int))
+        check(api::cuInit(0), "start")?;
+        result_of(0, "find the device", |device| api::cuDeviceGet(device, index as c_int))
     }
 }
 
 fn within<T>(context: sys::CUcontext, work: impl FnOnce() -> Result<T>) -> Result<T> {
     // SAFETY: the context is retained for good, and the pop undoes the push.
     unsafe {
-        check(sys::cuCtxPushCurrent_v2(context), "enter the device's context")?;
+        check(api::cuCtxPushCurrent_v2(context), "enter the device's context")?;
         let result = work();
-        result_of(ptr::null_mut(), "leave a context", |left| sys::cuCtxPopCurrent_v2(left))?;
+        result_of(ptr::null_mut(), "leave a context", |left| api::cuCtxPopCurrent_v2(left))?;
         result
     }
 }
@@ -84,9 +98,9 @@ impl Context {
         let (device, flags) = (device_of(index)?, sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: each call stores one handle.
         unsafe {
-            let retain = |context| sys::cuDevicePrimaryCtxRetain(context, device);
+            let retain = |context| api::cuDevicePrimaryCtxRetain(context, device);
             let context = result_of(ptr::null_mut(), "open the device", retain)?;
-            let create = |stream| sys::cuStreamCreate(stream, flags as u32);
+            let create = |stream| api::cuStreamCreate(stream, flags as u32);
             let stream = || within(context, || result_of(ptr::null_mut(), "make a stream", create));
             Ok(Self { device, context, copies: stream()?, prefetches: stream()? })
         }
@@ -96,14 +110,12 @@ impl Context {
 impl Cuda {
     /// This does not start the driver: until the program does, it has no device memory.
     fn load() -> Result<Box<dyn Driver>> {
-        // SAFETY: loading the driver has no conditions. It is never unloaded.
-        let library = unsafe { libloading::Library::new(&*LIBRARY.to_string_lossy()) };
-        std::mem::forget(library.map_err(|cause| {
+        api::load().map_err(|cause| {
             Error::Unavailable(format!(
                 "NVIDIA's driver cannot be loaded ({cause}); install it, or add the folder of \
                  libcuda.so.1 to LD_LIBRARY_PATH"
             ))
-        })?);
+        })?;
         Ok(Box::new(Self::default()))
     }
 
@@ -116,6 +128,28 @@ impl Cuda {
         drop(open);
         within(context.context, || work(context))
     }
+}
+
+/// Whether the program's synchronous copies to the allocation at `address` are complete on return.
+fn has_synchronous_copies(address: usize) -> bool {
+    let (mut attribute, mut is_set) = (Pointer::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 0_u32);
+    let mut value = (&raw mut is_set).cast();
+    // SAFETY: the call stores one number, or nothing.
+    unsafe { api::cuPointerGetAttributes(1, &raw mut attribute, &raw mut value, address as u64) };
+    is_set != 0
+}
+
+/// Makes that so from now on.
+fn set_synchronous_copies(address: usize) -> Status {
+    let (attribute, on) = (Pointer::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 1_u32);
+    // SAFETY: the call checks the address, and reads one number.
+    unsafe { api::cuPointerSetAttribute((&raw const on).cast(), attribute, address as u64) }
+}
+
+fn wait_for_default_streams() -> Result<()> {
+    // SAFETY: every context has these streams.
+    let wait = |stream| unsafe { api::cuStreamSynchronize(stream) };
+    api::DEFAULT_STREAMS.into_iter().try_for_each(|stream| check(wait(stream), "finish a copy"))
 }
 
 /// The 2-D copy may refuse pitches that the driver did not choose, so the 3-D one serves for both.
@@ -161,14 +195,14 @@ impl Driver for Cuda {
     fn count(&self) -> Result<u32> {
         // SAFETY: the calls only store a number.
         unsafe {
-            check(sys::cuInit(0), "start")?;
-            Ok(result_of(0, "count its devices", |count| sys::cuDeviceGetCount(count))? as u32)
+            check(api::cuInit(0), "start")?;
+            Ok(result_of(0, "count its devices", |count| api::cuDeviceGetCount(count))? as u32)
         }
     }
 
     fn current(&self) -> u32 {
         // SAFETY: the call only stores a number. It fails on a thread without a context.
-        let current = result_of(0, "tell", |device| unsafe { sys::cuCtxGetDevice(device) });
+        let current = result_of(0, "tell", |device| unsafe { api::cuCtxGetDevice(device) });
         let mut indices = 0..self.count().unwrap_or(0);
         indices.find(|&index| current.is_ok() && device_of(index) == current).unwrap_or(0)
     }
@@ -178,15 +212,15 @@ impl Driver for Cuda {
         // SAFETY: each call stores a number, or a name that leaves the last zero in place.
         unsafe {
             let has = |attribute| {
-                result_of(0, action, |value| sys::cuDeviceGetAttribute(value, attribute, device))
+                result_of(0, action, |value| api::cuDeviceGetAttribute(value, attribute, device))
             };
             check(
-                sys::cuDeviceGetName(name.as_mut_ptr(), name.len() as c_int - 1, device),
+                api::cuDeviceGetName(name.as_mut_ptr(), name.len() as c_int - 1, device),
                 action,
             )?;
             Ok(Abilities {
                 name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
-                memory: result_of(0, action, |bytes| sys::cuDeviceTotalMem_v2(bytes, device))?,
+                memory: result_of(0, action, |bytes| api::cuDeviceTotalMem_v2(bytes, device))?,
                 managed: has(Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)? != 0,
                 oversubscribes: has(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)? != 0,
             })
@@ -195,7 +229,7 @@ impl Driver for Cuda {
 
     fn available(&self, device: u32) -> Result<usize> {
         // SAFETY: the call stores two numbers.
-        let ask = |free| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) };
+        let ask = |free| unsafe { api::cuMemGetInfo_v2(free, &mut 0) };
         self.on(device, |_| result_of(0, "tell its free memory", ask))
     }
 
@@ -204,10 +238,10 @@ impl Driver for Cuda {
         // SAFETY: each call stores one 64-bit address.
         let allocate = |address: *mut u64| unsafe {
             match kind {
-                Kind::Device => sys::cuMemAlloc_v2(address, len),
-                Kind::Managed => sys::cuMemAllocManaged(address, len, everywhere),
+                Kind::Device => api::cuMemAlloc_v2(address, len),
+                Kind::Managed => api::cuMemAllocManaged(address, len, everywhere),
                 Kind::Pinned => {
-                    sys::cuMemHostAlloc(address.cast(), len, sys::CU_MEMHOSTALLOC_PORTABLE)
+                    api::cuMemHostAlloc(address.cast(), len, sys::CU_MEMHOSTALLOC_PORTABLE)
                 }
             }
         };
@@ -218,8 +252,8 @@ impl Driver for Cuda {
         // SAFETY: as the caller promises.
         let free = || unsafe {
             match kind {
-                Kind::Pinned => sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(address)),
-                Kind::Device | Kind::Managed => sys::cuMemFree_v2(address as u64),
+                Kind::Pinned => api::cuMemFreeHost(ptr::with_exposed_provenance_mut(address)),
+                Kind::Device | Kind::Managed => api::cuMemFree_v2(address as u64),
             }
         };
         self.on(device, |_| check(free(), "free memory"))
@@ -246,22 +280,44 @@ impl Driver for Cuda {
         // an address that it does not know, and fails if the driver has not been started.
         let status = unsafe {
             let (count, attributes) = (attributes.len() as u32, attributes.as_mut_ptr());
-            sys::cuPointerGetAttributes(count, attributes, values.as_mut_ptr(), address as u64)
+            api::cuPointerGetAttributes(count, attributes, values.as_mut_ptr(), address as u64)
         };
         let kind = match status {
-            CUresult::CUDA_SUCCESS if managed != 0 => Kind::Managed,
-            CUresult::CUDA_SUCCESS if memory == MemoryType::CU_MEMORYTYPE_DEVICE as u32 => {
-                Kind::Device
-            }
+            api::SUCCESS if managed != 0 => Kind::Managed,
+            api::SUCCESS if memory == MemoryType::CU_MEMORYTYPE_DEVICE as u32 => Kind::Device,
             _ => return None,
         };
         let known = Some(start..start + len).filter(|range| range.contains(&address));
         Some((index.max(0) as u32, kind, known.unwrap_or(0..usize::MAX)))
     }
 
+    /// It waits the first time, and has the driver finish later copies before they return.
+    fn await_program(&self, device: u32, address: usize) -> Result<()> {
+        if has_synchronous_copies(address) {
+            return Ok(());
+        }
+        self.on(device, |_| {
+            // SAFETY: the call only stores a number.
+            let flags = result_of(0, "tell", |flags| unsafe { api::cuCtxGetFlags(flags) });
+            if flags.as_ref().is_ok_and(|flags| flags & api::CU_CTX_SYNC_MEMOPS != 0) {
+                return Ok(());
+            }
+            // Other threads trust the setting as soon as they see it, so one wait comes before it.
+            wait_for_default_streams()?;
+            // Memory of the virtual memory API refuses. A driver without the flag means a wait each time.
+            if set_synchronous_copies(address) != api::SUCCESS
+                && let Ok(flags) = flags
+            {
+                // SAFETY: the call changes only how the context's copies complete.
+                unsafe { api::cuCtxSetFlags(flags | api::CU_CTX_SYNC_MEMOPS) };
+            }
+            wait_for_default_streams()
+        })
+    }
+
     unsafe fn zero(&self, device: u32, address: usize, len: usize) -> Result<()> {
         // SAFETY: as the caller promises.
-        let zero = |stream| unsafe { sys::cuMemsetD8Async(address as u64, 0, len, stream) };
+        let zero = |stream| unsafe { api::cuMemsetD8Async(address as u64, 0, len, stream) };
         self.on(device, |context| check(zero(context.copies), "clear memory"))
     }
 
@@ -270,8 +326,8 @@ impl Driver for Cuda {
         // SAFETY: as the caller promises.
         let start = |stream| unsafe {
             match grid.is_row() {
-                true => sys::cuMemcpyAsync(to, from, grid.width, stream),
-                false => sys::cuMemcpy3DAsync_v2(&describe(grid), stream),
+                true => api::cuMemcpyAsync(to, from, grid.width, stream),
+                false => api::cuMemcpy3DAsync_v2(&describe(grid), stream),
             }
         };
         self.on(device, |context| check(start(context.copies), "start a copy"))
@@ -279,13 +335,13 @@ impl Driver for Cuda {
 
     fn wait(&self, device: u32) -> Result<()> {
         // SAFETY: the stream is never destroyed.
-        let wait = |stream| unsafe { sys::cuStreamSynchronize(stream) };
+        let wait = |stream| unsafe { api::cuStreamSynchronize(stream) };
         self.on(device, |context| check(wait(context.copies), "finish a copy"))
     }
 
     fn export(&self, device: u32, address: usize) -> Result<Handle> {
         // SAFETY: the call checks the address, and stores a handle, which is 64 bytes.
-        let export = |to: *mut Handle| unsafe { sys::cuIpcGetMemHandle(to.cast(), address as u64) };
+        let export = |to: *mut Handle| unsafe { api::cuIpcGetMemHandle(to.cast(), address as u64) };
         self.on(device, |_| result_of([0; 64], "share memory", export))
     }
 
@@ -293,25 +349,20 @@ impl Driver for Cuda {
         let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(*handle) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the call checks the handle, and stores an address.
-        let import = |address| unsafe { sys::cuIpcOpenMemHandle_v2(address, handle, flags) };
+        let import = |address| unsafe { api::cuIpcOpenMemHandle_v2(address, handle, flags) };
         self.on(device, |_| Ok(result_of(0, "open a neighbour's memory", import)? as usize))
     }
 
     unsafe fn close(&self, device: u32, address: usize) -> Result<()> {
         // SAFETY: as the caller promises.
-        let close = || unsafe { sys::cuIpcCloseMemHandle(address as u64) };
+        let close = || unsafe { api::cuIpcCloseMemHandle(address as u64) };
         self.on(device, |_| check(close(), "close a neighbour's memory"))
     }
 
     fn open_to_nics(&self, device: u32, address: usize) -> Result<(Interface, usize)> {
         // Otherwise a copy of the program's may return before a NIC can see its bytes.
-        let (attribute, on) = (Pointer::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 1_u32);
-        // SAFETY: the call checks the address, and reads one number.
-        let set = || unsafe {
-            sys::cuPointerSetAttribute((&raw const on).cast(), attribute, address as u64)
-        };
         self.on(device, |context| {
-            check(set(), "ready memory for RDMA")
+            check(set_synchronous_copies(address), "ready memory for RDMA")
                 .map(|()| (Interface::Cuda(context.device), address))
         })
     }
@@ -328,7 +379,7 @@ impl Driver for Cuda {
             let (start, to) = (bytes.start as u64, if to_host { CPU } else { device });
             // SAFETY: the call checks the range, and changes no byte.
             check(
-                unsafe { sys::cuMemPrefetchAsync(start, bytes.len(), to, prefetches) },
+                unsafe { api::cuMemPrefetchAsync(start, bytes.len(), to, prefetches) },
                 "prefetch",
             )
         })
@@ -337,7 +388,7 @@ impl Driver for Cuda {
     fn map_remotely(&self, device: u32, bytes: Range<usize>) -> Result<()> {
         let advice = sys::CUmem_advise::CU_MEM_ADVISE_SET_ACCESSED_BY;
         // SAFETY: the call checks the range, and changes no byte.
-        let advise = |by| unsafe { sys::cuMemAdvise(bytes.start as u64, bytes.len(), advice, by) };
+        let advise = |by| unsafe { api::cuMemAdvise(bytes.start as u64, bytes.len(), advice, by) };
         self.on(device, |context| {
             [context.device, CPU].into_iter().try_for_each(|by| check(advise(by), "take advice"))
         })

@@ -1,0 +1,120 @@
+use super::*;
+use crate::shm::{Mappings, Process};
+
+const MIB: usize = 1 << 20;
+
+fn heap() -> Arc<Heap> {
+    Heap::new(OnFork::Share).unwrap()
+}
+
+fn filled(heap: &Arc<Heap>, len: usize, byte: u8) -> Block {
+    let mut block = heap.allocate(len, 1, Contents::Any).unwrap();
+    bytes_of(&mut block).fill(byte);
+    block
+}
+
+fn bytes_of(block: &mut Block) -> &mut [u8] {
+    // SAFETY: the block has these bytes, and nobody else maps them.
+    unsafe { std::slice::from_raw_parts_mut(block.base(), block.size()) }
+}
+
+/// The bytes of the heap's file that are in memory, and its length.
+fn footprint(heap: &Heap) -> (usize, usize) {
+    let status = rustix::fs::fstat(&heap.state().file).unwrap();
+    (status.st_blocks as usize * 512, status.st_size as usize)
+}
+
+#[test]
+fn random_blocks_are_aligned_apart_and_zeroed_on_request() {
+    for seed in 0..4 {
+        let (heap, mut rng) = (heap(), fastrand::Rng::with_seed(seed));
+        let mut live = Vec::<(Block, u8)>::new();
+        for step in 0..1500 {
+            if rng.usize(..40) < live.len() {
+                let (mut block, byte) = live.swap_remove(rng.usize(..live.len()));
+                let expected = vec![byte; block.size()];
+                assert!(*bytes_of(&mut block) == expected, "seed {seed}, step {step}");
+                continue;
+            }
+            let (bits, align) = (rng.u32(1..23), 1 << rng.u32(..22).saturating_sub(rng.u32(..16)));
+            let (len, zeros) = (rng.usize(..1 << bits), rng.bool());
+            let contents = if zeros { Contents::Zeros } else { Contents::Any };
+            let mut block = heap.allocate(len, align, contents).unwrap();
+            assert!(block.size() >= len && block.base().addr().is_multiple_of(align.max(64)));
+            let blank = vec![0; block.size()];
+            assert!(!zeros || *bytes_of(&mut block) == blank, "seed {seed}, step {step}");
+            let byte = rng.u8(1..);
+            bytes_of(&mut block).fill(byte);
+            live.push((block, byte));
+        }
+        live.clear();
+        heap.state().release_dirty();
+        assert!(heap.state().segments.is_empty() && heap.state().dirty_bytes == 0);
+        assert_eq!(footprint(&heap).0, 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_loop_gets_its_pages_again() {
+    for len in [100, 256 << 10, MIB, 20 * MIB] {
+        let heap = heap();
+        drop(filled(&heap, len, 7));
+        drop(filled(&heap, 64, 7));
+        let mut again = heap.allocate(len, 1, Contents::Any).unwrap();
+        assert_eq!(bytes_of(&mut again)[len - 1], 7, "{len} bytes");
+    }
+}
+
+#[test]
+fn freed_memory_goes_back_but_for_a_bounded_part() {
+    for len in [1000, 300_000, 5 * MIB, 40 * MIB] {
+        let heap = heap();
+        let mut blocks: Vec<_> = (0..80 * MIB / len).map(|_| filled(&heap, len, 1)).collect();
+        // A block that stays pins its own pages, and not its segment's.
+        let survivors: Vec<_> = (0..8).map(|_| filled(&heap, 64, 1)).collect();
+        blocks.clear();
+        assert!(footprint(&heap).0 <= KEPT + MIB, "{:?} after {len} each", footprint(&heap));
+        drop(survivors);
+    }
+}
+
+#[test]
+fn untouched_memory_stays_untouched() {
+    let heap = heap();
+    for _ in 0..3 {
+        drop((0..200).map(|index| heap.zeroed(PAGED << (index % 10)).unwrap()).collect::<Vec<_>>());
+    }
+    assert_eq!(footprint(&heap).0, 0);
+}
+
+#[test]
+fn the_file_grows_with_what_is_held_at_once() {
+    let heap = heap();
+    for step in 1..2000 {
+        drop(heap.zeroed(step * 50_000).unwrap());
+    }
+    assert!(footprint(&heap).1 < 200 * MIB, "{:?}", footprint(&heap));
+}
+
+#[test]
+fn a_neighbour_sees_a_block_aligned_as_its_owner_does() {
+    let (heap, mappings) = (heap(), Mappings::default());
+    for align in [64, 8192, 2 * MIB, 1 << 30, 16384] {
+        let mut block = heap.allocate(1000, align, Contents::Zeros).unwrap();
+        bytes_of(&mut block)[999] = 5;
+        let view = mappings.view(Process::this(), block.share()).unwrap();
+        assert!([block.base(), view.base()].iter().all(|base| base.addr().is_multiple_of(align)));
+        // SAFETY: the view has the block's bytes.
+        assert_eq!(unsafe { view.base().add(999).read() }, 5);
+    }
+}
+
+#[test]
+fn impossible_requests_are_refused_and_leave_the_heap_usable() {
+    let heap = heap();
+    for (len, align) in [(usize::MAX, 1), (1 << 50, 1), (1, 1 << 63)] {
+        let error = heap.allocate(len, align, Contents::Any).unwrap_err().to_string();
+        assert!(error.contains(&format!("cannot allocate {len} bytes")), "{error}");
+    }
+    filled(&heap, 1, 1);
+}
