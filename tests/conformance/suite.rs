@@ -64,6 +64,7 @@ fn cases() -> Vec<Case> {
         ("nested_pairs", transfers::nested_pairs),
         ("nothing_to_move", transfers::nothing_to_move),
         ("less_than_the_receiver_describes", transfers::less_than_the_receiver_describes),
+        ("get_accumulate_of_a_short_origin", transfers::get_accumulate_of_a_short_origin),
         ("absolute_addresses", transfers::absolute_addresses),
         ("attributes", windows::attributes),
         ("shared_memory", windows::shared_memory),

@@ -417,16 +417,16 @@ fn a_page_waits_for_the_lock() {
     Simulation::new(vec![0, 1]).run(|runtime, _| {
         let world = Comm::world(&runtime);
         let window = window_holding(&world, &[9; 200], 100, &hints("migrate", 1));
-        let kind = [LockKind::Shared, LockKind::Exclusive][runtime.rank() as usize];
-        window.lock(kind, 1, Assert::default()).unwrap();
-        world.barrier().unwrap();
         if runtime.rank() == 0 {
-            // The fetch travels behind the request for the lock, and the barrier behind both.
-            window.declare(bytes_at(0, 200), Need::Soon).unwrap();
             world.barrier().unwrap();
+            // The fetch travels behind the request for the lock.
+            window.lock(LockKind::Shared, 1, Assert::default()).unwrap();
+            window.declare(bytes_at(0, 200), Need::Soon).unwrap();
             assert_eq!(look(&window, 100, 100), Ok([1, 1]));
         } else {
+            window.lock(LockKind::Exclusive, 1, Assert::default()).unwrap();
             world.barrier().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(50));
             // SAFETY: this rank has its own exclusive lock.
             (0..200).for_each(|index| unsafe { window.base().add(index).write(index as u8) });
         }

@@ -51,6 +51,43 @@ fn windows_use_files_and_migrate_pages() {
 }
 
 #[test]
+fn allocated_memory_behaves_like_mallocs() {
+    for hosts in ONE_HOST_AND_TWO {
+        let folder = tempfile::tempdir().unwrap();
+        passes("heap", &[hosts], &[folder.path().to_str().unwrap()]);
+    }
+}
+
+#[test]
+fn the_programs_operation_runs_only_on_its_thread() {
+    passes("callbacks", &[&[2], &[4], &[2, 1]], &[]);
+}
+
+#[test]
+fn closed_standard_streams_stay_harmless() {
+    for when in ["before", "after"] {
+        let folder = tempfile::tempdir().unwrap();
+        passes("streams", ONE_HOST_AND_TWO, &[folder.path().to_str().unwrap(), when]);
+    }
+}
+
+#[test]
+fn ranks_run_in_namespaces_of_their_own() {
+    let user = ["--user", "--map-current-user"];
+    let allowed = Command::new("unshare").args(user).arg("true").status();
+    if !require(allowed.is_ok_and(|status| status.success()), "user namespaces") {
+        return;
+    }
+    let programs = ["containers", "windows", "messages"].map(Program::test);
+    for more in [&[][..], &["--pid", "--fork"], &["--pid", "--fork", "--mount-proc"]] {
+        for program in &programs {
+            let mut command = job(&[3], "unshare").unwrap();
+            assert_eq!(stdout_of(command.args(user).args(more).arg(&program.path)), "ok\n");
+        }
+    }
+}
+
+#[test]
 fn datatypes_decode_count_and_pack() {
     passes("datatypes", &[&[1]], &[]);
 }

@@ -8,6 +8,7 @@ mod compiler;
 mod epochs;
 mod files;
 mod memory;
+mod panics;
 mod programs;
 mod stored;
 

@@ -102,6 +102,41 @@ pub fn less_than_the_receiver_describes(run: &mut Run) {
     }
 }
 
+/// The whole target is fetched, and only as many elements are updated as the origin has.
+pub fn get_accumulate_of_a_short_origin(run: &mut Run) {
+    const WORDS: usize = 30_000;
+    let (peer, kind) = ((run.rank() + run.ranks().div_ceil(2)) % run.ranks(), run.kinds.origin);
+    let mut expected = Vec::from_iter(1..=2 * WORDS as u64);
+    let window = Exposed::new(run, bytemuck::cast_slice(&expected), 8);
+    let ones = Memory::holding_words(kind, &[1; WORDS]);
+    let sizes = [(0, 4), (1, 2), (3, 4), (5, WORDS), (WORDS - 1, WORDS)];
+    for ((sent, len), form) in
+        sizes.into_iter().flat_map(|it| [(it, Form::Plain), (it, Form::Request)])
+    {
+        let step = if form == Form::Plain { 1 } else { 2 };
+        let layout =
+            Datatype::vector(len, 1, step, &Datatype::of(Primitive::U64)).unwrap().commit();
+        let result = Memory::holding_words(kind, &vec![0; len]);
+        let call = Call::new(
+            Verb::GetAccumulate,
+            words(&ones, 0, sent),
+            window.target(peer, 0, 1, &layout),
+        );
+        window.lock_all(PLAIN).unwrap();
+        match (Call { form, result: words(&result, 0, len), ..call }).issue(&window).unwrap() {
+            Some(request) => run.comm.runtime().wait(&"a fetch", &request).map(drop).unwrap(),
+            None => window.flush_local(peer).unwrap(),
+        }
+        let found: Vec<_> = expected.iter().step_by(step).take(len).copied().collect();
+        result.expect(bytemuck::cast_slice(&found), |_| format!("{sent} words of {len}"));
+        window.unlock_all().unwrap();
+        expected.iter_mut().step_by(step).take(sent).for_each(|word| *word += 1);
+    }
+    window.barrier();
+    window.locked(|memory| memory.expect(bytemuck::cast_slice(&expected), |_| "the sums".into()));
+    window.free();
+}
+
 /// The origin's type holds the addresses of separate allocations, and its base is null.
 pub fn absolute_addresses(run: &mut Run) {
     let (rank, ranks, kind) = (run.rank(), run.ranks(), run.kinds.origin);

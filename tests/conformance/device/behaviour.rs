@@ -92,6 +92,34 @@ fn regular_layouts_take_few_copies_and_leave_their_gaps() {
     });
 }
 
+/// A neighbour reads the part through its handle, so its owner must have waited.
+#[test]
+fn a_copy_of_the_programs_lands_before_a_peer_may_read_it() {
+    pretend(Job::on_hosts(&[2]), "", |world| {
+        let window = Window::allocate(world, 1, 1, &DEVICE.hints()).unwrap();
+        let (rank, sink) = (world.rank(), Memory::holding(&Host, &[0]));
+        // SAFETY: the sink outlasts the epochs.
+        let get = || unsafe { window.get(Buffer::bytes(sink.address(0), 1), bytes(0, 0, 1)) };
+        for value in 1..=3 {
+            let copy = || test_device::copy_late(window.base().addr(), &[value]);
+            window.lock_all(PLAIN).unwrap();
+            (rank == 0).then(copy);
+            match value {
+                1 => window.sync(),
+                2 => window.unlock_all().and_then(|()| window.lock_all(PLAIN)),
+                _ => window.unlock_all().and_then(|()| window.fence(PLAIN)),
+            }
+            .unwrap();
+            world.barrier().unwrap();
+            (rank == 1).then(get).transpose().unwrap();
+            if value < 3 { window.unlock_all() } else { window.fence(PLAIN) }.unwrap();
+            assert!(rank == 0 || sink.read(0, 1) == [value]);
+            world.barrier().unwrap();
+        }
+        window.free().unwrap();
+    });
+}
+
 /// Returns how many copies this rank's driver made while 1 MiB went to the peer and came back.
 fn copies_for_a_round_trip(world: &Comm, size: usize) -> u64 {
     const LEN: usize = 1 << 20;

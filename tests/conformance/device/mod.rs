@@ -4,6 +4,8 @@
 #![allow(unsafe_code)]
 
 mod behaviour;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod drivers;
 #[path = "../../../benches/gpu/measure.rs"]
 mod measure;
 

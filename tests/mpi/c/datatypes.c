@@ -3,6 +3,7 @@
 
 #include <complex.h>
 #include <limits.h>
+#include <pthread.h>
 #include <wchar.h>
 
 /* The type has this combiner and these arguments. Frees it. */
@@ -63,7 +64,8 @@ static void large_types_need_large_counts(void) {
     MPI_Type_get_true_extent_c(type, &lower, &extent);
     CHECK(small == MPI_UNDEFINED && bytes == 6LL << 30 && lower == 0 && extent == bytes);
     REFUSED(MPI_ERR_TYPE, "_c form", MPI_Type_get_envelope(type, &small, &small, &small, &small));
-    REFUSED(MPI_ERR_VALUE_TOO_LARGE, "6442450944", MPI_Pack_size(1, committed(type), MPI_COMM_WORLD, &small));
+    MPI_Pack_size_c(2, committed(type), MPI_COMM_WORLD, &bytes);
+    CHECK(MPI_Pack_size(1, type, MPI_COMM_WORLD, &small) == MPI_SUCCESS && small == MPI_UNDEFINED && bytes == 12LL << 30);
     CHECK(MPI_Type_contiguous_c(LLONG_MAX / 2, type, &type) != MPI_SUCCESS);
     REFUSED(MPI_ERR_COUNT, "-1", MPI_Type_vector(-1, 1, 1, MPI_INT, &type));
     MPI_Type_free(&type);
@@ -122,6 +124,58 @@ static void external32_is_big_endian_with_fixed_sizes(void) {
     MPI_Type_free(&type);
 }
 
+static void external32_refuses_what_it_cannot_hold(void) {
+    struct { MPI_Datatype type; long fits, too_large; } cases[] = {
+        {MPI_LONG, INT_MAX, INT_MAX + 1L}, {MPI_LONG, INT_MIN, INT_MIN - 1L},
+        {MPI_UNSIGNED_LONG, UINT_MAX, UINT_MAX + 1L}, {MPI_WCHAR, 0xffff, 0x1f600},
+    };
+    for (int i = 0; i < LENGTH(cases); i++) {
+        long back = 0, packed = 0;
+        MPI_Aint written = 0, read = 0;
+        REFUSED(MPI_ERR_CONVERSION, "does not fit",
+                MPI_Pack_external("external32", &cases[i].too_large, 1, cases[i].type, &packed, 8, &written));
+        CHECK(written == 0 && packed == 0);
+        MPI_Pack_external("external32", &cases[i].fits, 1, cases[i].type, &packed, 8, &written);
+        MPI_Unpack_external("external32", &packed, 8, &read, &back, 1, cases[i].type);
+        CHECK(back == cases[i].fits && read == written);
+    }
+}
+
+/* A struct that is grown field by field, of shorts and ints in turn, 8 bytes apart. */
+static void *types_nest_deeply(void *unused) {
+    enum { FIELDS = 20000 };
+    static long data[FIELDS], back[FIELDS], packed[FIELDS];
+    MPI_Datatype type, inner;
+    MPI_Status status;
+    MPI_Aint written = 0, read = 0;
+    int elements;
+    MPI_Type_dup(MPI_INT, &type);
+    for (int i = 1; i < FIELDS; i++) {
+        MPI_Datatype fields[] = {inner = type, i % 2 ? MPI_SHORT : MPI_INT};
+        CHECK(MPI_Type_create_struct(2, (int[]){1, 1}, (MPI_Aint[]){0, 8 * i}, fields, &type) == MPI_SUCCESS);
+        MPI_Type_free(&inner);
+        data[i] = i;
+    }
+    MPI_Type_commit(&type);
+    MPI_Sendrecv(data, 1, type, 0, 0, back, 1, type, 0, 0, MPI_COMM_SELF, &status);
+    MPI_Get_elements(&status, type, &elements);
+    CHECK(elements == FIELDS && !memcmp(data, back, sizeof data));
+    memset(back, 0, sizeof back);
+    MPI_Pack_external("external32", data, 1, type, packed, sizeof packed, &written);
+    MPI_Unpack_external("external32", packed, written, &read, back, 1, type);
+    CHECK(written == 3 * FIELDS && !memcmp(data, back, sizeof data));
+    MPI_Type_free(&type);
+    return NULL;
+}
+
+static void on_a_small_stack(void *(*test)(void *)) {
+    pthread_t thread;
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 256 << 10);
+    CHECK(pthread_create(&thread, &small, test, NULL) == 0 && pthread_join(thread, NULL) == 0);
+}
+
 static void predefined_types_are_found_by_their_properties(void) {
     MPI_Datatype type, again;
     int bytes, arguments[2];
@@ -150,6 +204,8 @@ int main(void) {
     large_types_need_large_counts();
     packing_stays_within_its_buffer();
     external32_is_big_endian_with_fixed_sizes();
+    external32_refuses_what_it_cannot_hold();
+    on_a_small_stack(types_nest_deeply);
     predefined_types_are_found_by_their_properties();
     return end();
 }

@@ -28,8 +28,10 @@ int main(void) {
     MPI_Comm_get_info(MPI_COMM_WORLD, &used);
     CHECK(has(used, "mpi_memory_alloc_kinds", "mpi,system,test"));
 
+    MPI_Info_set(device, "mpi_minimum_memory_alignment", "1048576");
     MPI_Alloc_mem(sizeof found, device, &buffer);
     MPI_Win_allocate(sizeof found, sizeof *part, device, MPI_COMM_WORLD, &part, &win);
+    CHECK(((size_t)buffer | (size_t)part) % 1048576 == 0);
     copy(buffer, (int[]){rank, 10, 20, 30}, 4);
     MPI_Win_fence(0, win);
     MPI_Put(buffer, 2, MPI_INT, next, 0, 1, vector_of(MPI_INT, 2, 2), win);
@@ -45,6 +47,10 @@ int main(void) {
     MPI_Sendrecv_replace(buffer, 4, MPI_INT, next, 0, previous, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     copy(found, buffer, 4);
     CHECK(found[0] == 10 * size && found[3] == 30);
+    MPI_Aint written = 0, read = 0;
+    MPI_Pack_external("external32", (int[]){7}, 1, MPI_INT, buffer, sizeof found, &written);
+    MPI_Unpack_external("external32", buffer, written, &read, &found[0], 1, MPI_INT);
+    CHECK(found[0] == 7);
     MPI_Free_mem(buffer);
 
     MPI_Info host = info_of("mpi_assert_memory_alloc_kinds", "mpi,system");

@@ -35,6 +35,15 @@ static void describes_itself(void) {
     CHECK(members == size);
     MPI_Group_free(&group);
 
+    /* Empty regions overlap nothing, and their going leaves the rest attached. */
+    for (int i = 0; i < 3 && flavour == MPI_WIN_FLAVOR_DYNAMIC; i++) MPI_Win_attach(win, mine + i / 2, 0);
+    for (int i = 0; i < 3 && flavour == MPI_WIN_FLAVOR_DYNAMIC; i++) MPI_Win_detach(win, mine + i / 2);
+    long fetched = 1;
+    MPI_Win_fence(0, win);
+    MPI_Get(&fetched, 1, MPI_LONG, next, word(0), 1, MPI_LONG, win);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win);
+    CHECK(fetched == 0);
+
     if (flavour != MPI_WIN_FLAVOR_SHARED) return;
     MPI_Aint bytes, unit;
     long *first;
