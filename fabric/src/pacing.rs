@@ -8,7 +8,7 @@
 #![allow(unsafe_code)]
 
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::net::{self, SocketAddrAny, sockopt};
 
@@ -33,10 +33,16 @@ pub(crate) fn free_connection(address: SocketAddr) {
 
 /// The addresses at which this process listens.
 pub(crate) fn listeners() -> Vec<SocketAddr> {
+    listening_sockets().into_iter().map(|(_, address)| address).collect()
+}
+
+/// The same, with their descriptors.
+pub(crate) fn listening_sockets() -> Vec<(RawFd, SocketAddr)> {
     let mut found = Vec::new();
     each_descriptor(|socket| {
         if sockopt::socket_acceptconn(socket) == Ok(true) {
-            found.extend(net::getsockname(socket).and_then(SocketAddr::try_from));
+            let address = net::getsockname(socket).and_then(SocketAddr::try_from);
+            found.extend(address.map(|address| (socket.as_raw_fd(), address)));
         }
     });
     found

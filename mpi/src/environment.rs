@@ -54,7 +54,7 @@ pub fn init_thread(
     provided.give(level)
 }
 
-/// Every level behaves as `MPI_THREAD_MULTIPLE`; `thread_level` is only what the program is told.
+/// Every level is as thread-safe as `MPI_THREAD_MULTIPLE`.
 fn start(thread_level: c_int) -> Result {
     static STARTED: AtomicBool = AtomicBool::new(false);
     ensure!(
@@ -63,6 +63,9 @@ fn start(thread_level: c_int) -> Result {
         "MPI can be initialised only once in a process"
     );
     let runtime = Runtime::start()?;
+    if thread_level != THREAD_MULTIPLE {
+        runtime.promise_serialized_calls();
+    }
     datatype::predefined::define()?;
     group::define();
     comm::define(&runtime)?;

@@ -26,7 +26,8 @@ pub enum Note {
     Want(Mode, Demand),
     Return,
     /// To a child.
-    Grant(Mode),
+    /// With a pressing demand, it answers one that came during a strict recall, and is recalled too.
+    Grant(Mode, Demand),
     Recall(Recall),
     /// To the leader, from its own host: the gate has changed.
     Look,
@@ -34,13 +35,14 @@ pub enum Note {
 
 impl Note {
     /// Every note. Its position here stands for it on the wire.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Want(Mode::All, Demand::Plain),
         Self::Want(Mode::Exclusive, Demand::Plain),
         Self::Want(Mode::Exclusive, Demand::Pressing),
         Self::Return,
-        Self::Grant(Mode::All),
-        Self::Grant(Mode::Exclusive),
+        Self::Grant(Mode::All, Demand::Plain),
+        Self::Grant(Mode::Exclusive, Demand::Plain),
+        Self::Grant(Mode::Exclusive, Demand::Pressing),
         Self::Recall(Recall::Lenient),
         Self::Recall(Recall::Strict),
         Self::Look,
@@ -52,7 +54,7 @@ pub trait Host {
     fn gate(&self) -> &Gate;
     /// Whether any part on the host is locked exclusively.
     fn has_writer(&self) -> bool;
-    /// The time since any fixed moment.
+    /// The wall clock.
     fn now(&self) -> Duration;
     fn send(&mut self, to: u32, note: Note);
     /// Wakes those who wait before the gate for `mode`.
@@ -103,12 +105,12 @@ impl Arbiter {
                 }
             }
             Note::Return => self.child(from).holds = false,
-            Note::Grant(mode) if permit.is_none() => {
-                self.change_permit(host, Some(mode));
+            Note::Grant(mode, least) if permit.is_none() => {
+                self.change_permit(host, Some((mode, least)));
             }
             Note::Recall(recall) if permit.is_some() => Self::recall(host, recall),
             // A recall may cross the return.
-            Note::Grant(_) | Note::Recall(_) | Note::Look => {}
+            Note::Grant(..) | Note::Recall(_) | Note::Look => {}
         }
         match self.parent {
             Some(parent) => self.act_under(parent, host),
@@ -138,7 +140,7 @@ impl Arbiter {
         {
             let insistence = self.insistence.get_or_insert(Insistence::new(self.shortest_turn));
             Self::recall(host, Recall::new(insistence.insists(host.now())));
-            if !self.change_permit(host, Some(mode)) {
+            if !self.change_permit(host, Some((mode, Demand::Plain))) {
                 break;
             }
             self.insistence = None;
@@ -160,13 +162,13 @@ impl Arbiter {
     }
 
     /// Changes the permit if nobody here or below holds the old one. Returns whether it did.
-    fn change_permit(&mut self, host: &mut impl Host, permit: Option<Mode>) -> bool {
+    fn change_permit(&mut self, host: &mut impl Host, permit: Option<(Mode, Demand)>) -> bool {
         if self.children.iter().any(|child| child.holds)
             || !host.gate().change_permit(permit, || host.has_writer())
         {
             return false;
         }
-        if let Some(mode) = permit {
+        if let Some((mode, _)) = permit {
             self.asked[mode as usize] = None;
             host.wake(mode);
             // Before any recall, so that all who have waited get their turn.
@@ -184,8 +186,10 @@ impl Arbiter {
                 .take_if(|&mut demand| state.admits(mode, demand))
                 .is_some()
             {
-                (child.holds, child.told) = (true, None);
-                host.send(child.leader, Note::Grant(mode));
+                let strict = state.recall().filter(|&recall| recall == Recall::Strict);
+                (child.holds, child.told) = (true, strict);
+                let least = strict.map_or(Demand::Plain, |_| Demand::Pressing);
+                host.send(child.leader, Note::Grant(mode, least));
             }
             if let Some(recall) = state.recall()
                 && child.holds

@@ -19,7 +19,7 @@ pub struct Lending {
 
 impl Lending {
     pub fn start() -> io::Result<Self> {
-        let lender = Arc::new(Lender::open()?);
+        let lender = Lender::open()?;
         let (theirs, thread) = (Arc::clone(&lender), Builder::new().name("farside-files".into()));
         Ok(Self { lender, thread: Some(background::spawn(thread, move || theirs.serve())?) })
     }

@@ -12,7 +12,7 @@ use super::access::MAX_PARKED;
 use super::core::PeerId;
 use super::{Core, WindowKey};
 use crate::part::gate::{Demand, Mode};
-use crate::part::{Claim, LockKind};
+use crate::part::{Claim, LockKind, wall_clock};
 use crate::wire::{Extent, HEADER, Header, Kind, Malformed, Record};
 
 /// The requests of one window that hold tickets. The lock's word can count only so many.
@@ -81,7 +81,7 @@ impl Core {
         let mut claim = Claim::new(kind, demand);
         if state.queue.len() < TICKETS {
             let lock = state.exposure.part.control.lock();
-            let progress = claim.poll(lock, state.exposure.gate(), Duration::default);
+            let progress = claim.poll(lock, state.exposure.gate(), wall_clock);
             if progress.held {
                 self.grant(peer, key, kind, header.id, Vec::new());
                 return Ok(());
@@ -158,7 +158,7 @@ impl Core {
         {
             let (control, gate) = (&state.exposure.part.control, state.exposure.gate());
             let waited = now.saturating_duration_since(request.since);
-            let progress = request.claim.poll(control.lock(), gate, || waited);
+            let progress = request.claim.poll(control.lock(), gate, wall_clock);
             alerts_gate |= progress.alerts_gate;
             if !progress.held {
                 index += 1;

@@ -74,15 +74,16 @@ impl Node {
         mailboxes[seat] = OnceLock::from(Arc::clone(&inbox));
         let host = std::env::var("FARSIDE_JOB_HOST")
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
-        let cpus = super::thread::job_cpus().count() as usize;
+        let (size, cpus) = (bootstrap.size(), super::thread::job_cpus().count() as usize);
         Ok(Self {
             rank,
-            size: bootstrap.size(),
+            size,
             application: bootstrap.application(),
             host,
             crowded: neighbours.len() > cpus,
             tick: tick(neighbours.len(), cpus),
             simulated: false,
+            epochs: OpenEpochs::new(neighbours.len() < size as usize),
             neighbours,
             seat,
             settings,
@@ -101,7 +102,6 @@ impl Node {
             tick_due: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             burst: Burst::default(),
-            epochs: OpenEpochs::default(),
         })
     }
 

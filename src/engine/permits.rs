@@ -3,28 +3,22 @@
 //! A note for a parent goes to a rank whose number the child can work out. If that rank is not its
 //! host's leader, it passes the note on. So no rank needs to know where the others are.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::arbiter::{Arbiter, Host, Note};
 use super::{Core, Exposure, WindowKey};
 use crate::part::gate::{Gate, Mode};
+use crate::part::wall_clock;
 use crate::wire::{Header, Kind, Malformed};
 
 /// The shortest turn of a recall between hosts, in ticks. Each turn is a wave of notes.
 const TURN_TICKS: u32 = 8;
 
-/// A leader's arbiter, and the moment from which its time counts.
-pub struct Leader {
-    arbiter: Arbiter,
-    since: Instant,
-}
-
 /// This host, for one step of an arbiter.
 struct Surroundings<'a> {
     exposure: &'a Exposure,
-    since: Instant,
     notes: SmallVec<[(u32, Note); 4]>,
 }
 
@@ -38,7 +32,7 @@ impl Host for Surroundings<'_> {
     }
 
     fn now(&self) -> Duration {
-        self.since.elapsed()
+        wall_clock()
     }
 
     fn send(&mut self, to: u32, note: Note) {
@@ -86,12 +80,9 @@ impl Core {
         if leader != self.node.rank {
             return self.send_note(id, from, leader, note);
         }
-        let Leader { arbiter, since } = &mut **state.leader.get_or_insert_with(|| {
-            let arbiter = Arbiter::new(parent, TURN_TICKS * self.node.tick);
-            Box::new(Leader { arbiter, since: Instant::now() })
-        });
-        let mut host =
-            Surroundings { exposure: &state.exposure, since: *since, notes: SmallVec::new() };
+        let new = || Box::new(Arbiter::new(parent, TURN_TICKS * self.node.tick));
+        let arbiter = state.arbiter.get_or_insert_with(new);
+        let mut host = Surroundings { exposure: &state.exposure, notes: SmallVec::new() };
         arbiter.receive(&mut host, from, note);
         let notes = host.notes;
         if arbiter.is_timed() && !self.windows.recalling.contains(&key) {

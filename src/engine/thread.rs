@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use farside_fabric::stdio;
+use farside_fabric::stdio::Listeners;
 use farside_fabric::transport::Armed;
 use rustix::thread::CpuSet;
 
@@ -41,9 +41,13 @@ pub fn job_cpus() -> CpuSet {
 
 pub fn spawn(runtime: Runtime) -> Result<JoinHandle<()>> {
     let thread = std::thread::Builder::new().name("farside".into()).stack_size(1 << 20);
+    // A simulated rank has no sockets, and shares its process with thousands of descriptors.
+    let listeners =
+        (runtime.node().spans_hosts() && !runtime.node().simulated).then(Listeners::find);
     let started = background::spawn(thread, move || {
         prepare();
-        let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&runtime)));
+        let served =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(&runtime, listeners)));
         if served.is_err() {
             runtime.core().fail(error!(Internal, "the progress thread panicked"));
         }
@@ -66,7 +70,7 @@ fn prepare() {
     }
 }
 
-fn serve(runtime: &Runtime) {
+fn serve(runtime: &Runtime, listeners: Option<Listeners>) {
     let (node, inbox) = (runtime.node(), &runtime.node().inbox);
     let watched = vec![inbox.descriptor().as_raw_fd(), node.alarm.descriptor()];
     let mut server = Server { runtime, watched, uses: 0, linger: 0, last_tick: Instant::now() };
@@ -94,6 +98,7 @@ fn serve(runtime: &Runtime) {
         };
         let alarmed;
         [rung, alarmed] = sleep(&server.watched, limit);
+        listeners.iter().for_each(Listeners::prepare_to_accept);
         if rung {
             inbox.clear_descriptor();
         }
@@ -198,9 +203,5 @@ fn sleep(descriptors: &[RawFd], limit: Option<Duration>) -> [bool; 2] {
     let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: the list has as many entries as stated, and the limit is null or valid.
     unsafe { libc::ppoll(list.as_mut_ptr(), list.len() as _, limit, std::ptr::null()) };
-    if list[2..].iter().any(|rail| rail.revents != 0) {
-        // It may be a new connection.
-        stdio::occupy_closed();
-    }
     [0, 1].map(|index| list[index].revents != 0)
 }

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::access::AccessId;
+use super::arbiter::Arbiter;
 use super::core::PeerId;
 use super::locks::LockRequest;
-use super::permits::Leader;
 use super::{Core, MappedTally, registration};
 use crate::error::error;
 use crate::part::gate::Gate;
@@ -82,7 +82,7 @@ pub struct WindowState {
     pub requests: FxHashMap<usize, LockRequest>,
     pub queue: VecDeque<PeerId>,
     /// As its host's leader, from the first lock that needs a permit.
-    pub leader: Option<Box<Leader>>,
+    pub arbiter: Option<Box<Arbiter>>,
     /// The origins whose last access was out of bounds.
     pub refused: FxHashSet<usize>,
 }
@@ -199,7 +199,7 @@ impl Core {
             holders: FxHashMap::default(),
             requests: FxHashMap::default(),
             queue: VecDeque::new(),
-            leader: None,
+            arbiter: None,
             refused: FxHashSet::default(),
         }));
         self.windows.by_id.insert(id, key);

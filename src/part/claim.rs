@@ -57,7 +57,7 @@ impl Claim {
         }
     }
 
-    /// Gets as near to `lock` as it can. `now` gives the time since any fixed moment.
+    /// Gets as near to `lock` as it can. `now` reads the wall clock.
     pub fn poll(&mut self, lock: &Lock, gate: &Gate, now: impl FnOnce() -> Duration) -> Progress {
         let mut progress = Progress::default();
         if self.kind == LockKind::Exclusive {
@@ -119,7 +119,7 @@ impl Recaller {
             self.0 = Some(Insistence::new(SHORTEST_TURN));
         }
         let Some(insistence) = &mut self.0 else { return false };
-        if gate.change_permit(Some(ticket.mode()), has_writer) {
+        if gate.change_permit(Some((ticket.mode(), Demand::Plain)), has_writer) {
             self.0 = None;
             return true;
         }

@@ -50,29 +50,39 @@ pub enum Demand {
     Pressing,
 }
 
+/// The queues before the gate. Only writers can be pressing.
+const QUEUES: [(Mode, Demand); 3] = [
+    (Mode::All, Demand::Plain),
+    (Mode::Exclusive, Demand::Plain),
+    (Mode::Exclusive, Demand::Pressing),
+];
+const PRESSING: usize = 2;
+
 /// A place before the gate. Its holder must [retry](Gate::retry) until it is inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket {
-    mode: Mode,
-    /// The holder is inside once its mode's phase is no longer this one.
+    queue: usize,
+    /// The holder is inside once its queue's phase is no longer this one.
     phase: u64,
 }
 
 impl Ticket {
     pub fn mode(self) -> Mode {
-        self.mode
+        QUEUES[self.queue].0
     }
 }
 
 /// 0 for none, or else 1 more than the mode, and than the recall.
 const PERMIT: Field = Field::first(2);
 const RECALL: Field = PERMIT.next(2);
-const INSIDE: Field = RECALL.next(19);
-/// By mode.
-const WAITING: [Field; 2] = [INSIDE.next(19), INSIDE.next(19).next(19)];
-const PHASE: [Field; 2] = [WAITING[1].next(1), WAITING[1].next(1).next(1)];
-/// Whether a writer with a pressing demand waits.
-const PRESSED: Field = PHASE[1].next(1);
+const INSIDE: Field = RECALL.next(18);
+/// By queue.
+const WAITING: [Field; 3] =
+    [INSIDE.next(12), INSIDE.next(12).next(18), INSIDE.next(12).next(18).next(9)];
+const PHASE: [Field; 3] =
+    [WAITING[2].next(1), WAITING[2].next(1).next(1), WAITING[2].next(2).next(1)];
+/// Further pressing writers wait as plain ones.
+const MOST_PRESSING: u64 = 511;
 
 /// The gate at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,9 +101,8 @@ impl State {
 
     /// The strongest demand of those who wait for `mode`.
     pub fn demand(self, mode: Mode) -> Option<Demand> {
-        let pressed = mode == Mode::Exclusive && self.0.has(PRESSED);
-        let demand = if pressed { Demand::Pressing } else { Demand::Plain };
-        self.0.has(WAITING[mode as usize]).then_some(demand)
+        let waiting = QUEUES.into_iter().zip(WAITING).filter(|&(_, count)| self.0.has(count));
+        waiting.filter_map(|((theirs, demand), _)| (theirs == mode).then_some(demand)).max()
     }
 
     /// Whether a new holder may enter.
@@ -104,7 +113,8 @@ impl State {
     }
 }
 
-/// The gate. All zeros is a gate without a permit. It counts up to 524,287 holders and waiters.
+/// The gate. All zeros is a gate without a permit. It counts up to 4,095 epochs of `lock_all` and
+/// 262,143 writers.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Gate(AtomicU64);
@@ -135,19 +145,23 @@ impl Gate {
             if State(word).admits(mode, demand) {
                 return (Some(word.plus(INSIDE, 1)), None);
             }
-            let pressed = word.has(PRESSED) || demand == Demand::Pressing;
-            let queued = word.plus(WAITING[mode as usize], 1).with(PRESSED, pressed.into());
-            (Some(queued), Some(Ticket { mode, phase: word.get(PHASE[mode as usize]) }))
+            let presses = demand == Demand::Pressing && word.get(WAITING[PRESSING]) < MOST_PRESSING;
+            let queue = if presses { PRESSING } else { mode as usize };
+            (
+                Some(word.plus(WAITING[queue], 1)),
+                Some(Ticket { queue, phase: word.get(PHASE[queue]) }),
+            )
         })
     }
 
     /// Returns whether the holder of `ticket` is now inside.
-    pub fn retry(&self, Ticket { mode, phase }: Ticket) -> bool {
+    pub fn retry(&self, Ticket { queue, phase }: Ticket) -> bool {
+        let (mode, demand) = QUEUES[queue];
         change(&self.0, |word| {
-            if word.get(PHASE[mode as usize]) != phase {
+            if word.get(PHASE[queue]) != phase {
                 (None, true)
-            } else if State(word).admits(mode, Demand::Plain) {
-                (Some(word.plus(WAITING[mode as usize], -1).plus(INSIDE, 1)), true)
+            } else if State(word).admits(mode, demand) {
+                (Some(word.plus(WAITING[queue], -1).plus(INSIDE, 1)), true)
             } else {
                 (None, false)
             }
@@ -164,10 +178,10 @@ impl Gate {
 
     /// Begins a strict recall for the holder of `ticket`, unless there is a recall or it needs none.
     /// Returns whether it did: the caller must then see that recall through.
-    pub fn begin_recall(&self, Ticket { mode, phase }: Ticket) -> bool {
+    pub fn begin_recall(&self, ticket: Ticket) -> bool {
         change(&self.0, |word| {
-            let begins = word.get(PHASE[mode as usize]) == phase
-                && State(word).permit() != Some(mode)
+            let begins = word.get(PHASE[ticket.queue]) == ticket.phase
+                && State(word).permit() != Some(ticket.mode())
                 && !word.has(RECALL);
             (begins.then(|| word.with(RECALL, 1 + Recall::Strict as u64)), begins)
         })
@@ -183,10 +197,15 @@ impl Gate {
     }
 
     /// Ends the recall, if the holders have left, and takes `permit` in place of the old one. All
-    /// who wait for that are then inside. `has_writer` searches the host's parts.
+    /// who wait for its mode with at least its demand are then inside. A permit for pressing writers
+    /// alone begins under a strict recall. `has_writer` searches the host's parts.
     ///
     /// Only whoever has made the recall may call this. Returns whether the permit has changed.
-    pub fn change_permit(&self, permit: Option<Mode>, has_writer: impl FnOnce() -> bool) -> bool {
+    pub fn change_permit(
+        &self,
+        permit: Option<(Mode, Demand)>,
+        has_writer: impl FnOnce() -> bool,
+    ) -> bool {
         let state = self.state();
         // Since the recall, every new writer has been counted.
         if state.0.has(INSIDE) || (state.permit() == Some(Mode::Exclusive) && has_writer()) {
@@ -196,11 +215,17 @@ impl Gate {
             if word.has(INSIDE) {
                 return (None, false);
             }
-            let word = word.with(RECALL, 0).with(PERMIT, permit.map_or(0, |mode| 1 + mode as u64));
-            let Some(mode) = permit else { return (Some(word), true) };
-            let (waiting, phase) = (WAITING[mode as usize], PHASE[mode as usize]);
-            let word = word.with(INSIDE, word.get(waiting)).with(waiting, 0).plus(phase, 1);
-            (Some(if mode == Mode::Exclusive { word.with(PRESSED, 0) } else { word }), true)
+            let word = word.with(RECALL, 0).with(PERMIT, 0);
+            let Some((mode, least)) = permit else { return (Some(word), true) };
+            let recall = if least == Demand::Pressing { 1 + Recall::Strict as u64 } else { 0 };
+            let mut word = word.with(PERMIT, 1 + mode as u64).with(RECALL, recall);
+            for (queue, (theirs, demand)) in QUEUES.into_iter().enumerate() {
+                if theirs == mode && demand >= least {
+                    let admitted = word.plus(INSIDE, word.get(WAITING[queue]) as i64);
+                    word = admitted.with(WAITING[queue], 0).plus(PHASE[queue], 1);
+                }
+            }
+            (Some(word), true)
         })
     }
 }

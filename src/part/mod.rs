@@ -23,7 +23,7 @@ mod word;
 
 pub use claim::{Claim, Recaller};
 pub use control::Control;
-pub use insistence::Insistence;
+pub use insistence::{Insistence, wall_clock};
 pub use lock::LockKind;
 pub use regions::Regions;
 

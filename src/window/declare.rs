@@ -52,6 +52,7 @@ impl Window {
     /// Returns once this rank's part is durable, with every operation that is complete there. It
     /// does nothing unless the part is a file.
     pub fn persist(&self) -> Result<()> {
+        self.runtime().await_deferred_lock()?;
         self.file.as_ref().map_or(Ok(()), |file| file.persist())
     }
 

@@ -7,23 +7,12 @@
 use std::fmt::Write;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
 
 use super::epoch::{Held, Hold};
 use super::{Near, Window};
 use crate::Result;
 use crate::part::gate::{Demand, Gate, Mode, Ticket};
-use crate::part::{Claim, LockKind, Recaller};
-
-/// The time since the first reading, so that a wait which ends at once reads no clock.
-#[derive(Default)]
-struct Stopwatch(Option<Instant>);
-
-impl Stopwatch {
-    fn read(&mut self) -> Duration {
-        self.0.get_or_insert_with(Instant::now).elapsed()
-    }
-}
+use crate::part::{Claim, LockKind, Recaller, wall_clock};
 
 impl Window {
     #[inline(always)]
@@ -71,7 +60,7 @@ impl Window {
     /// Waits for a neighbour's lock, and returns how it is held.
     pub(super) fn lock_near(&self, near: &Near, kind: LockKind, demand: Demand) -> Result<Hold> {
         let (control, mut claim) = (&near.part.control, Claim::new(kind, demand));
-        let (mut recaller, mut watch) = (Recaller::default(), Stopwatch::default());
+        let mut recaller = Recaller::default();
         let what = self.describe("lock", |f| {
             let rank = self.comm.group().member(near.rank);
             if kind == LockKind::Exclusive && self.gate().state().permit() != Some(Mode::Exclusive)
@@ -84,12 +73,12 @@ impl Window {
         });
         self.runtime().wait_until(&what, || {
             loop {
-                let progress = claim.poll(control.lock(), self.gate(), || watch.read());
+                let progress = claim.poll(control.lock(), self.gate(), wall_clock);
                 if progress.alerts_gate {
                     self.alert_gate();
                 }
                 let Some(ticket) = claim.gate_ticket() else { return progress.held };
-                if !self.recall(&mut recaller, ticket, &mut watch) {
+                if !self.recall(&mut recaller, ticket) {
                     return false;
                 }
             }
@@ -122,7 +111,7 @@ impl Window {
 
     #[cold]
     fn await_gate(&self, ticket: Ticket) -> Result<()> {
-        let (mut recaller, mut watch) = (Recaller::default(), Stopwatch::default());
+        let mut recaller = Recaller::default();
         let what = self.describe("lock_all", |f| {
             match self.near.iter().find(|near| near.part.control.lock().has_writer()) {
                 Some(near) => {
@@ -135,17 +124,17 @@ impl Window {
         });
         self.alert_gate();
         self.runtime().wait_until(&what, || {
-            self.recall(&mut recaller, ticket, &mut watch);
+            self.recall(&mut recaller, ticket);
             self.gate().retry(ticket)
         })
     }
 
     /// Works towards the mode of `ticket`, unless that is the job of the hosts' leaders. Returns
     /// whether it has let waiters in.
-    fn recall(&self, recaller: &mut Recaller, ticket: Ticket, watch: &mut Stopwatch) -> bool {
+    fn recall(&self, recaller: &mut Recaller, ticket: Ticket) -> bool {
         let has_writer = || self.near.iter().any(|near| near.part.control.lock().has_writer());
         let admitted =
-            !self.spans_hosts() && recaller.drive(self.gate(), ticket, || watch.read(), has_writer);
+            !self.spans_hosts() && recaller.drive(self.gate(), ticket, wall_clock, has_writer);
         if admitted {
             self.wake_neighbours();
         }

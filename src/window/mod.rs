@@ -221,12 +221,14 @@ impl Window {
     /// They stay valid, for peers to read and write, until they are detached or the window is freed.
     pub unsafe fn attach(&self, base: *mut u8, size: usize) -> Result<()> {
         ensure!(!base.is_null() || size == 0, RmaAttach, "cannot attach {size} bytes at address 0");
+        self.runtime().await_deferred_lock()?;
         let mut core = self.live_core()?;
         core.regions(self.key).ok_or_else(not_dynamic)?.attach(base.expose_provenance(), size)
     }
 
     /// Removes what was attached at `base`. No operation touches it once this returns.
     pub fn detach(&self, base: *mut u8) -> Result<()> {
+        self.runtime().await_deferred_lock()?;
         self.live_core()?.regions(self.key).ok_or_else(not_dynamic)?.detach(base.addr())
     }
 

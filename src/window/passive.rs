@@ -181,6 +181,10 @@ impl Window {
         }
         self.check_rank(rank)?;
         self.epochs.lock().check_flush(Some(rank))?;
+        if self.near(rank).is_some_and(|(_, near)| near.mapped) {
+            // A program may poll with flushes alone, and the next then takes the short way.
+            self.open("flush", rank)?;
+        }
         fence(SeqCst);
         Ok(())
     }

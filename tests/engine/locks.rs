@@ -174,6 +174,54 @@ fn another_thread_may_tell_of_a_lock(window: &Words, rank: u32) {
     }
 }
 
+/// The holder waits for a message from a thread that has called before, beside one that wants the lock.
+#[test]
+fn a_thread_is_not_held_up_by_anothers_lock() {
+    Job::on_hosts(&[1, 1]).run(|world| {
+        let window = Words::allocate(world, 1);
+        if world.rank() == 0 {
+            return within(&window, Some(Exclusive), || {
+                (0..2).for_each(|_| world.barrier().unwrap());
+                window.store(0, 1);
+            });
+        }
+        world.barrier().unwrap();
+        let has_lock = AtomicUsize::new(0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| within(&window, Some(Shared), || has_lock.store(1, Relaxed)));
+            sleep(PAUSE);
+            assert_eq!(has_lock.load(Relaxed), 0, "the lock was deferred");
+            world.barrier().unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_detach_under_a_lock_follows_the_holders_accesses() {
+    Job::on_hosts(&[1, 1]).run(|world| {
+        let (window, mut word) = (Window::create_dynamic(world, &Hints::new()).unwrap(), 0_u64);
+        let (base, plain) = ((&raw mut word).cast::<u8>(), Assert::default());
+        // SAFETY: the word outlives the window, and the get's epoch.
+        unsafe {
+            window.attach(base, 8).unwrap();
+            let address = crate::support::all_gather(world, base.addr() as u64)[0];
+            (world.rank() == 1).then(|| window.lock(Exclusive, 1, plain).unwrap());
+            world.barrier().unwrap();
+            if world.rank() == 0 {
+                window.lock(Exclusive, 1, plain).unwrap();
+                window.detach(base).unwrap();
+            } else {
+                sleep(PAUSE);
+                window.lock(Shared, 0, plain).unwrap();
+                window.get(Buffer::bytes(base, 8), word_at(0, address as usize, 1)).unwrap();
+                window.unlock(0).unwrap();
+            }
+        }
+        window.unlock(1).unwrap();
+        window.free().unwrap();
+    });
+}
+
 #[test]
 fn a_lock_an_operation_and_the_unlock_travel_together() {
     const EPOCHS: u64 = 200;
@@ -392,7 +440,7 @@ fn an_epoch_of_lock_all_waits_for_another_behind_a_writer(window: &Words, rank: 
     expect_count(window, 3, 3);
 }
 
-/// One thread's gets wait behind a lock, whose holder waits for another thread's get.
+/// One thread's gets wait behind a deferred lock, whose holder waits for a new thread's get.
 #[test]
 fn gets_that_wait_for_a_lock_leave_room_for_other_replies() {
     const WORDS: usize = 1024;
@@ -418,15 +466,18 @@ fn gets_that_wait_for_a_lock_leave_room_for_other_replies() {
             assert!(sinks.iter().all(|sink| sink[WORDS - 1] == 7));
         };
         world.barrier().unwrap();
-        let (started, mut seen) = (AtomicUsize::new(0), 0);
+        let started = AtomicUsize::new(0);
         std::thread::scope(|scope| {
-            scope.spawn(|| read(locked, 300, &started));
-            while seen == 0 || seen != started.load(Relaxed) {
-                seen = started.load(Relaxed);
-                sleep(PAUSE);
-            }
-            read(free, 1, &AtomicUsize::new(0));
-            world.barrier().unwrap();
+            scope.spawn(|| {
+                let mut seen = 0;
+                while seen == 0 || seen != started.load(Relaxed) {
+                    seen = started.load(Relaxed);
+                    sleep(PAUSE);
+                }
+                read(free, 1, &AtomicUsize::new(0));
+                world.barrier().unwrap();
+            });
+            read(locked, 300, &started);
         });
     });
 }

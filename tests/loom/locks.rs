@@ -23,13 +23,14 @@ struct Window {
 /// A clock on which a waiter insists at its first look, and then for ever or never again.
 fn clock(lenient: bool) -> impl FnMut() -> Duration {
     let mut looked = false;
-    move || Duration::from_secs((std::mem::replace(&mut looked, true) && lenient).into())
+    let later = Duration::from_micros(if lenient { 3 << 19 } else { 0 });
+    move || if std::mem::replace(&mut looked, true) { later } else { Duration::ZERO }
 }
 
 impl Window {
     fn with_permit(mode: Mode) -> Arc<Self> {
         let window = Self::default();
-        assert!(window.gate.change_permit(Some(mode), || false));
+        assert!(window.gate.change_permit(Some((mode, Demand::Plain)), || false));
         Arc::new(window)
     }
 

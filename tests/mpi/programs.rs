@@ -79,12 +79,18 @@ fn ranks_run_in_namespaces_of_their_own() {
         return;
     }
     let programs = ["containers", "windows", "messages"].map(Program::test);
-    for more in [&[][..], &["--pid", "--fork"], &["--pid", "--fork", "--mount-proc"]] {
+    for more in
+        [&[][..], &["--pid", "--fork"], &["--pid", "--fork", "--mount-proc", "--net", "--ipc"]]
+    {
         for program in &programs {
             let mut command = job(&[3], "unshare").unwrap();
             assert_eq!(stdout_of(command.args(user).args(more).arg(&program.path)), "ok\n");
         }
     }
+    // As under another launcher, which gives the ranks no socket.
+    let mut command = job(&[3], "env").unwrap();
+    command.args(["-u", "FARSIDE_JOB_SOCKET", "unshare"]).args(user).args(["--pid", "--fork"]);
+    assert_eq!(stdout_of(command.arg(&programs[0].path)), "ok\n");
 }
 
 #[test]

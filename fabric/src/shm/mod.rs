@@ -8,6 +8,7 @@ use std::sync::atomic;
 mod bell;
 pub mod cross_memory;
 mod heap;
+mod lender;
 mod mailbox;
 mod mapping;
 mod process;
@@ -15,7 +16,8 @@ mod ring;
 
 pub use bell::Bell;
 pub use heap::{ALIGNMENT, Block, Contents, Heap, OnFork};
+pub use lender::Lender;
 pub use mailbox::{Address, Mailbox};
 pub use mapping::{Mapping, Mappings, Share, View};
-pub use process::{Lender, Process};
+pub use process::Process;
 pub use ring::{Claim, Letter, MAX_LETTER, Ring};

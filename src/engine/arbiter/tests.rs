@@ -128,11 +128,13 @@ fn a_strict_recall_lets_only_a_pressing_writer_pass_and_a_lenient_one_any() {
     let all = tree.enter(5, Mode::All, Demand::Plain).unwrap_err();
     let plain = tree.enter(6, Mode::Exclusive, Demand::Plain).unwrap_err();
     tree.enter(1, Mode::Exclusive, Demand::Pressing).unwrap();
+    // The permit that it brings to a host is not for the plain writers there.
+    tree.enter(6, Mode::Exclusive, Demand::Pressing).unwrap();
     assert!(!tree.gate(6).retry(plain));
-    tree.pass(TURN);
+    tree.pass(TURN * 7 / 4);
     tree.settle();
     assert!(tree.gate(6).retry(plain));
-    for writer in [3, 1, 6] {
+    for writer in [3, 1, 6, 6] {
         assert!(!tree.gate(5).retry(all));
         tree.leave(writer);
         tree.settle();

@@ -1,7 +1,9 @@
 /* Memory from MPI_Alloc_mem and MPI_Win_allocate behaves like malloc's. The argument is a folder. */
 #include "check.h"
 
+#include <pthread.h>
 #include <stdint.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -79,6 +81,10 @@ static void alignment_is_honoured(const char *text, const char *folder) {
     variant = "";
 }
 
+/* The program's own handlers, which it has installed before MPI_Init, count in this block. */
+static int *handled;
+static void count_handler(void) { if (handled) ++*handled; }
+
 static void a_forked_child_has_a_copy(void) {
     enum { LARGE = 40 * MIB };
     char *blocks[3], go = 0;
@@ -88,18 +94,22 @@ static void a_forked_child_has_a_copy(void) {
     MPI_Alloc_mem(lengths[1], MPI_INFO_NULL, &blocks[1]);
     MPI_Win_allocate(lengths[2], 1, MPI_INFO_NULL, MPI_COMM_WORLD, &blocks[2], &win);
     for (int i = 0; i < 3; i++) blocks[i][0] = blocks[i][lengths[i] - 1] = 1;
+    MPI_Alloc_mem(sizeof *handled, MPI_INFO_NULL, &handled);
+    *handled = 0;
+    blocks[1][MIB] = 1;
+    CHECK(mprotect(blocks[1] + MIB, getpagesize(), PROT_NONE) == 0);
     CHECK(system("true") == 0 && pipe(gate) == 0);
     pid_t child = fork();
     if (child == 0) {
         int wrong = read(gate[0], &go, 1) != 1;
         for (int i = 0; i < 3; i++) wrong |= blocks[i][0] != 1 || blocks[i][lengths[i] - 1] != 1, blocks[i][0] = 9;
-        wrong |= blocks[1][LARGE / 2] != 0;
+        wrong |= blocks[1][LARGE / 2] != 0 || *handled != 2;
         MPI_Free_mem(blocks[1]);
         _exit(wrong || MPI_Alloc_mem(1, MPI_INFO_NULL, &blocks[1]) == MPI_SUCCESS);
     }
     for (int i = 0; i < 3; i++) blocks[i][lengths[i] - 1] = 2;
     blocks[1][LARGE / 2] = 2;
-    CHECK(write(gate[1], &go, 1) == 1 && waitpid(child, &status, 0) == child && status == 0);
+    CHECK(write(gate[1], &go, 1) == 1 && waitpid(child, &status, 0) == child && status == 0 && *handled == 1);
     MPI_Win_fence(0, win);
     MPI_Get(&go, 1, MPI_CHAR, next, lengths[2] - 1, 1, MPI_CHAR, win);
     MPI_Win_fence(0, win);
@@ -109,6 +119,7 @@ static void a_forked_child_has_a_copy(void) {
 
 int main(int argc, char **argv) {
     void *block;
+    pthread_atfork(count_handler, NULL, count_handler);
     begin();
     a_loop_reuses_its_pages_and_its_file();
     const char *alignments[] = {"1", "256", "4096", "65536", "1073741824"};

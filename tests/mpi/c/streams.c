@@ -12,6 +12,18 @@ static void close_streams(void) {
     for (int fd = 0; fd < 3; fd++) close(fd);
 }
 
+/* While rank 0 keeps the last rank's library busy, a stream that is closed there gets the next file. */
+static void streams_can_be_redirected(MPI_Win win) {
+    char byte;
+    int moved = 0;
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Win_lock_all(0, win);
+    for (int i = 0; i < 2000 && rank == 0; i++) MPI_Get(&byte, 1, MPI_CHAR, size - 1, 0, 1, MPI_CHAR, win), MPI_Win_flush_all(win);
+    for (int i = 0; i < 2000 && rank == size - 1; i++) close(1), usleep(10), moved |= dup(saved[1]) != 1;
+    MPI_Win_unlock_all(win);
+    CHECK(!moved);
+}
+
 int main(int argc, char **argv) {
     char path[4096], *base;
     int taken = 0, early = !strcmp(argv[2], "before");
@@ -33,6 +45,7 @@ int main(int argc, char **argv) {
     }
     for (int fd = 0; fd < 3; fd++) dup2(saved[fd], fd);
     CHECK(!taken);
+    streams_can_be_redirected(wins[0]);
     for (int i = 0; i < LENGTH(wins); i++) MPI_Win_free(&wins[i]);
     return end();
 }

@@ -11,11 +11,15 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
+use super::room;
 use super::segment::Pages;
+
+/// The bytes that are copied between two looks at the room, which other ranks may be taking too.
+const PIECE: usize = 64 << 20;
 
 /// What a forked child gets of a heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +40,18 @@ thread_local! {
     static FORKING: Cell<Option<Fork>> = const { Cell::new(None) };
 }
 
+/// Installs the handlers as the library is loaded. The program's own then come later, so they run
+/// before the copy is made, and in the child after it is in place.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static INSTALL: extern "C" fn() = {
+    extern "C" fn install() {
+        // SAFETY: the handlers are sound in any thread, and the child's takes no lock.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    }
+    install
+};
+
 fn registry() -> MutexGuard<'static, Registry> {
     COPIED.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -46,11 +62,6 @@ pub struct Generation(u32);
 
 impl Generation {
     pub fn current() -> Self {
-        static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are sound in any thread, and the child's takes no lock.
-        HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
-        });
         Self(GENERATION.load(Relaxed))
     }
 }
@@ -80,33 +91,41 @@ struct Fork {
     copies: Vec<Option<*mut c_void>>,
 }
 
-/// The bytes that the host can give a process without swapping.
-fn available_bytes() -> Option<usize> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let (_, rest) = report.split_once("MemAvailable:")?;
-    Some(rest.split_whitespace().next()?.parse::<usize>().ok()? << 10)
-}
-
-/// A private copy of `pages`, if that takes no more than `room`.
-fn copy(pages: &Pages, room: &mut usize) -> Option<*mut c_void> {
-    let touched: Vec<_> = pages.touched(pages.bytes.clone()).collect();
-    *room = room.checked_sub(touched.iter().map(Range::len).sum())?;
-    let (access, flags) =
-        (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
-    // SAFETY: the kernel chooses the address. The registry's lock keeps the original mapped.
+/// A private copy of `pages`, if there is room for one.
+fn copy(pages: &Pages) -> Option<*mut c_void> {
+    let (len, access) = (pages.bytes.len(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the kernel chooses the address, and nothing else knows of the mapping.
     unsafe {
-        let copy = mm::mmap_anonymous(ptr::null_mut(), pages.bytes.len(), access, flags).ok()?;
-        for bytes in touched {
-            let to = copy.byte_add(bytes.start - pages.bytes.start);
-            to.copy_from_nonoverlapping(ptr::with_exposed_provenance(bytes.start), bytes.len());
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let copy = mm::mmap_anonymous(ptr::null_mut(), len, access, flags).ok()?;
+        if fill(std::slice::from_raw_parts_mut(copy.cast(), len), pages).is_none() {
+            let _ = mm::munmap(copy, len);
+            return None;
         }
         Some(copy)
     }
 }
 
+fn fill(copy: &mut [u8], pages: &Pages) -> Option<()> {
+    let touched: Vec<_> = pages.touched(pages.bytes.clone()).collect();
+    let (mut left, mut unchecked) = (touched.iter().map(Range::len).sum::<usize>(), 0);
+    for Range { start, end } in touched {
+        for address in (start..end).step_by(PIECE) {
+            let len = PIECE.min(end - address);
+            if unchecked < len {
+                (left <= room::available("/".as_ref())).then_some(())?;
+                unchecked = PIECE;
+            }
+            pages.read(address, &mut copy[address - pages.bytes.start..][..len]).ok()?;
+            (left, unchecked) = (left - len, unchecked - len);
+        }
+    }
+    Some(())
+}
+
 extern "C" fn before() {
-    let (registry, mut room) = (registry(), available_bytes().unwrap_or(usize::MAX));
-    let copies = registry.values().map(|pages| copy(pages, &mut room)).collect();
+    let registry = registry();
+    let copies = registry.values().map(copy).collect();
     FORKING.set(Some(Fork { registry, copies }));
 }
 

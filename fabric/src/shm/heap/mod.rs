@@ -9,12 +9,13 @@
 #![allow(unsafe_code)]
 
 mod fork;
+mod room;
 mod segment;
 mod space;
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rangemap::RangeSet;
@@ -59,7 +60,7 @@ pub struct Heap {
 
 #[derive(Debug)]
 struct State {
-    file: Arc<OwnedFd>,
+    file: Arc<File>,
     file_len: usize,
     /// The offsets in the file that no segment has.
     vacant: FreeSpace,
@@ -81,7 +82,7 @@ impl Heap {
         let mut vacant = FreeSpace::default();
         vacant.insert(0..isize::MAX as usize);
         let state = Mutex::new(State {
-            file: Arc::new(file),
+            file: Arc::new(file.into()),
             file_len: 0,
             vacant,
             on_fork,

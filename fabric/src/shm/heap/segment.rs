@@ -1,8 +1,11 @@
 //! A mapped part of a heap's file, and what the kernel knows about its pages.
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
@@ -20,13 +23,18 @@ const WORTH_ASKING: usize = 64 << 10;
 #[derive(Clone, Debug)]
 pub struct Pages {
     pub bytes: Range<usize>,
-    file: Arc<OwnedFd>,
+    file: Arc<File>,
     offset: usize,
 }
 
 impl Pages {
     fn offset_of(&self, address: usize) -> u64 {
         (self.offset + (address - self.bytes.start)) as u64
+    }
+
+    /// Reads from `address` through the file, since the program may have protected the memory.
+    pub fn read(&self, address: usize, into: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(into, self.offset_of(address))
     }
 
     /// The stretches of `bytes` that have been touched, be they swapped out. The rest reads as zeros.
@@ -66,7 +74,7 @@ impl Segment {
 
     /// Maps `len` bytes from the start of `extent`, at a multiple of `align`.
     pub fn new(
-        file: &Arc<OwnedFd>,
+        file: &Arc<File>,
         extent: Range<usize>,
         len: usize,
         align: usize,

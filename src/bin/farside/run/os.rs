@@ -96,12 +96,14 @@ pub fn prepare_remote_shell(command: &mut Command) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Makes a rank inherit `pmi`, run on `cpus`, and die with its agent. The caller keeps `pmi` open
+/// Makes a rank inherit `sockets`, run on `cpus`, and die with its agent. The caller keeps them open
 /// until it has spawned the command.
-pub fn prepare_rank(command: &mut Command, pmi: RawFd, cpus: Option<CpuSet>) {
+pub fn prepare_rank(command: &mut Command, sockets: [RawFd; 2], cpus: Option<CpuSet>) {
     let prepare = move || {
-        // SAFETY: `pmi` was open at the fork, and the child has not closed it.
-        fcntl_setfd(unsafe { BorrowedFd::borrow_raw(pmi) }, FdFlags::empty())?;
+        for socket in sockets {
+            // SAFETY: it was open at the fork, and the child has not closed it.
+            fcntl_setfd(unsafe { BorrowedFd::borrow_raw(socket) }, FdFlags::empty())?;
+        }
         if let Some(cpus) = &cpus {
             sched_setaffinity(None, cpus)?;
         }

@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use farside_fabric::shm::Lender;
 use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::thread::CpuSet;
 
@@ -60,6 +61,7 @@ impl Rank {
     ) -> io::Result<Started> {
         let (_, program) = setup.program(number);
         let (ours, theirs) = UnixStream::pair()?;
+        let (socket, socket_name) = Lender::new_socket()?;
         let inherited = std::env::vars_os().chain(setup.environment.iter().cloned());
         let variables = inherited.filter(|(name, _)| !is_from_another_launcher(name));
         let mut command = Command::new(path);
@@ -70,6 +72,7 @@ impl Rank {
             .env("PMI_FD", theirs.as_raw_fd().to_string())
             .env("PMI_RANK", number.to_string())
             .env("PMI_SIZE", setup.size.to_string())
+            .env(Lender::VARIABLE, socket_name)
             .env("FARSIDE_JOB_HOST", &setup.host)
             .env("FARSIDE_JOB_CPUS", job_cpus)
             .env("FARSIDE_JOB_LOCAL_RANK", (number - setup.ranks.start).to_string())
@@ -82,7 +85,7 @@ impl Rank {
             cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| mask.set(cpu));
             mask
         });
-        os::prepare_rank(&mut command, theirs.as_raw_fd(), mask);
+        os::prepare_rank(&mut command, [theirs.as_raw_fd(), socket.as_raw_fd()], mask);
         let mut child = command.spawn()?;
 
         let output = |stream, pipe| Output::new(number, stream, pipe, setup.prompts && number == 0);
