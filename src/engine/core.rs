@@ -104,8 +104,11 @@ impl Core {
     fn add_peer(&mut self, rank: u32) -> Result<PeerId> {
         self.node.health()?;
         let id = PeerId(self.peers.len());
-        // The link may open connections.
-        farside_fabric::stdio::occupy_closed();
+        let is_remote = self.node.seat_of(rank).is_none();
+        if is_remote {
+            // The link opens connections.
+            farside_fabric::stdio::occupy_closed();
+        }
         let link = Link::new(&self.node, &self.net, rank)?;
         self.peers.push(Peer {
             rank,
@@ -120,6 +123,7 @@ impl Core {
             active: false,
         });
         self.peer_ids.insert(rank, id);
+        self.node.strangers.fetch_sub(is_remote.into(), Relaxed);
         self.activate(id);
         Ok(id)
     }

@@ -1,7 +1,7 @@
 //! What a rank knows about itself and its host. Any thread reads it without a lock.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -57,6 +57,8 @@ pub struct Node {
     /// The progress thread has left the timed work to whoever is polling.
     pub tick_due: AtomicBool,
     pub stopping: AtomicBool,
+    /// The ranks on other hosts to which this one has no link, and which may yet connect to it.
+    pub strangers: AtomicUsize,
     pub burst: Burst,
     pub epochs: OpenEpochs,
 }
@@ -83,6 +85,7 @@ impl Node {
             crowded: neighbours.len() > cpus,
             tick: tick(neighbours.len(), cpus),
             simulated: false,
+            strangers: AtomicUsize::new(size as usize - neighbours.len()),
             epochs: OpenEpochs::new(neighbours.len() < size as usize),
             neighbours,
             seat,

@@ -73,7 +73,7 @@ impl Runtime {
     /// Any poll of a rail may accept a connection, which must not get a standard stream's number.
     #[inline(always)]
     fn prepare_for_connections(&self) {
-        if self.node().spans_hosts() {
+        if self.node().strangers.load(Relaxed) > 0 {
             stdio::occupy_closed();
         }
     }

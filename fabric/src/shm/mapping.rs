@@ -19,7 +19,9 @@ use crate::{Error, Result};
 pub struct Share {
     fd: i32,
     /// So many low bits of a neighbour's mapping agree with the owner's `address`.
-    aligned_bits: u32,
+    aligned_bits: u16,
+    /// Whether the owner is likely to share the same part again.
+    recurs: u16,
     address: usize,
     inode: u64,
     /// The part of the file to map. Many small shares name the same part.
@@ -44,7 +46,13 @@ impl Share {
     /// The share whose bytes are aligned in a neighbour as they are here, up to `align`.
     #[must_use]
     pub fn aligned(self, align: usize) -> Self {
-        Self { aligned_bits: align.max(page_size()).ilog2(), ..self }
+        Self { aligned_bits: align.max(page_size()).ilog2() as u16, ..self }
+    }
+
+    /// The share of a part that a neighbour may keep mapped after its use, for the next.
+    #[must_use]
+    pub(super) fn recurring(self, recurs: bool) -> Self {
+        Self { recurs: recurs.into(), ..self }
     }
 }
 
@@ -147,22 +155,33 @@ impl View {
 
 /// The parts of neighbours' files that are mapped here, so that small shares need no mapping each.
 #[derive(Debug, Default)]
-pub struct Mappings(Mutex<HashMap<(u64, Share), Weak<Mapping>>>);
+pub struct Mappings(Mutex<Known>);
+
+#[derive(Debug, Default)]
+struct Known {
+    /// By the name of their owner, as is the other map.
+    parts: HashMap<(u64, Share), Weak<Mapping>>,
+    /// The last [recurring](Share::recurring) part, so that a loop of windows maps it once.
+    kept: HashMap<u64, Arc<Mapping>>,
+}
 
 impl Mappings {
     /// Maps a share of `owner`.
     pub fn view(&self, owner: &Process, share: Share) -> Result<View> {
         let part = (owner.name(), Share { offset: 0, ..share });
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mapping = if let Some(mapping) = known.get(&part).and_then(Weak::upgrade) {
+        let Known { parts, kept } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mapping = if let Some(mapping) = parts.get(&part).and_then(Weak::upgrade) {
             mapping
         } else {
             let file = owner.open(share.fd, share.inode)?;
             let mapping = Arc::new(Mapping::like(file.as_fd(), share)?);
-            if known.len() == known.capacity() {
-                known.retain(|_, mapping| mapping.strong_count() > 0);
+            if parts.len() == parts.capacity() {
+                parts.retain(|_, mapping| mapping.strong_count() > 0);
             }
-            known.insert(part, Arc::downgrade(&mapping));
+            parts.insert(part, Arc::downgrade(&mapping));
+            if share.recurs != 0 {
+                kept.insert(owner.name(), Arc::clone(&mapping));
+            }
             mapping
         };
         Ok(View { mapping, offset: share.offset as usize })

@@ -22,6 +22,7 @@ use rangemap::RangeSet;
 use rustix::fs::MemfdFlags;
 use rustix::param::page_size;
 use rustix::process::Resource;
+use smallvec::SmallVec;
 
 pub use fork::OnFork;
 use segment::Segment;
@@ -41,6 +42,9 @@ const HUGE_PAGE: usize = 2 << 20;
 /// glibc's malloc has the same upper limits.
 const KEPT: usize = 16 << 20;
 const LARGEST_KEPT: usize = 32 << 20;
+/// So many of the latest blocks of up to `LARGEST_SPARE` bytes stay whole when they are freed.
+const SPARES: usize = 4;
+const LARGEST_SPARE: usize = 512 << 10;
 
 /// What a new block holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +75,8 @@ struct State {
     dirty: RangeSet<usize>,
     dirty_bytes: usize,
     most_dirty_bytes: usize,
+    /// Neither free nor in use, oldest first. A loop takes them again without any bookkeeping.
+    spares: SmallVec<[Range<usize>; SPARES]>,
 }
 
 impl Heap {
@@ -91,6 +97,7 @@ impl Heap {
             dirty: RangeSet::new(),
             dirty_bytes: 0,
             most_dirty_bytes: KEPT,
+            spares: SmallVec::new(),
         });
         Ok(Arc::new(Self { state, generation: fork::Generation::current() }))
     }
@@ -120,9 +127,12 @@ impl Heap {
         let grain = if len < PAGED { ALIGNMENT } else { page_size() };
         let size = len.clamp(1, isize::MAX as usize).next_multiple_of(grain);
         let (mut state, align) = (self.state(), align.max(grain));
-        let start = state.take(size, align).map_err(|cause| failed(&cause))?;
-        state.reuse(start..start + size, contents);
-        Ok(Block { heap: Arc::clone(self), bytes: start..start + size, align })
+        let fits = |spare: &Range<usize>| spare.len() == size && spare.start & (align - 1) == 0;
+        let bytes = match state.spares.iter().rposition(fits) {
+            Some(index) if contents == Contents::Any => state.spares.remove(index),
+            _ => state.take(size, align, contents).map_err(|cause| failed(&cause))?,
+        };
+        Ok(Block { heap: Arc::clone(self), bytes, align })
     }
 }
 
@@ -131,10 +141,23 @@ impl State {
         self.segments.range(..=address).next_back().expect("the address is the heap's").1
     }
 
-    fn take(&mut self, len: usize, align: usize) -> Result<usize, String> {
-        if let Some(start) = self.free.take(len, align) {
-            return Ok(start);
+    fn take(
+        &mut self,
+        len: usize,
+        align: usize,
+        contents: Contents,
+    ) -> Result<Range<usize>, String> {
+        // Their pages may be the very ones that this block should get.
+        while let Some(spare) = self.spares.pop() {
+            self.give_back(spare);
         }
+        let start =
+            self.free.take(len, align).map_or_else(|| self.take_from_new(len, align), Ok)?;
+        self.reuse(start..start + len, contents);
+        Ok(start..start + len)
+    }
+
+    fn take_from_new(&mut self, len: usize, align: usize) -> Result<usize, String> {
         let preferred = if len > ARENA / 4 { len } else { ARENA - page_size() };
         let bytes = self.grow(preferred, align).or_else(|_| {
             self.release_dirty();
@@ -188,6 +211,17 @@ impl State {
             }
         }
         self.dirty.remove(bytes);
+    }
+
+    fn retire(&mut self, bytes: Range<usize>) {
+        if bytes.len() > LARGEST_SPARE {
+            return self.give_back(bytes);
+        }
+        if self.spares.len() == SPARES {
+            let oldest = self.spares.remove(0);
+            self.give_back(oldest);
+        }
+        self.spares.push(bytes);
     }
 
     fn give_back(&mut self, bytes: Range<usize>) {
@@ -247,7 +281,10 @@ impl Block {
 
     /// What a neighbour needs to map this block.
     pub fn share(&self) -> Share {
-        self.heap.state().segment_at(self.bytes.start).share(self.bytes.start).aligned(self.align)
+        let state = self.heap.state();
+        let segment = state.segment_at(self.bytes.start);
+        let is_kept = segment.bytes().len() <= LARGEST_KEPT;
+        segment.share(self.bytes.start).aligned(self.align).recurring(is_kept)
     }
 }
 
@@ -255,7 +292,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         // A forked child must leave the file alone, since that is its parent's memory.
         if self.heap.generation == fork::Generation::current() {
-            self.heap.state().give_back(self.bytes.clone());
+            self.heap.state().retire(self.bytes.clone());
         }
     }
 }

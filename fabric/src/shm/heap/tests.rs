@@ -48,6 +48,8 @@ fn random_blocks_are_aligned_apart_and_zeroed_on_request() {
             live.push((block, byte));
         }
         live.clear();
+        // A block that no spare can serve sends them all back.
+        drop(heap.zeroed(MIB).unwrap());
         heap.state().release_dirty();
         assert!(heap.state().segments.is_empty() && heap.state().dirty_bytes == 0);
         assert_eq!(footprint(&heap).0, 0, "seed {seed}");
@@ -73,7 +75,11 @@ fn freed_memory_goes_back_but_for_a_bounded_part() {
         // A block that stays pins its own pages, and not its segment's.
         let survivors: Vec<_> = (0..8).map(|_| filled(&heap, 64, 1)).collect();
         blocks.clear();
-        assert!(footprint(&heap).0 <= KEPT + MIB, "{:?} after {len} each", footprint(&heap));
+        assert!(
+            footprint(&heap).0 <= KEPT + SPARES * LARGEST_SPARE + MIB,
+            "{:?} after {len} each",
+            footprint(&heap)
+        );
         drop(survivors);
     }
 }
@@ -107,6 +113,17 @@ fn a_neighbour_sees_a_block_aligned_as_its_owner_does() {
         // SAFETY: the view has the block's bytes.
         assert_eq!(unsafe { view.base().add(999).read() }, 5);
     }
+}
+
+#[test]
+fn a_neighbour_maps_a_loops_blocks_once() {
+    let (heap, mappings) = (heap(), Mappings::default());
+    let view =
+        || mappings.view(Process::this(), heap.zeroed(4096).unwrap().share()).unwrap().base();
+    let first = view();
+    // This would take the address if that had been unmapped.
+    let _other = filled(&self::heap(), 1, 1);
+    assert_eq!(view(), first);
 }
 
 #[test]
