@@ -2,7 +2,7 @@
 //!
 //! They take no signal, so a handler cannot run there, and they do not call a `tracing` subscriber
 //! that is the program's. The work that they are given holds no callback: see
-//! [`Pollers`](crate::engine::Pollers).
+//! [`Pollers`](crate::progress::Pollers).
 #![allow(unsafe_code)]
 
 use std::io;

@@ -56,15 +56,18 @@
 //!   `ndarray` will get a feature of its own.
 
 mod background;
-mod collective;
 mod comm;
-mod contest;
 mod engine;
 mod error;
 mod group;
+mod link;
 mod memory;
+mod mutex;
 mod part;
+mod path;
 mod plan;
+mod progress;
+mod protocol;
 mod safe;
 mod settings;
 mod stats;
@@ -78,7 +81,6 @@ pub use farside_datatype::{
     Datatype, Distribution, Element, Error as DatatypeError, Integer, Layout, Op, Order, Primitive,
 };
 pub use group::Group;
-pub use memory::DeviceTraffic;
 pub use plan::Path;
 #[cfg(feature = "ndarray")]
 pub use safe::datatype_of_view;
@@ -86,7 +88,7 @@ pub use safe::{
     Active, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Passive, Request, Shareable,
     Sink, Source, Target, Typed, View, Window, WindowBuilder, run,
 };
-pub use stats::{NicTraffic, Stats, Traffic};
+pub use stats::{DeviceTraffic, NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};
 
 /// The untyped layer under the safe API, for Farside's own C library, tools and tests.
@@ -97,18 +99,16 @@ pub mod raw {
     pub use farside_datatype::Buffer;
     pub use farside_fabric::sim;
 
-    pub use crate::collective::{Reduction, UserFunction};
-    pub use crate::comm::Comm;
-    pub use crate::engine::{
-        Claimed, Envelope, Pattern, Request, Runtime, SendMode, Simulation, Status, forecast,
-        fuzz_message,
-    };
+    pub use crate::comm::{Comm, Reduction, UserFunction};
     pub use crate::group::Likeness;
     pub use crate::memory::{alloc_kinds, pack, unpack};
-    pub use crate::part::LockKind;
-    pub use crate::plan::{Demand, Route, Tuning, plan};
+    pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
+    pub use crate::path::forecast;
+    pub use crate::plan::{Demand, LaneCosts, Plan, Route};
+    pub use crate::progress::{Runtime, Simulation};
+    pub use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
     pub use crate::safe::run_on;
     pub use crate::settings::Settings;
     pub use crate::storage::Need;
-    pub use crate::window::{Assert, Few, Flavor, Hints, Target, Window};
+    pub use crate::window::{Assert, Flavor, Hints, Target, Window};
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use crate::{DeviceTraffic, Path};
+use crate::Path;
 
 /// A number of operations, and the bytes that they moved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -20,12 +20,14 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    #[inline(always)]
     pub(crate) fn one(bytes: usize) -> Self {
         Self { operations: 1, bytes: bytes as u64 }
     }
 }
 
 impl AddAssign for Traffic {
+    #[inline(always)]
     fn add_assign(&mut self, other: Self) {
         self.operations += other.operations;
         self.bytes += other.bytes;
@@ -40,6 +42,29 @@ pub struct NicTraffic {
     pub bytes_out: u64,
     /// Bytes that reached this rank.
     pub bytes_in: u64,
+}
+
+/// The copies that Farside gave a GPU's driver, and an estimate of what the driver moved by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct DeviceTraffic {
+    /// 1-D, 2-D and 3-D copies. These are counted, as are the next three.
+    pub copies: u64,
+    /// Bytes from the host to device or managed memory.
+    pub bytes_in: u64,
+    /// Bytes from device or managed memory to the host, with the narrow gaps that were read too.
+    pub bytes_out: u64,
+    /// Bytes between two ranges of device or managed memory.
+    pub bytes_within: u64,
+    /// The bytes of managed pages that declarations asked the driver to move, in either direction.
+    /// It does not tell which were there already, or which it has moved on a fault.
+    pub estimated_bytes_migrated: u64,
+}
+
+impl DeviceTraffic {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// The counters of a window or of a whole rank.
@@ -110,7 +135,7 @@ impl Count {
     }
 }
 
-/// What a window has moved by other means than operations, as [`Stats`] names it.
+/// What has moved in a window by other means than this rank's operations, as [`Stats`] names it.
 #[derive(Debug, Default)]
 pub(crate) struct Moved {
     pub pages_migrated: Count,
@@ -118,10 +143,12 @@ pub(crate) struct Moved {
     pub bytes_prefetched: Count,
     pub bytes_from_storage: Count,
     pub bytes_to_storage: Count,
+    pub rdma_in: Count,
 }
 
 impl Moved {
     pub fn add_to(&self, stats: &mut Stats) {
+        stats.rdma_in += self.rdma_in.get();
         stats.pages_migrated += self.pages_migrated.get();
         stats.cache_hits += self.cache_hits.get();
         stats.bytes_prefetched += self.bytes_prefetched.get();

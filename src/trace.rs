@@ -18,7 +18,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::engine::lock;
+use crate::mutex::lock;
 
 /// The spans that a rank keeps. Later ones are only counted.
 const MAX_SPANS: usize = 200_000;

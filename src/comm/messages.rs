@@ -7,10 +7,11 @@
 
 use farside_datatype::Buffer;
 
-use super::{Comm, Lane};
-use crate::engine::{Claimed, Envelope, Pattern, Request, SendMode, Status};
+use super::{Comm, Subcontext};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
+use crate::memory::ValidBuffer;
+use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
 impl Comm {
     /// The group that ranks name in messages: of an intercommunicator, the other side.
@@ -25,10 +26,11 @@ impl Comm {
     /// `data` is readable, and unchanged, until the request completes.
     pub unsafe fn send(&self, data: Buffer, to: u32, tag: i32, mode: SendMode) -> Result<Request> {
         check_tag(tag)?;
-        let envelope = Envelope { context: self.lane(Lane::Messages), source: self.rank(), tag };
+        let envelope =
+            Envelope { context: self.subcontext(Subcontext::Messages), source: self.rank(), tag };
         self.runtime().await_deferred_lock()?;
         // SAFETY: the caller keeps `data` readable until the request completes.
-        unsafe { self.runtime().send(self.peer(to)?, envelope, data, mode) }
+        self.runtime().send(self.peer(to)?, envelope, unsafe { ValidBuffer::new(data) }, mode)
     }
 
     /// Starts to receive a message into `into`.
@@ -44,7 +46,7 @@ impl Comm {
         // A synchronous send tells its sender of the receive.
         self.runtime().await_deferred_lock()?;
         // SAFETY: the caller keeps `into` writable until the request completes.
-        unsafe { self.runtime().recv(self.pattern(from, tag)?, into) }
+        self.runtime().recv(self.pattern(from, tag)?, unsafe { ValidBuffer::new(into) })
     }
 
     /// Describes the message that a receive would match now, after making progress.
@@ -88,7 +90,7 @@ impl Comm {
     pub fn pattern(&self, source: Option<u32>, tag: Option<i32>) -> Result<Pattern> {
         source.map(|rank| self.peer(rank)).transpose()?;
         tag.map(check_tag).transpose()?;
-        Ok(Pattern { context: self.lane(Lane::Messages), source, tag })
+        Ok(Pattern { context: self.subcontext(Subcontext::Messages), source, tag })
     }
 
     /// The world rank that `rank` names in a message.

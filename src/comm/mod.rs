@@ -1,36 +1,37 @@
 //! Communicators: a group, and a context that keeps its messages apart from all others.
 //!
-//! A context is four consecutive numbers, one for each [`Lane`]. Duplicates share everything
+//! A context is four consecutive numbers, one for each [`Subcontext`]. Duplicates share everything
 //! but the context, so a communicator costs nothing per rank unless its group does.
 
+mod collective;
 mod derive;
-mod inter;
 mod messages;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use crate::collective::Team;
-use crate::engine::Runtime;
+use self::collective::Team;
+pub use self::collective::{Reduction, UserFunction};
 use crate::error::{Result, ensure};
 use crate::group::{Group, Likeness};
+use crate::progress::Runtime;
 
 const WORLD_CONTEXT: u64 = 0;
 const SOLO_CONTEXT: u64 = 4;
 
 /// The kinds of traffic on a communicator, none of which may match another.
 #[derive(Clone, Copy)]
-enum Lane {
+enum Subcontext {
     /// The application's messages.
-    Messages,
+    Messages = 0,
     /// Collectives. Blocking ones have tag 0, and each nonblocking one has its own.
-    Collectives,
+    Collectives = 1,
     /// The making of communicators: `create_group` under the application's tag, and the other
     /// calls under negative ones.
-    Contexts,
+    Contexts = 2,
     /// The leaders of a new intercommunicator, under the application's tag.
-    Leaders,
+    Leaders = 3,
 }
 
 /// A group of ranks that exchange messages and run collectives.
@@ -161,13 +162,13 @@ impl Comm {
     }
 
     #[inline]
-    fn lane(&self, lane: Lane) -> u64 {
-        self.context() + lane as u64
+    fn subcontext(&self, which: Subcontext) -> u64 {
+        self.context() + which as u64
     }
 
     /// The member at `rank` of `group`, ready for a blocking collective among `group`.
     fn team_of<'a>(&'a self, group: &'a Group, rank: u32) -> Team<'a> {
-        Team::new(self.runtime(), group, rank, self.lane(Lane::Collectives))
+        Team::new(self.runtime(), group, rank, self.subcontext(Subcontext::Collectives))
     }
 
     /// This side's members, ready for a blocking collective.

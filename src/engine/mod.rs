@@ -1,140 +1,352 @@
-//! The engine: everything that moves messages and RDMA between ranks.
+//! The engine: one of each part of the protocol, and the routing of events between them.
 //!
-//! Each pair of ranks shares one reliable, ordered [link](link) of records, whatever carries it.
-//! Order is what keeps the rest simple: a lock, its operations and the unlock can travel together,
-//! accumulates cannot overtake each other, and an acknowledgement means "applied".
+//! Each pair of ranks shares one reliable, ordered [link](crate::link) of records. Order is what keeps
+//! the rest simple: a lock, its operations and the unlock can travel together, accumulates cannot
+//! overtake each other, and an acknowledgement means "applied".
 //!
-//! All mutable state lies in one [`Core`] behind one mutex, which nobody holds while waiting.
-//! Mapped operations never come here.
+//! Its owner keeps it behind one lock, and nothing slow runs under that. A look-up with the launcher,
+//! a registration, and a copy by the kernel or a GPU are [errands](errands), which the owner runs after
+//! unlocking. Mapped operations never come here.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
 
-use farside_fabric::shm;
+use farside_fabric::shm::Reader;
+use farside_fabric::transport::Armed;
+use rustc_hash::FxHashMap;
 
-use crate::Stats;
+use crate::link::{Health, LinkConfig, Links, PeerId, Seat};
+use crate::path::{Card, Rails, Rdma, Sender, Streams, Tally};
+use crate::protocol::{LayoutCache, Matcher, Origin, Server};
+use crate::{Error, Result, Stats};
 
-mod access;
-mod alarm;
-mod alloc_mem;
-mod arbiter;
-mod assist;
-mod batch;
-mod burst;
-mod core;
-mod deferred;
-mod forecast;
-mod fuzz;
-mod layouts;
-mod lending;
-mod lifecycle;
-mod link;
-mod locks;
-mod mail;
-mod nic_atomics;
-mod node;
-mod ops;
-mod paging;
-mod patience;
-mod permits;
-mod rdma;
-mod registration;
-mod request;
-mod run;
-mod serve;
-mod simulation;
-mod stream;
-mod tally;
-mod thread;
-mod unwind;
-mod verb;
-mod wait;
-mod windows;
+mod calls;
+mod errands;
+mod inbound;
 
-pub(crate) use access::{Access, AccessId, Flush};
-pub(crate) use arbiter::parent_of;
-pub(crate) use assist::Overlap;
-pub(crate) use batch::Block;
-pub(crate) use core::{Core, Locked};
-pub use forecast::forecast;
-pub use fuzz::fuzz_message;
-pub(crate) use layouts::fits_cache;
-pub use mail::{Claimed, Envelope, Pattern, SendMode};
-pub(crate) use nic_atomics::NicAtomic;
-pub(crate) use node::Node;
-pub(crate) use request::Pollers;
-pub use request::{Request, Status};
-pub(crate) use run::LONGEST;
-pub use simulation::Simulation;
-pub(crate) use stream::Transfer;
-pub(crate) use tally::{MappedTally, Meter};
-pub(crate) use unwind::AbortOnPanic;
-pub(crate) use verb::Verb;
-pub(crate) use windows::{Exposure, Neighbour, WindowKey, out_of_bounds};
+use errands::Errand;
 
-/// One rank's engine. Clones share it.
-#[derive(Clone)]
-pub struct Runtime(Arc<Engine>);
+/// The shortest turn of a recall between hosts, in ticks.
+const TURN_TICKS: u32 = 8;
 
-struct Engine {
-    node: Arc<Node>,
-    core: Mutex<Core>,
-    tasks: request::Tasks,
-    thread: Mutex<Option<JoinHandle<()>>>,
-    /// What [`Runtime::alloc_mem`] has handed out, by address.
-    allocations: Mutex<BTreeMap<usize, Arc<shm::Block>>>,
+/// How another rank is reached.
+pub enum Contact {
+    /// This rank's seat, and the neighbour's.
+    Neighbour(Seat, Seat),
+    Remote(Vec<Card>),
 }
 
-/// Locks a mutex. A panic elsewhere ends the job, so poison carries no news.
-#[inline(always)]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// All that an engine needs from its process, besides rails and a mailbox.
+pub trait Surroundings: Send + Sync {
+    fn wall_clock(&self) -> Duration;
+    /// Asks the launcher about a rank of the job. The engine is not locked.
+    fn look_up(&self, rank: u32) -> Result<Contact>;
+    /// A rank on another host has got a link, so it will open no further connection unasked.
+    fn met_remote(&self);
+    fn warn(&self, message: std::fmt::Arguments<'_>);
 }
 
-impl Runtime {
-    /// This process's rank in the job.
-    pub fn rank(&self) -> u32 {
-        self.0.node.rank
+/// A rank's place in its job.
+pub struct Membership {
+    pub link: LinkConfig,
+    pub size: u32,
+    /// The ranks on this host, by seat.
+    pub neighbours: Box<[u32]>,
+    pub tick: Duration,
+}
+
+pub struct Engine {
+    /// First, so that the rails close before the memory that they use is freed.
+    rails: Rails,
+    links: Links,
+    origin: Origin,
+    server: Server,
+    matcher: Matcher,
+    layouts: LayoutCache,
+    streams: Streams,
+    rdma: Rdma,
+    /// It is away while a letter is being applied.
+    inbox: Option<Reader>,
+    membership: Membership,
+    surroundings: Arc<dyn Surroundings>,
+    /// The counters of live windows, and the sums of all earlier ones.
+    tallies: FxHashMap<u64, Arc<Tally>>,
+    totals: Stats,
+    errands: Vec<Errand>,
+    /// Whoever is out on errands, or has the NICs, holds a clone.
+    absence: Arc<()>,
+    /// Whether an errand must return before anything more is received.
+    is_paused: bool,
+    /// The peers to be told once the broken rails have been closed.
+    owed_closings: Vec<PeerId>,
+    /// The job is ending, so peers may close their rails at any time.
+    expects_losses: bool,
+    failure: Option<Error>,
+}
+
+impl Engine {
+    pub fn new(
+        membership: Membership,
+        rails: Rails,
+        inbox: Reader,
+        surroundings: Arc<dyn Surroundings>,
+    ) -> Self {
+        Self {
+            rails,
+            links: Links::new(membership.link),
+            origin: Origin::default(),
+            server: Server::new(
+                membership.link.rank,
+                membership.size,
+                TURN_TICKS * membership.tick,
+            ),
+            matcher: Matcher::default(),
+            layouts: LayoutCache::default(),
+            streams: Streams::default(),
+            rdma: Rdma::new(),
+            inbox: Some(inbox),
+            membership,
+            surroundings,
+            tallies: FxHashMap::default(),
+            totals: Stats::default(),
+            errands: Vec::new(),
+            absence: Arc::default(),
+            is_paused: false,
+            owed_closings: Vec::new(),
+            expects_losses: false,
+            failure: None,
+        }
     }
 
-    /// The number of ranks in the job.
-    pub fn size(&self) -> u32 {
-        self.0.node.size
-    }
-
-    /// Which program of a `prog1 : prog2` launch this rank runs.
-    pub fn application(&self) -> u32 {
-        self.0.node.application
-    }
-
-    /// The name of this host.
-    pub fn host(&self) -> &str {
-        &self.0.node.host
-    }
-
-    /// The ranks on this host, in ascending order, this one included.
-    pub fn neighbours(&self) -> &[u32] {
-        &self.0.node.neighbours
-    }
-
-    /// The counters of this rank.
-    pub fn stats(&self) -> Stats {
-        self.core().stats()
-    }
-
-    /// A number, at least 16 and a multiple of 4, that no other call in the job returns.
-    pub fn new_context(&self) -> u64 {
-        self.0.node.new_context()
-    }
-
+    /// The peer with this rank in the job, if it has been met.
     #[inline]
-    pub(crate) fn node(&self) -> &Node {
-        &self.0.node
+    pub fn find_peer(&self, rank: u32) -> Option<PeerId> {
+        self.links.find(rank)
+    }
+
+    /// Opens the link to a rank that has been [looked up](Surroundings::look_up), unless it has one.
+    pub fn add_peer(&mut self, rank: u32, contact: Contact) -> PeerId {
+        self.find_peer(rank).unwrap_or_else(|| match contact {
+            Contact::Neighbour(ours, theirs) => self.links.add_neighbour(rank, ours, theirs),
+            Contact::Remote(cards) => {
+                let specs: Vec<_> = cards.iter().map(|card| card.spec).collect();
+                let peer = self.links.add_remote(rank, self.rails.infos(), &specs);
+                self.rails.introduce(peer, cards);
+                self.surroundings.met_remote();
+                peer
+            }
+        })
+    }
+
+    /// Sends what is batched, and handles a bounded amount of what has arrived. Returns whether
+    /// anything happened.
+    pub fn progress(&mut self) -> bool {
+        if self.has_failed() {
+            return false;
+        }
+        let sent = self.pump();
+        let arrived = self.read_inbox() | self.poll_rails();
+        let served = self.server.has_work() && self.advance_server();
+        if arrived {
+            self.pump();
+        }
+        sent | arrived | served
+    }
+
+    /// Sends all that can be sent. Returns whether anything that had been held back left.
+    #[inline(always)]
+    fn pump(&mut self) -> bool {
+        !self.links.active().is_empty() && self.pump_active()
+    }
+
+    fn pump_active(&mut self) -> bool {
+        let (mut worked, mut index) = (false, 0);
+        while let Some(&peer) = self.links.active().get(index) {
+            worked |= self.links.transmit(peer, &mut self.rails) | self.advance_transfers(peer);
+            self.links.seal(peer, false);
+            if self.is_idle(peer) { self.links.deactivate(index) } else { index += 1 }
+        }
+        self.links.flush(&mut self.rails);
+        worked
+    }
+
+    /// Issues as much of the transfers to `peer` as there is room for. Returns whether there was any.
+    #[inline(always)]
+    fn advance_transfers(&mut self, peer: PeerId) -> bool {
+        // Once the engine has failed, their buffers may be gone.
+        let streamed =
+            !self.streams.is_idle(peer) && !self.has_failed() && self.advance_streams(peer);
+        streamed
+            | (self.rdma.has_transfers(peer)
+                && !self.has_failed()
+                && self.rdma.advance(peer, &mut self.origin, &mut self.links, &mut self.rails))
+    }
+
+    fn advance_streams(&mut self, peer: PeerId) -> bool {
+        self.links.set_streaming(peer, true);
+        let mut moved = false;
+        loop {
+            let (mut sender, streams) = self.sender();
+            let advanced = sender.advance(streams, peer);
+            self.links.flush(&mut self.rails);
+            match advanced {
+                Ok(true) => moved = true,
+                Ok(false) => break,
+                Err(pack) => {
+                    break self.later(
+                        move || pack.run(),
+                        move |engine, bytes| engine.streams.take_packed(peer, bytes),
+                    );
+                }
+            }
+        }
+        self.links.set_streaming(peer, false);
+        moved
     }
 
     #[inline(always)]
-    pub(crate) fn core(&self) -> Locked<'_> {
-        Locked::new(lock(&self.0.core))
+    fn sender(&mut self) -> (Sender<'_>, &mut Streams) {
+        (
+            Sender { origin: &mut self.origin, layouts: &mut self.layouts, links: &mut self.links },
+            &mut self.streams,
+        )
+    }
+
+    /// Whether `peer` needs neither progress nor ticks.
+    #[inline(always)]
+    fn is_idle(&self, peer: PeerId) -> bool {
+        self.links[peer].is_idle()
+            && self.streams.is_idle(peer)
+            && self.rdma.is_idle(peer)
+            && !self.rails.is_probing(peer)
+    }
+
+    /// Does the work that is due when a steady clock reads `now`. It is called about once a tick while
+    /// the engine is busy.
+    pub fn tick(&mut self, now: Duration) {
+        self.server.tick();
+        // While nothing is received, silence says nothing.
+        for index in 0..self.links.active().len() {
+            let peer = self.links.active()[index];
+            if self.has_failed() || self.is_suspended() {
+                return;
+            }
+            self.rdma.tick(peer, now, &mut self.links);
+            let (rank, timeout) = (self.links[peer].rank(), self.membership.link.timeouts.peer);
+            match self
+                .links
+                .tick(peer, now, self.rdma.has_transfers(peer), |lane| self.rails.probe(peer, lane))
+            {
+                Health::RailDead(rail) => {
+                    self.rails.fail(rail, format!("rank {rank} answers on other rails only"))
+                }
+                Health::PeerLost => {
+                    self.lose(peer, &format!("its host has not answered for {timeout:?}"))
+                }
+                Health::Heard | Health::Unknown => {}
+            }
+            if self.links[peer].channel().is_some_and(|channel| !channel.is_probing()) {
+                self.rails.end_probes(peer);
+            }
+        }
+        self.close_broken_rails();
+    }
+
+    /// Carries out what the last calls have left to do. It comes before every unlocking, and returns
+    /// whether the owner must look at the [errands](Self::take_errands) and the [failure](Self::failure).
+    #[inline(always)]
+    pub fn settle(&mut self) -> bool {
+        self.links.flush(&mut self.rails);
+        if let Some(&last) = self.links.active().last()
+            && self.is_idle(last)
+        {
+            self.links.deactivate(self.links.active().len() - 1);
+        }
+        !self.errands.is_empty() || self.rdma.has_chores() || self.has_failed()
+    }
+
+    /// Whether there is work that no incoming message will trigger.
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        (!self.links.active().is_empty() || self.server.is_busy() || self.is_suspended())
+            && !self.has_failed()
+    }
+
+    /// Whether it cannot receive until some thread has returned from an errand.
+    #[inline(always)]
+    pub fn is_suspended(&self) -> bool {
+        self.is_paused || self.rails.nics().is_none()
+    }
+
+    /// Whether work is held up by something that raises no event when it clears.
+    pub fn is_stalled(&self) -> bool {
+        let waits_for_room = |&peer: &PeerId| {
+            self.links[peer]
+                .ring()
+                .is_some_and(|ring| ring.is_backed_up() || !self.streams.is_idle(peer))
+        };
+        !self.has_failed()
+            && (self.is_suspended() || self.links.active().iter().any(waits_for_room))
+    }
+
+    /// Prepares the rails for a sleep, and adds their descriptors to `watched`.
+    pub fn arm(&mut self, watched: &mut Vec<RawFd>) -> Armed {
+        if self.is_suspended() { Armed::Nap } else { self.rails.arm(watched) }
+    }
+
+    /// Tells every peer what it has not been told, and asks for every missing acknowledgement.
+    pub fn begin_draining(&mut self) {
+        for peer in self.links.peers() {
+            self.rdma.report(peer, &mut self.links);
+            if self.links[peer].channel().is_some() {
+                self.links.ask_receipt(peer, self.links[peer].mark());
+            }
+        }
+    }
+
+    /// Whether everything that this rank has sent is sure to be applied.
+    pub fn is_drained(&self) -> bool {
+        !self.origin.has_operations()
+            && self.links.active().iter().all(|&peer| self.links[peer].is_drained())
+    }
+
+    /// From now on, a rail that closes is no news.
+    pub fn expect_losses(&mut self) {
+        self.expects_losses = true;
+    }
+
+    /// Stops the engine, so that no buffer is touched after an error.
+    #[cold]
+    pub fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    #[inline(always)]
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Why it has stopped, once nothing touches a buffer any more. Only then may waits end.
+    pub fn failure(&mut self) -> Option<&Error> {
+        let failure = self.failure.as_ref()?;
+        self.errands.clear();
+        self.rails.close();
+        Arc::get_mut(&mut self.absence).map(|()| failure)
+    }
+
+    /// Adds the counters of one window to `stats`.
+    pub fn add_window_stats(&self, window: u64, stats: &mut Stats) {
+        self.tallies.get(&window).into_iter().for_each(|tally| tally.add_to(stats));
+        self.origin.add_stats(window, &self.links, stats);
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (messages_out, longest_frame) = self.links.counts();
+        let largest_message = longest_frame.max(self.rdma.longest()) as u64;
+        let mut stats = Stats { messages_out, largest_message, ..self.totals.clone() };
+        self.tallies.keys().for_each(|&window| self.add_window_stats(window, &mut stats));
+        self.rails.add_stats(&mut stats);
+        stats
     }
 }

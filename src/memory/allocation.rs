@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use farside_fabric::device::{self, Device, Kind};
 use farside_fabric::shm::ALIGNMENT;
 
-use crate::engine::lock;
 use crate::error::{ensure, error};
+use crate::mutex::lock;
 use crate::{Error, Result};
 
 pub(super) const MEMORY: &str = "farside_memory";
@@ -24,13 +24,13 @@ pub fn alloc_kinds() -> String {
 
 /// A request for a driver's memory.
 #[derive(Clone, Debug)]
-pub(crate) struct Wish {
+pub(crate) struct DriverRequest {
     vendor: Option<String>,
     kind: Kind,
     device: Option<u32>,
 }
 
-impl Wish {
+impl DriverRequest {
     /// Memory of the calling thread's device.
     pub fn new(kind: Kind) -> Self {
         Self { vendor: None, kind, device: None }

@@ -11,14 +11,14 @@ use farside_datatype::{self as host, Buffer, Cursor, Op, Primitive};
 use farside_fabric::device::{Device, Grid, Location, locate};
 
 use super::grids::{self, OnHost, Segment};
-use super::room::{ROOM, Room};
+use super::pinned::{PINNED_SIZE, PinnedBuffer};
 use super::{COUNTERS, give_up};
 
 /// A batch ends after so many blocks or bytes. A block of [`LARGE`] bytes joins none.
 const BATCH_BLOCKS: usize = 4096;
 const BATCH_BYTES: usize = 1 << 20;
 const LARGE: usize = 256 << 10;
-/// Where in a room the bytes that are read begin. Those to be written come before.
+/// Where in a pinned buffer the bytes that are read begin. Those to be written come before.
 const READ_AT: usize = BATCH_BYTES + LARGE;
 /// The widest gap that is read with its blocks. It is less than a page, and so it is mapped.
 const MAX_GAP: usize = 2048;
@@ -118,7 +118,7 @@ impl Ends {
     /// Copies a batch whose ends lie in one allocation each.
     unsafe fn run_batch(self, segments: &mut [Segment]) {
         let bytes: usize = segments.iter().map(|segment| segment.len).sum();
-        // SAFETY: the caller vouches for the segments. A room has space for all that a batch stages.
+        // SAFETY: the caller vouches for the segments. A pinned buffer has space for all that a batch stages.
         unsafe {
             let Some(device) = self.to.or(self.from) else { return copy_on_host(segments) };
             if self.take_rows(bytes / segments.len()) {
@@ -127,18 +127,18 @@ impl Ends {
                     return self.run(&grids);
                 }
             }
-            let mut room = Room::pinned(device);
-            let room = room.base().expose_provenance();
+            let mut pinned = PinnedBuffer::pinned(device);
+            let pinned = pinned.base().expose_provenance();
             if self.from.is_some() {
-                let gap = MAX_GAP.min((ROOM - 2 * READ_AT) / segments.len());
-                let reads = divert(segments, |segment| &mut segment.from, room + READ_AT, gap);
+                let gap = MAX_GAP.min((PINNED_SIZE - 2 * READ_AT) / segments.len());
+                let reads = divert(segments, |segment| &mut segment.from, pinned + READ_AT, gap);
                 Self { to: None, ..self }
                     .run(&grids::cover(&reads, OnHost { to: true, from: false }));
             }
             if self.to.is_none() {
                 return copy_on_host(segments);
             }
-            let mut writes = divert(segments, |segment| &mut segment.to, room, 0);
+            let mut writes = divert(segments, |segment| &mut segment.to, pinned, 0);
             writes.iter_mut().for_each(|write| std::mem::swap(&mut write.to, &mut write.from));
             copy_on_host(segments);
             Self { from: None, ..self }
@@ -147,12 +147,12 @@ impl Ends {
     }
 }
 
-/// Points one `end` of the segments into `room`, where they lie in the order of their addresses and
+/// Points one `end` of the segments into `pinned`, where they lie in the order of their addresses and
 /// with no gap wider than `gap`. Returns the copies from the old addresses to the new.
 fn divert(
     segments: &mut [Segment],
     end: fn(&mut Segment) -> &mut usize,
-    mut room: usize,
+    mut pinned: usize,
     gap: usize,
 ) -> Vec<Segment> {
     segments.sort_unstable_by_key(|&(mut segment)| *end(&mut segment));
@@ -160,12 +160,12 @@ fn divert(
     for segment in segments {
         let (len, address) = (segment.len, end(segment));
         if runs.last().is_none_or(|run| *address > run.from + run.len + gap) {
-            runs.push(Segment { to: room, from: *address, len });
+            runs.push(Segment { to: pinned, from: *address, len });
         }
         let run = runs.last_mut().expect("there is one now");
         let offset = *address - run.from;
         run.len = run.len.max(offset + len);
-        (*address, room) = (run.to + offset, run.to + run.len);
+        (*address, pinned) = (run.to + offset, run.to + run.len);
     }
     runs
 }
@@ -342,15 +342,15 @@ pub unsafe fn copy(mut to: Stream<'_>, mut from: Stream<'_>, len: usize) {
 /// As for [`Stream::fill`].
 #[inline(never)]
 pub unsafe fn copy_through_pinned(mut to: Stream<'_>, mut from: Stream<'_>, len: usize) {
-    // SAFETY: as the caller promises, and each piece fits in the room.
+    // SAFETY: as the caller promises, and each piece fits in the buffer.
     unsafe {
         let Some(device) = to.site.device().or(from.site.device()) else {
             return copy(to, from, len);
         };
-        let mut room = Room::pinned(device);
-        for piece in pieces(len, ROOM) {
-            Stream::staged(room.base(), piece).fill(&mut from, piece);
-            to.fill(&mut Stream::staged(room.base(), piece), piece);
+        let mut pinned = PinnedBuffer::pinned(device);
+        for piece in pieces(len, PINNED_SIZE) {
+            Stream::staged(pinned.base(), piece).fill(&mut from, piece);
+            to.fill(&mut Stream::staged(pinned.base(), piece), piece);
         }
     }
 }
@@ -372,7 +372,7 @@ pub unsafe fn reduce(
     mut from: Stream<'_>,
     len: usize,
 ) {
-    // SAFETY: as the caller promises, and each piece fits in a half of the room.
+    // SAFETY: as the caller promises, and each piece fits in a half of the buffer.
     unsafe {
         match op {
             Op::NoOp => return,
@@ -386,9 +386,12 @@ pub unsafe fn reduce(
                 None => host::reduce(op, primitive, to, from.buffer, start..start + len),
             };
         }
-        let mut room = Room::near(to.site.device().or(from.site.device()), 2 * len.min(ROOM / 2));
-        let (ours, theirs) = (room.base(), room.base().add(len.min(ROOM / 2)));
-        for piece in pieces(len, ROOM / 2 - ROOM / 2 % primitive.size()) {
+        let mut pinned = PinnedBuffer::near(
+            to.site.device().or(from.site.device()),
+            2 * len.min(PINNED_SIZE / 2),
+        );
+        let (ours, theirs) = (pinned.base(), pinned.base().add(len.min(PINNED_SIZE / 2)));
+        for piece in pieces(len, PINNED_SIZE / 2 - PINNED_SIZE / 2 % primitive.size()) {
             Stream::staged(ours, piece).fill(&mut to, piece);
             Stream::staged(theirs, piece).fill(&mut from, piece);
             host::reduce_block(op, primitive, ours, theirs, piece);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use farside_fabric::shm::{ALIGNMENT, Contents};
 
-use super::allocation::{MEMORY, Wish};
+use super::allocation::{DriverRequest, MEMORY};
 use crate::Result;
 use crate::error::error;
 
@@ -15,7 +15,7 @@ pub(crate) struct AllocRequest {
     /// A power of two, and at least 64.
     pub align: usize,
     /// Memory of a GPU's driver, in place of the heap's.
-    pub from_driver: Option<Wish>,
+    pub from_driver: Option<DriverRequest>,
     /// Naming a kind of memory asks for zeros too.
     pub contents: Contents,
 }
@@ -36,7 +36,7 @@ impl AllocRequest {
         };
         Ok(Self {
             align: hints.get(ALIGNMENT_KEY).map_or(Ok(0), align)?.max(ALIGNMENT),
-            from_driver: Wish::parse(hints)?,
+            from_driver: DriverRequest::parse(hints)?,
             contents: if hints.contains_key(MEMORY) { Contents::Zeros } else { Contents::Any },
         })
     }

@@ -16,9 +16,9 @@ use super::word::{Field, Word, change};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// Epochs of `lock_all`.
-    All,
+    All = 0,
     /// Exclusive locks, on any parts.
-    Exclusive,
+    Exclusive = 1,
 }
 
 impl Mode {
@@ -29,9 +29,9 @@ impl Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recall {
     /// New holders still enter, since a present one may be waiting for them.
-    Lenient,
+    Lenient = 0,
     /// Only those with a [pressing](Demand::Pressing) demand do.
-    Strict,
+    Strict = 1,
 }
 
 impl Recall {
@@ -41,13 +41,13 @@ impl Recall {
     }
 }
 
-/// How much a permit is needed.
+/// How much a permit is needed. The greater number is the stronger demand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Demand {
-    Plain,
+    Plain = 0,
     /// By an origin that holds an exclusive lock and wants another. Keeping it waiting would only
     /// delay the end of a recall.
-    Pressing,
+    Pressing = 1,
 }
 
 /// The queues before the gate. Only writers can be pressing.

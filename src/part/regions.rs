@@ -8,12 +8,13 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-
-use farside_datatype::Cursor;
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Weak};
 
 use super::Place;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::memory::Residence;
 
 /// The id of a layout, its offset and its count.
 type PlaceKey = (u64, isize, usize);
@@ -28,6 +29,22 @@ pub struct Regions {
     /// The last place whose blocks were walked, and whether they were all attached. Each chunk of
     /// a transfer asks about the whole of it.
     walked: Cell<Option<(PlaceKey, bool)>>,
+    /// Whether device memory has ever been attached.
+    has_device: bool,
+    users: Users,
+}
+
+/// Accesses that have been checked under the engine's lock, and go on outside it.
+#[derive(Clone, Debug, Default)]
+#[must_use = "the memory is in use until they have ended"]
+pub struct Users(Vec<Weak<()>>);
+
+impl Users {
+    pub fn have_ended(&mut self) -> bool {
+        self.0.retain(|user| user.strong_count() > 0);
+        fence(Ordering::Acquire);
+        self.0.is_empty()
+    }
 }
 
 #[derive(Debug)]
@@ -38,6 +55,28 @@ struct Region {
 }
 
 impl Regions {
+    pub fn residence(&self) -> Residence {
+        if self.has_device { Residence::Any } else { Residence::Host }
+    }
+
+    /// Notes whether what has just been attached `is_on_device`.
+    pub fn note_device(&mut self, is_on_device: bool) {
+        self.has_device |= is_on_device;
+    }
+
+    /// Holds back the end of every later detach until the result is dropped.
+    pub fn keep_attached(&mut self) -> impl Send + use<> {
+        let user = Arc::new(());
+        self.users.have_ended();
+        self.users.0.push(Arc::downgrade(&user));
+        user
+    }
+
+    /// The accesses that [keep memory attached](Self::keep_attached) now. Later ones do not count.
+    pub fn users(&self) -> Users {
+        self.users.clone()
+    }
+
     /// Adds the `size` bytes from address `start`.
     pub fn attach(&mut self, start: usize, size: usize) -> Result<()> {
         if size == 0 {
@@ -108,11 +147,8 @@ impl Regions {
         if let Some((_, covered)) = self.walked.get().filter(|&(last, _)| last == key) {
             return covered;
         }
-        let mut cursor = Cursor::new(place.layout, place.count);
-        let covered = std::iter::from_fn(|| cursor.next_block(usize::MAX)).all(|(offset, len)| {
-            let start = place.offset + offset;
-            self.contains(start..start + len as isize)
-        });
+        let mut blocks = place.blocks(usize::MAX);
+        let covered = blocks.all(|block| self.contains(block.start as isize..block.end as isize));
         self.walked.set(Some((key, covered)));
         covered
     }

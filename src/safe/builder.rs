@@ -17,8 +17,8 @@ use super::exposure::Exposure;
 use super::job::is_job_failure;
 use super::{Comm, Mode, Shareable, Window};
 use crate::comm;
-use crate::engine::AbortOnPanic;
 use crate::error::{Result, error};
+use crate::progress::AbortOnPanic;
 use crate::window::{self, Flavor, Hints};
 
 /// The alignment of all memory that Farside allocates.

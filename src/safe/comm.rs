@@ -11,9 +11,11 @@ use farside_datatype::Op;
 use super::exposure::Exposures;
 use super::guarded::Guarded;
 use super::{Sink, Source, Typed};
-use crate::collective::Reduction;
-use crate::engine::{AbortOnPanic, Request, Runtime, SendMode, Status, lock};
+use crate::comm::Reduction;
 use crate::error::Result;
+use crate::mutex::lock;
+use crate::progress::{AbortOnPanic, Runtime};
+use crate::protocol::{Request, SendMode, Status};
 use crate::{Group, Stats, comm};
 
 /// A group of ranks that make windows, run collectives and exchange messages together.
@@ -212,7 +214,7 @@ impl Comm {
     }
 
     pub(super) fn runtime(&self) -> &Runtime {
-        self.raw.engine()
+        self.raw.runtime()
     }
 
     fn child(&self, raw: comm::Comm) -> Self {

@@ -13,7 +13,7 @@ use super::builder::element_size;
 use super::window::elements_at;
 use super::{Mode, Window, WindowBuilder};
 use crate::error::{Result, ensure};
-use crate::memory::{self, Allocation, Wish};
+use crate::memory::{Allocation, DriverRequest, Residence};
 
 /// A kind of memory that a GPU's driver allocates, on the calling thread's current device.
 ///
@@ -58,7 +58,7 @@ pub struct GpuBuffer<T> {
 impl<T: Pod> GpuBuffer<T> {
     /// `len` elements of all zero bytes.
     pub fn zeroed(memory: GpuMemory, len: usize) -> Result<Self> {
-        let memory = Wish::new(memory.kind())
+        let memory = DriverRequest::new(memory.kind())
             .allocate(len.saturating_mul(element_size::<T>()), align_of::<T>())?;
         Ok(Self { memory, len, elements: PhantomData })
     }
@@ -76,7 +76,7 @@ impl<T: Pod> GpuBuffer<T> {
         ensure_known(self.memory.base())?;
         let bytes: &[u8] = bytemuck::cast_slice(elements);
         // SAFETY: both have these bytes, and the buffer is borrowed exclusively.
-        unsafe { memory::copy_bytes(self.memory.base(), bytes.as_ptr(), bytes.len()) };
+        unsafe { Residence::Any.copy_bytes(self.memory.base(), bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
@@ -133,7 +133,7 @@ pub(super) unsafe fn read<T: Pod>(elements: *const [T]) -> Vec<T> {
     let mut copy = bytemuck::zeroed_vec::<T>(elements.len());
     let len = size_of_val(copy.as_slice());
     // SAFETY: both have these bytes, and any bytes are a valid `T`.
-    unsafe { memory::copy_bytes(copy.as_mut_ptr().cast(), elements.cast(), len) };
+    unsafe { Residence::Any.copy_bytes(copy.as_mut_ptr().cast(), elements.cast(), len) };
     copy
 }
 

@@ -16,8 +16,10 @@ use farside_datatype::Op;
 
 use super::guarded::Guarded;
 use crate::comm::Comm;
-use crate::engine::{AbortOnPanic, Request, lock};
 use crate::error::Result;
+use crate::mutex::lock;
+use crate::progress::AbortOnPanic;
+use crate::protocol::Request;
 use crate::window::{Flavor, Window};
 
 /// The owners of a window's memory, by the address of that memory.
@@ -50,11 +52,11 @@ impl Exposure {
     /// This rank has no epoch open, and does not use the window again.
     pub unsafe fn close<R>(&self, last_look: impl FnOnce(&mut Owners) -> R) -> Result<R> {
         let request = self.let_go()?;
-        self.farewell.engine().wait(&"every rank to free a window", &request)?;
+        self.farewell.runtime().wait(&"every rank to free a window", &request)?;
         let mut owners = std::mem::take(&mut *self.owners());
         let result = last_look(&mut owners);
         if let Some(request) = self.last_look_barrier()? {
-            self.farewell.engine().wait(&"every rank to read its part of a window", &request)?;
+            self.farewell.runtime().wait(&"every rank to read its part of a window", &request)?;
         }
         // SAFETY: every rank has let go of the window.
         self.window.call(|raw| unsafe { raw.release() });
@@ -129,7 +131,7 @@ impl Exposures {
 mod tests {
     use std::sync::Arc;
 
-    use crate::engine::Simulation;
+    use crate::progress::Simulation;
     use crate::raw::run_on;
     use crate::{Active, Op, Window};
 

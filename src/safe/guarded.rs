@@ -6,7 +6,7 @@ use std::fmt;
 
 use crate::Group;
 use crate::comm::Comm;
-use crate::engine::{AbortOnPanic, Runtime};
+use crate::progress::{AbortOnPanic, Runtime};
 use crate::window::{Flavor, Window};
 
 /// An untyped window or communicator.
@@ -33,14 +33,14 @@ where
 
 impl AbortOnPanic for Guarded<Comm> {
     #[inline(always)]
-    fn engine(&self) -> &Runtime {
+    fn runtime(&self) -> &Runtime {
         self.0.runtime()
     }
 }
 
 impl AbortOnPanic for Guarded<Window> {
     #[inline(always)]
-    fn engine(&self) -> &Runtime {
+    fn runtime(&self) -> &Runtime {
         self.0.comm().runtime()
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Comm;
 use super::exposure::Exposures;
-use crate::engine::{AbortOnPanic, Runtime};
 use crate::error::{Error, ErrorClass};
+use crate::progress::{AbortOnPanic, Runtime};
 
 /// The exit status of a rank that returns an error, as of a `main` that does.
 const FAILED: i32 = 1;

@@ -13,8 +13,9 @@ use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
 use super::{Epoch, Passive, Sink, Source, Target, Typed};
-use crate::engine::{self, AbortOnPanic, Runtime};
 use crate::error::Result;
+use crate::progress::{AbortOnPanic, Runtime};
+use crate::protocol;
 
 impl<'env, T: Pod> Epoch<'env, T, Passive> {
     /// Waits until this rank's operations so far are complete at `rank`.
@@ -242,12 +243,12 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     fn request<B>(
         &self,
         buffers: B,
-        start: impl FnOnce(&mut B) -> Result<engine::Request>,
+        start: impl FnOnce(&mut B) -> Result<protocol::Request>,
     ) -> Result<Request<'_, B>> {
         let mut buffers = MaybeUninit::new(buffers);
         // SAFETY: it was initialised on the line above.
         let raw = start(unsafe { buffers.assume_init_mut() })?;
-        Ok(Request { raw, runtime: self.window.engine(), buffers })
+        Ok(Request { raw, runtime: self.window.runtime(), buffers })
     }
 }
 
@@ -293,7 +294,7 @@ impl<T: Element> Epoch<'_, T, Passive> {
 /// ```
 #[must_use = "the buffer comes back from `wait`"]
 pub struct Request<'e, B> {
-    raw: engine::Request,
+    raw: protocol::Request,
     runtime: &'e Runtime,
     /// Always initialised. Moving a bare `&mut` would claim that nothing else is using its memory.
     buffers: MaybeUninit<B>,

@@ -10,8 +10,8 @@ use bytemuck::Pod;
 
 use super::Comm;
 use super::builder::element_size;
-use crate::engine::Runtime;
 use crate::error::Result;
+use crate::progress::Runtime;
 
 /// A boxed slice in memory that the other ranks of this host can map, as from `MPI_Alloc_mem`.
 ///

@@ -12,9 +12,9 @@ use super::guarded::Guarded;
 use super::job::is_job_failure;
 use super::{Epoch, Window};
 use crate::Group;
-use crate::engine::AbortOnPanic;
 use crate::error::{Result, error};
 use crate::part::LockKind;
+use crate::progress::AbortOnPanic;
 use crate::window::{self, Assert};
 
 /// How the ranks of a [`Window`] synchronise: [`Active`] or [`Passive`]. The trait is sealed.
@@ -266,7 +266,7 @@ impl<T: Pod> Window<T, Passive> {
         self.raw().call(|raw| raw.lock(kind, rank, Assert::default()))?;
         if kind == LockKind::Exclusive {
             // `body` may guard anything with it, such as a file.
-            self.raw().engine().await_deferred_lock()?;
+            self.raw().runtime().await_deferred_lock()?;
         }
         let result = run_body(self.raw(), Some(rank), body);
         let closed = self.raw().call(|raw| raw.unlock(rank));

@@ -13,13 +13,13 @@ use rustix::fs::{Mode, OFlags, fcntl_getfl, fcntl_setfl};
 
 use crate::{Error, ErrorClass};
 
-mod backing;
 mod direct;
+mod mapped_file;
 mod paging;
 mod pipeline;
 
-pub(crate) use backing::Backing;
 pub(crate) use direct::{Direction, StoredFile};
+pub(crate) use mapped_file::MappedFile;
 pub(crate) use paging::unmap_pages;
 pub(crate) use pipeline::Piece;
 

@@ -10,7 +10,7 @@ use farside_fabric::device::Device;
 use super::direct::{CHUNK, Direction, StoredFile};
 use crate::Result;
 use crate::error::error;
-use crate::memory::Room;
+use crate::memory::PinnedBuffer;
 
 const BUFFERS: usize = 3;
 
@@ -19,14 +19,14 @@ pub struct Piece {
     /// Positions in the range.
     pub range: Range<usize>,
     pub memory: *mut u8,
-    buffer: Room,
+    buffer: PinnedBuffer,
 }
 
 // SAFETY: `memory` points into the piece's own buffer.
 unsafe impl Send for Piece {}
 
 impl StoredFile {
-    fn piece(&self, mut buffer: Room, range: Range<usize>) -> Piece {
+    fn piece(&self, mut buffer: PinnedBuffer, range: Range<usize>) -> Piece {
         let (block, start) = (self.block(), buffer.base());
         let skip = (self.offset as usize + range.start).wrapping_sub(start.addr()) % block;
         Piece { range, memory: start.wrapping_add(skip), buffer }
@@ -65,7 +65,7 @@ impl StoredFile {
                     }
                     piece.buffer
                 } else {
-                    Room::near(device, self.len.min(CHUNK) + self.block())
+                    PinnedBuffer::near(device, self.len.min(CHUNK) + self.block())
                 };
                 if let Some(range) = chunks.next() {
                     let piece = self.piece(buffer, range);

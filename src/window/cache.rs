@@ -8,7 +8,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::engine::Request;
+use crate::part::Extent;
+use crate::protocol::Request;
 
 /// The bytes in a page. Pages count from the start of a part.
 pub const PAGE: usize = 4096;
@@ -45,8 +46,7 @@ impl Slot {
 /// What is known about one target.
 #[derive(Default)]
 pub struct Remote {
-    /// The size and unit of its part.
-    pub extent: Option<(usize, usize)>,
+    pub extent: Option<Extent>,
     /// The threads that are issuing writes, and the pages that incomplete writes may cover.
     pub writers: u32,
     pub written: SmallVec<[Range<usize>; 2]>,

@@ -1,28 +1,28 @@
-//! Makes and frees windows. Either every rank gets a window, or every rank gets the same error.
+//! Makes windows. Either every rank gets a window, or every rank gets the same error.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use bytemuck::{Pod, Zeroable};
-use farside_datatype::Op;
+use farside_datatype::{Buffer, Op};
 use farside_fabric::shm::{Contents, Heap, Mailbox, Process, Share};
-use spin::mutex::SpinMutex;
 
-use super::device::{self, Imports, Offer};
+use super::backing::Backing;
+use super::device::{self, Offer};
 use super::hints::Options;
 use super::migrate::Migration;
-use super::shortcut::INLINE;
-use super::{CLOSED, Flavor, Hints, Near, Window};
+use super::targets::{Targets, Terms};
+use super::{Flavor, Hints, Window};
 use crate::comm::Comm;
-use crate::engine::{Exposure, MappedTally, Meter, Neighbour, parent_of};
 use crate::error::{ensure, error};
-use crate::memory::{Allocation, Wish};
-use crate::part::{Control, Part};
-use crate::plan::Route;
-use crate::storage::{Backing, Pager};
+use crate::memory::{self, DriverRequest, HostBlock, Residence};
+use crate::mutex::lock;
+use crate::part::{Control, Extent, Part};
+use crate::path::{LocalTarget, Placement};
+use crate::plan::{BATCHED, Route};
+use crate::protocol::{Declare, Descriptor, Exposure, Neighbour, parent_of};
+use crate::storage::{MappedFile, Pager};
 use crate::{Error, ErrorClass, Result, trace};
 
 /// The classes that making a window can fail with, so that they can be told to other ranks.
@@ -30,9 +30,6 @@ const CLASSES: [ErrorClass; 10] = {
     use ErrorClass::*;
     [Other, NoMemory, NoSpace, Io, Size, Displacement, Base, InfoValue, RmaShared, Unsupported]
 };
-
-/// A `first` with which the fast path finds no target.
-const NO_FAST_PATH: u32 = 1 << 31;
 
 /// What a rank tells its neighbours about its part.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -59,19 +56,49 @@ struct SharedPart {
     align: usize,
 }
 
+/// A number, from whose largest value and that of its complement the ranks see if they agree on it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Vote([u64; 2]);
+
+impl Vote {
+    const VETO: Self = Self([u64::MAX; 2]);
+
+    fn new(value: u64) -> Self {
+        Self([value, !value])
+    }
+
+    fn is_unanimous(self) -> bool {
+        self.0[0] == !self.0[1]
+    }
+}
+
+/// What each rank says about its part. All learn the largest value of every field.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Ballot {
+    /// How far a rank that has failed is from the end of the communicator, or 0.
+    failure: u64,
+    size: Vote,
+    unit: Vote,
+    counters: Vote,
+    atomic_network: Vote,
+    is_paged: u64,
+    needs_messages: u64,
+}
+
 /// This rank's part, before the neighbours are known.
-struct Draft {
+pub struct Draft {
     card: Card,
     base: *mut u8,
     control: *mut u8,
     options: Options,
-    file: Option<Arc<Backing>>,
-    storage: Vec<Box<dyn Any + Send + Sync>>,
+    backing: Backing,
 }
 
 impl Draft {
     /// A part with a control block, and no memory yet.
-    fn new(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
+    pub fn new(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
         ensure!(isize::try_from(size).is_ok(), Size, "a window cannot have {size} bytes");
         ensure!(
             unit > 0 && unit <= isize::MAX as usize,
@@ -83,47 +110,46 @@ impl Draft {
         let block = comm.runtime().node().heap.zeroed(control_size)?;
         let counters = options.counters as usize;
         let card = Card { control: block.share(), size, unit, counters, ..Card::default() };
-        let (base, control) = (std::ptr::null_mut(), block.base());
-        Ok(Self { card, base, control, options, file: None, storage: vec![Box::new(block)] })
+        let (base, control, mut backing) = (std::ptr::null_mut(), block.base(), Backing::default());
+        backing.keep(block);
+        Ok(Self { card, base, control, options, backing })
     }
 
-    fn with_memory(mut self, base: *mut u8, share: Share, keeper: impl Any + Send + Sync) -> Self {
-        (self.base, self.card.address, self.card.memory) = (base, base.addr(), share);
+    /// # Safety
+    /// The part's bytes from `base` are valid until the window is freed, at least while `keeper` lives.
+    pub unsafe fn over(
+        mut self,
+        base: *mut u8,
+        share: Share,
+        keeper: impl Any + Send + Sync,
+    ) -> Self {
+        (self.base, self.card.address, self.card.memory) = (base, base.expose_provenance(), share);
         self.card.device = Offer::new(base, self.card.size);
-        self.storage.push(Box::new(keeper));
+        self.backing.keep(keeper);
         self
     }
 
-    fn with_allocation(mut self, heap: &Arc<Heap>) -> Result<Self> {
+    pub fn allocate(mut self, heap: &Arc<Heap>) -> Result<Self> {
         let (size, align) = (self.card.size, self.options.memory.align);
-        if let Some(path) = &self.options.file {
-            let file = Arc::new(Backing::open(path.as_ref(), size, align)?);
-            (self.file, self.card.is_file) = (Some(Arc::clone(&file)), 1);
-            let (base, share) = file.memory();
-            return Ok(self.with_memory(base, share, file));
+        // SAFETY: each keeper owns so many bytes.
+        unsafe {
+            if let Some(path) = &self.options.file {
+                let file = Arc::new(MappedFile::open(path.as_ref(), size, align)?);
+                (self.backing.file, self.card.is_file) = (Some(Arc::clone(&file)), 1);
+                let (base, share) = file.memory();
+                return Ok(self.over(base, share, file));
+            }
+            if let Some(request) = &self.options.memory.from_driver {
+                let memory = request.allocate(size, align)?;
+                return Ok(self.over(memory.base(), Share::default(), memory));
+            }
+            let block = heap.allocate(size, align, Contents::Zeros)?;
+            Ok(self.over(block.base(), block.share(), block))
         }
-        if let Some(wish) = &self.options.memory.from_driver {
-            let memory = wish.allocate(size, align)?;
-            return Ok(self.with_memory(memory.base(), Share::default(), memory));
-        }
-        let block = heap.allocate(size, align, Contents::Zeros)?;
-        Ok(self.with_memory(block.base(), block.share(), block))
-    }
-}
-
-impl Window {
-    /// Makes a window over `size` new, zeroed bytes, which are aligned to 64 or as `hints` ask.
-    /// Collective.
-    pub fn allocate(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
-        let comm = own_comm(comm)?;
-        let draft = Draft::new(&comm, size, unit, hints)
-            .and_then(|draft| draft.with_allocation(&comm.runtime().node().program_heap));
-        Self::assemble(comm, Flavor::Allocate, draft)
     }
 
-    /// As [`allocate`](Self::allocate), on one host, with each part right after the one before.
-    pub fn allocate_shared(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
-        let comm = own_comm(comm)?;
+    /// A part of a shared window. Collective. The inner error is this rank's alone.
+    pub fn shared(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Result<Self>> {
         let (here, all) = (comm.neighbours().len(), comm.size());
         ensure!(
             here == all as usize,
@@ -131,7 +157,7 @@ impl Window {
             "a shared window needs all its ranks on one host, but only {here} of {all} are on {}",
             comm.runtime().host()
         );
-        let draft = Draft::new(&comm, size, unit, hints).and_then(|draft| {
+        let draft = Draft::new(comm, size, unit, hints).and_then(|draft| {
             let on_host = draft.options.memory.from_driver.is_none();
             ensure!(on_host, InfoValue, "farside_memory cannot be used for a shared window");
             Ok(draft)
@@ -141,8 +167,7 @@ impl Window {
         let (node, parts) =
             (comm.runtime().node(), comm.allgather_neighbours(SharedPart { size, spread, align })?);
         if parts.iter().all(|part| part.spread == 1) {
-            let draft = draft.and_then(|draft| draft.with_allocation(&node.heap));
-            return Self::assemble(comm, Flavor::Shared, draft);
+            return Ok(draft.and_then(|draft| draft.allocate(&node.heap)));
         }
 
         let sum =
@@ -154,284 +179,246 @@ impl Window {
         let mut share =
             [whole.as_ref().ok().and_then(Option::as_ref).map(|b| b.share()).unwrap_or_default()];
         comm.broadcast_pod(&mut share, 0)?;
-        let draft = draft.and_then(|mut draft| {
+        Ok(draft.and_then(|mut draft| {
             draft.options.spread = false;
-            draft.storage.push(Box::new(whole?));
+            draft.backing.keep(whole?);
             ensure!(share[0].is_some(), NoMemory, "rank 0 could not allocate the shared memory");
             // Every part is reached through one mapping, so that they follow each other here too.
             let share = share[0].advanced(offset);
-            let view = node.mappings.view(mailbox_of(&comm, 0)?.owner(), share)?;
-            Ok(draft.with_memory(view.base(), share, view))
-        });
-        Self::assemble(comm, Flavor::Shared, draft)
+            let view = node.mappings.view(mailbox_of(comm, 0)?.owner(), share)?;
+            // SAFETY: rank 0 has allocated this part's bytes there, and the view keeps them mapped.
+            Ok(unsafe { draft.over(view.base(), share, view) })
+        }))
     }
 
-    /// Makes a window over the caller's `size` bytes from `base`. Collective.
-    ///
-    /// # Safety
-    /// They stay valid, for peers to read and write, until the window is freed.
-    pub unsafe fn create(
-        comm: &Comm,
-        base: *mut u8,
-        size: usize,
-        unit: usize,
-        hints: &Hints,
-    ) -> Result<Self> {
-        let comm = own_comm(comm)?;
-        let draft = Draft::new(&comm, size, unit, hints).and_then(|draft| {
-            ensure!(!base.is_null() || size == 0, Base, "cannot expose {size} bytes at address 0");
-            let (block, share) = comm.runtime().shareable(base, size).unzip();
-            Ok(draft.with_memory(
-                base,
-                share.unwrap_or_default(),
-                (block, Allocation::lent_at(base)),
-            ))
-        });
-        Self::assemble(comm, Flavor::Create, draft)
-    }
-
-    /// Makes a window to which memory is attached later. Collective.
-    pub fn create_dynamic(comm: &Comm, hints: &Hints) -> Result<Self> {
-        let comm = own_comm(comm)?;
-        let draft = Draft::new(&comm, 0, 1, hints);
-        Self::assemble(comm, Flavor::Dynamic, draft)
-    }
-
-    fn assemble(comm: Comm, flavor: Flavor, draft: Result<Draft>) -> Result<Self> {
-        let _span = tracing::trace_span!("create window", ?flavor).entered();
-        let mine = draft.as_ref().map(|draft| draft.card).unwrap_or_default();
-        let cards = comm.allgather_neighbours(mine)?;
-        // If a neighbour has failed, its error is the one to report.
-        let complete = cards.iter().all(|card| card.control.is_some());
-        let window = draft.and_then(|draft| {
-            complete.then(|| Self::join(&comm, flavor, draft, &cards)).transpose()
-        });
-
-        // The largest of each value and of its complement tell whether all ranks agree on it.
-        let failure = if window.is_err() { u64::from(comm.size() - comm.rank()) } else { 0 };
-        let [size, unit, counters] =
-            [mine.size, mine.unit, mine.counters].map(|value| value as u64);
-        let network = window.as_ref().ok().and_then(Option::as_ref).and_then(Self::atomic_network);
-        let (network, not_network) = network.map_or((u64::MAX, u64::MAX), |id| (id, !id));
-        let mut votes = [
-            failure,
-            size,
-            !size,
-            unit,
-            !unit,
-            counters,
-            !counters,
-            u64::from(mine.is_file != 0 || mine.device.is_some()),
-            network,
-            not_network,
-            u64::from(matches!(&window, Ok(Some(window)) if window.by_messages)),
-        ];
-        comm.allreduce_pod(&mut votes, Op::Max)?;
-        let agreed = |index: usize| votes[index] == !votes[index + 1];
-
-        let error = match window {
-            Ok(Some(mut window)) if votes[0] == 0 && agreed(5) => {
-                window.uniform = (agreed(1) && agreed(3)).then_some((mine.size, mine.unit));
-                window.paged = votes[7] != 0;
-                window.by_messages = votes[10] != 0;
-                window.file.iter().for_each(|file| file.keep());
-                window.options.nic_atomics = agreed(8) && !window.paged;
-                if window.options.nic_atomics {
-                    window.first = NO_FAST_PATH;
-                }
-                window.batches = !(window.options.nic_atomics
-                    || window.all_mapped
-                    || flavor == Flavor::Dynamic
-                    || trace::is_on())
-                    && window.migration.is_none()
-                    && window.options.threshold.is_none();
-                return Ok(window);
-            }
-            Ok(window) => {
-                // SAFETY: no rank gets this window, so no operation ever reaches it.
-                window.inspect(|window| unsafe { window.release() });
-                None
-            }
-            Err(error) => Some(error),
+    /// Maps the parts that the neighbours' `cards` describe.
+    fn place(&mut self, comm: &Comm, flavor: Flavor, cards: &[Card]) -> Result<Vec<Placement>> {
+        let Self { base: own, control: own_control, ref options, ref mut backing, .. } = *self;
+        // All parts of a contiguous shared window are the first rank's memory.
+        let whole = (flavor == Flavor::Shared && !options.spread)
+            .then(|| mailbox_of(comm, 0))
+            .transpose()?;
+        let place = |(&rank, card): (&u32, &Card)| {
+            let (mailbox, is_own) = (mailbox_of(comm, rank)?, rank == comm.rank());
+            let mut map = |owner: &Process, share| -> Result<*mut u8> {
+                let view = comm.runtime().node().mappings.view(owner, share)?;
+                let base = view.base();
+                backing.keep(view);
+                Ok(base)
+            };
+            let control = if is_own { own_control } else { map(mailbox.owner(), card.control)? };
+            let base = match card.memory.is_some() {
+                _ if is_own => Some(own),
+                true => Some(map(whole.unwrap_or(mailbox).owner(), card.memory)?),
+                false if card.size == 0 && flavor != Flavor::Dynamic => Some(std::ptr::null_mut()),
+                false => backing.imports.open(mailbox.owner(), &card.device, card.address, own),
+            };
+            let route = match base {
+                Some(_) => Route::Mapped,
+                None if card.device.is_some() || mailbox.pid().is_none() => Route::Messages,
+                None => Route::CrossMemory,
+            };
+            let is_on_device = card.device.is_some()
+                || (is_own
+                    && (backing.is_on_device
+                        || memory::is_on_device(Buffer::bytes(own, card.size))));
+            let residence = if is_on_device { Residence::Any } else { Residence::Host };
+            // SAFETY: its rank has made the block for these numbers, and the backing keeps all mapped.
+            // Only a mapped part has operations applied to it.
+            let part = unsafe {
+                let control = Control::new(control, card.counters as u32, cards.len() as u32);
+                Part::new(
+                    base.unwrap_or_default(),
+                    Extent { size: card.size, unit: card.unit },
+                    control,
+                    residence,
+                )
+            };
+            Ok(Placement {
+                part,
+                route,
+                address: card.address,
+                is_file: card.is_file != 0,
+                mailbox: Arc::clone(mailbox),
+            })
         };
-        ensure!(votes[0] != 0, InfoValue, "farside_notify_counters must be the same on all ranks");
-        Err(shared_error(&comm, comm.size() - votes[0] as u32, error)?)
-    }
-
-    /// The network over which this rank wants, and can have, NIC atomics.
-    fn atomic_network(&self) -> Option<u64> {
-        let spans_hosts = self.near.len() < self.comm.size() as usize;
-        let fits = self.flavor == Flavor::Allocate && spans_hosts && self.migration.is_none();
-        self.runtime().core().atomic_network().filter(|_| self.options.nic_atomics && fits)
+        comm.neighbours().iter().zip(cards).map(place).collect()
     }
 
     /// Maps the neighbours' parts and starts to serve this one.
-    fn join(comm: &Comm, flavor: Flavor, draft: Draft, cards: &[Card]) -> Result<Self> {
-        let Draft { base, control, mut options, file, mut storage, .. } = draft;
+    fn join(mut self, comm: &Comm, flavor: Flavor, cards: &[Card]) -> Result<Window> {
         ensure!(
-            options.file.is_some() == file.is_some(),
+            self.options.file.is_some() == self.backing.file.is_some(),
             InfoValue,
             "farside_file needs an allocated window, or a shared one with alloc_shared_noncontig"
         );
-        let (runtime, node, ranks) = (comm.runtime(), comm.runtime().node(), comm.neighbours());
-        let mut map = |owner: &Process, share: Share| -> Result<*mut u8> {
-            let view = node.mappings.view(owner, share)?;
-            let base = view.base();
-            storage.push(Box::new(view));
-            Ok(base)
-        };
-        let tally =
-            Arc::new(MappedTally::new(ranks.iter().map(|&r| comm.group().member(r)).collect()));
-        // All parts of a contiguous shared window are the first rank's memory.
-        let whole = (flavor == Flavor::Shared && !options.spread).then(|| mailbox_of(comm, 0));
-        let whole = whole.transpose()?.map(|first| first.owner());
-        let imports = Imports::default();
-        let mut near = Vec::with_capacity(cards.len());
-        for (&rank, card) in ranks.iter().zip(cards) {
-            let mailbox = mailbox_of(comm, rank)?;
-            let owner = mailbox.owner();
-            let (base, control, mapped) = match (rank == comm.rank(), card.memory.is_some()) {
-                (true, _) => (base, control, true),
-                (false, true) => {
-                    (map(whole.unwrap_or(owner), card.memory)?, map(owner, card.control)?, true)
-                }
-                (false, false) => {
-                    let empty = card.size == 0 && flavor != Flavor::Dynamic;
-                    let opened = imports.open(owner, &card.device, card.address, base);
-                    (
-                        opened.unwrap_or_default(),
-                        map(owner, card.control)?,
-                        empty || opened.is_some(),
-                    )
-                }
-            };
-            // SAFETY: its rank allocated the block for these numbers, and `storage` keeps it mapped.
-            let control =
-                unsafe { Control::new(control, card.counters as u32, cards.len() as u32) };
-            near.push(Near {
-                open_for: AtomicU32::new(CLOSED),
-                rank,
-                part: Part { base, size: card.size, unit: card.unit, control },
-                units: card.size / card.unit,
-                roomy: card.size.checked_sub(INLINE).map_or(0, |last| last / card.unit + 1),
-                mapped,
-                is_file: card.is_file != 0,
-                address: card.address,
-                refused: AtomicBool::new(card.device.is_some() || mailbox.pid().is_none()),
-                meter: Meter::new(&tally, near.len()),
-                posts_used: AtomicU32::new(0),
-                mailbox: Arc::clone(mailbox),
-            });
-        }
+        let is_from_gpu =
+            self.options.memory.from_driver.as_ref().is_some_and(DriverRequest::is_on_device);
+        self.backing.is_on_device = self.card.device.is_some()
+            || (flavor == Flavor::Allocate && self.card.size > 0 && is_from_gpu);
+        let targets = Targets::new(comm.clone(), self.place(comm, flavor, cards)?);
+        let Self { card, base, mut options, mut backing, .. } = self;
+        let (node, tally) = (comm.runtime().node(), Arc::clone(targets.tally()));
+        let file = backing.file.clone().map(|file| file as Arc<dyn Pager>);
+        let pager = file.or_else(|| {
+            device::pager(base, card.size, flavor == Flavor::Allocate && !options.migrate)
+        });
+        backing.declare = pager.map(|pager| {
+            Arc::new(move |bytes, need| {
+                tally.moved.bytes_prefetched.add(pager.declare(bytes, need))
+            }) as Declare
+        });
 
-        let me = ranks.binary_search(&comm.rank()).expect("a rank is its own neighbour");
-        let remote = ranks.len() < comm.size() as usize;
-        let neighbour = |near: &Near| Neighbour {
-            control: near.part.control,
-            mailbox: Arc::clone(&near.mailbox),
-        };
-        let exposure = Exposure {
-            id: comm.context(),
-            part: near[me].part,
-            neighbours: near.iter().map(neighbour).collect(),
-            leader: comm.group().member(ranks[0]),
-            parent: parent_of(ranks[0]).map(|rank| comm.group().member(rank)),
-            tally: Arc::clone(&tally),
-            pager: file.clone().map(|file| file as Arc<dyn Pager>).or_else(|| {
-                device::pager(base, cards[me].size, flavor == Flavor::Allocate && !options.migrate)
-            }),
-        };
         // A page of a dynamic window may reach beyond what is attached.
         options.migrate &= flavor != Flavor::Dynamic;
-        let slots = (options.migrate && remote).then(|| node.heap.zeroed(options.cache_size));
-        let migration =
-            slots.transpose()?.map(|slots| Arc::new(Migration::new(slots, options.cache_size)));
-        storage.extend(migration.clone().map(|migration| Box::new(migration) as _));
-        let mut core = runtime.core();
-        // SAFETY: the storage is kept until the window is released, or else for ever.
-        let key = unsafe { core.expose(exposure, flavor == Flavor::Dynamic, remote)? };
         options.threshold = options.threshold.or(node.settings.density_threshold);
-        Ok(Self {
-            // While tracing, every operation must get its span.
-            first: if trace::is_on() { NO_FAST_PATH } else { ranks[0] },
-            all_mapped: !remote && near.iter().all(|near| near.mapped),
-            near: near.into(),
-            tally,
-            passive: AtomicBool::new(false),
-            epochs: SpinMutex::default(),
-            me,
-            batches: false,
-            uniform: None,
-            stored_to: AtomicBool::new(flavor == Flavor::Shared),
-            emulated: matches!(core.net_route(false), Route::Net { emulated: true, .. }),
-            paged: false,
-            by_messages: flavor == Flavor::Dynamic || core.needs_messages(key),
-            file,
+        let mut migration = None;
+        if options.migrate && targets.span_hosts() {
+            let slots = node.heap.zeroed(options.cache_size)?;
+            // SAFETY: the backing keeps the slots until the window is freed, or else for ever.
+            let block =
+                unsafe { HostBlock::new(slots.base(), options.cache_size, Residence::Host) };
+            migration = block.map(|block| Box::new(Migration::new(block)));
+            backing.keep(slots);
+        }
+        expose(&targets, &backing, flavor)?;
+        Ok(Window {
+            targets,
+            epochs: Default::default(),
+            backing,
             migration,
-            imports,
-            on_device: cards[me].device.is_some()
-                || (flavor == Flavor::Allocate
-                    && cards[me].size > 0
-                    && options.memory.from_driver.as_ref().is_some_and(Wish::is_on_device)),
-            on_host: options.asserts_host() && !cards.iter().any(|card| card.device.is_some()),
+            residence: if options.asserts_host() { Residence::Host } else { Residence::Any },
+            most_small: 0,
+            stored_to: (flavor == Flavor::Shared).into(),
             flavor,
             options,
-            comm: comm.clone(),
-            key,
-            freed: AtomicBool::new(false),
-            storage,
         })
     }
+}
 
-    /// Fails if an epoch is open, so that the window cannot be freed.
-    pub fn check_no_epoch(&self) -> Result<()> {
-        self.epochs.lock().check_closed("free")
+/// Has the engine serve this rank's part, which is registered if other hosts may use RDMA on it.
+fn expose(targets: &Targets, backing: &Backing, flavor: Flavor) -> Result<()> {
+    let (comm, part, mut engine) =
+        (targets.comm(), *targets.all_local()[targets.me()].part(), targets.engine()?);
+    let (extent, mut keys) = (part.extent(), Vec::new());
+    if targets.span_hosts() && extent.size > 0 {
+        // SAFETY: the backing is kept until the window is released, or else for ever.
+        (*lock(&backing.regions), keys) =
+            engine.with_nics(|nics| unsafe { nics.expose(&part, backing.declare.is_some()) })??;
     }
+    let neighbour = |local: &LocalTarget| Neighbour {
+        control: *local.part().control(),
+        mailbox: Arc::clone(&local.placement().mailbox),
+    };
+    let leader = comm.neighbours()[0];
+    let exposure = Exposure {
+        part,
+        is_dynamic: flavor == Flavor::Dynamic,
+        descriptor: serde_json::to_vec(&Descriptor { extent, keys })
+            .expect("it is plain data")
+            .into(),
+        neighbours: targets.all_local().iter().map(neighbour).collect(),
+        leader: comm.group().member(leader),
+        parent: parent_of(leader).map(|rank| comm.group().member(rank)),
+        declare: backing.declare.clone(),
+    };
+    engine.expose(targets.id(), exposure, Arc::clone(targets.tally()));
+    Ok(())
+}
 
-    /// Waits until no target has anything of this rank's left to apply. It comes before the
-    /// barrier that lets the ranks [release](Self::release) the window.
-    pub fn quiesce(&self) -> Result<()> {
-        self.check_no_epoch()?;
-        // A peer may name this file for its next window as soon as its own free returns.
-        self.file.iter().for_each(|file| file.unlock());
-        self.imports.close();
-        self.live_core()?.settle_window(self.key);
-        self.flush_dirty("free", true)
-    }
+/// Makes a window on a duplicate of `comm`, from the part that `draft` makes on that. Collective.
+pub fn assemble(
+    comm: &Comm,
+    flavor: Flavor,
+    draft: impl FnOnce(&Comm) -> Result<Result<Draft>>,
+) -> Result<Window> {
+    comm.ensure_intra("making a window")?;
+    let comm = &comm.dup()?;
+    let draft = draft(comm)?;
+    let _span = tracing::trace_span!("create window", ?flavor).entered();
+    let mine = draft.as_ref().map(|draft| draft.card).unwrap_or_default();
+    let cards = comm.allgather_neighbours(mine)?;
+    // If a neighbour has failed, its error is the one to report.
+    let is_complete = cards.iter().all(|card| card.control.is_some());
+    let window =
+        draft.and_then(|draft| is_complete.then(|| draft.join(comm, flavor, &cards)).transpose());
 
-    /// Frees the window. Collective. Memory that Farside allocated lasts until this is dropped.
-    pub fn free(&self) -> Result<()> {
-        self.quiesce()?;
-        self.comm.block_on("free of a window", self.comm.team().barrier())?;
-        // SAFETY: every rank has ended its epochs and quiesced.
-        unsafe { self.release() };
-        self.persist()
-    }
+    let made = window.as_ref().ok().and_then(Option::as_ref);
+    let [size, unit, counters] =
+        [mine.size, mine.unit, mine.counters].map(|value| Vote::new(value as u64));
+    let mut ballot = Ballot {
+        failure: if window.is_err() { (comm.size() - comm.rank()).into() } else { 0 },
+        size,
+        unit,
+        counters,
+        atomic_network: made.and_then(atomic_network).map_or(Vote::VETO, Vote::new),
+        is_paged: (mine.is_file != 0 || mine.device.is_some()).into(),
+        needs_messages: made
+            .is_some_and(|it| it.backing.declare.is_some() && lock(&it.backing.regions).is_empty())
+            .into(),
+    };
+    comm.allreduce_pod::<u64>(
+        bytemuck::cast_slice_mut(std::slice::from_mut(&mut ballot)),
+        Op::Max,
+    )?;
 
-    /// The local half of [`free`](Self::free).
-    ///
-    /// # Safety
-    /// No operation on the window is in progress, from any rank.
-    pub unsafe fn release(&self) {
-        let mut epochs = self.epochs.lock();
-        epochs.free();
-        self.close_all(&mut epochs, drop);
-        if let Ok(mut core) = self.live_core() {
-            self.freed.store(true, Relaxed);
-            core.withdraw(self.key);
+    let error = match window {
+        Ok(Some(window)) if ballot.failure == 0 && ballot.counters.is_unanimous() => {
+            return Ok(settle(window, ballot));
         }
+        Ok(window) => {
+            // SAFETY: no rank gets this window, so no operation ever reaches it.
+            window.inspect(|window| unsafe { window.release() });
+            None
+        }
+        Err(error) => Some(error),
+    };
+    ensure!(
+        ballot.failure != 0,
+        InfoValue,
+        "farside_notify_counters must be the same on all ranks"
+    );
+    Err(shared_error(comm, comm.size() - ballot.failure as u32, error)?)
+}
+
+/// The network over which this rank wants, and can have, NIC atomics.
+fn atomic_network(window: &Window) -> Option<u64> {
+    let fits = window.flavor == Flavor::Allocate
+        && window.targets.span_hosts()
+        && window.migration.is_none();
+    (window.options.nic_atomics && fits).then(|| window.runtime().engine().atomic_network())?
+}
+
+/// Has `window` follow the `outcome` of the ballot.
+fn settle(mut window: Window, outcome: Ballot) -> Window {
+    window.backing.file.iter().for_each(|file| file.keep());
+    window.backing.any_is_paged = outcome.is_paged != 0;
+    window.options.nic_atomics = outcome.atomic_network.is_unanimous() && outcome.is_paged == 0;
+    // While tracing, every operation must get its span.
+    let (is_dynamic, no_fast_path) =
+        (window.flavor == Flavor::Dynamic, window.options.nic_atomics || trace::is_on());
+    window.targets.set_terms(Terms {
+        uniform: (outcome.size.is_unanimous() && outcome.unit.is_unanimous())
+            .then(|| window.part().extent()),
+        is_dynamic,
+        by_messages: is_dynamic || outcome.needs_messages != 0,
+        threshold: window.options.threshold,
+        no_fast_path,
+    });
+    if !(no_fast_path
+        || is_dynamic
+        || window.targets.are_all_mapped()
+        || window.migration.is_some())
+    {
+        window.most_small = BATCHED;
     }
+    window
 }
 
 /// The mailbox of `rank`, which is on this host.
 fn mailbox_of(comm: &Comm, rank: u32) -> Result<&Arc<Mailbox>> {
     let node = comm.runtime().node();
     node.mailbox(node.seat_of(comm.group().member(rank)).expect("it is on this host"))
-}
-
-fn own_comm(comm: &Comm) -> Result<Comm> {
-    comm.ensure_intra("making a window")?;
-    comm.dup()
 }
 
 /// Gives every rank the error of rank `culprit`. Collective.

@@ -14,9 +14,8 @@ use farside_fabric::device::{self, Device, Handle, Kind, Location};
 use farside_fabric::shm::Process;
 use rustix::param::page_size;
 
-use super::Window;
-use crate::engine::lock;
 use crate::memory::COUNTERS;
+use crate::mutex::lock;
 use crate::storage::{Need, Pager};
 
 /// What a rank tells its neighbours about a part on a device. It is all zeros for any other.
@@ -165,17 +164,7 @@ impl Pager for DevicePager {
     }
 }
 
-impl Window {
-    /// Whether this rank's part is in device or managed memory.
-    pub fn is_on_device(&self) -> bool {
-        self.on_device
-    }
-
-    /// Lets the program's copies to this rank's part land, before peers may reach it by themselves.
-    #[inline(always)]
-    pub(super) fn publish_part(&self) {
-        if device::in_use() && self.on_device {
-            locate(self.base(), self.size());
-        }
-    }
+/// Lets the program's copies to a part on a device land, before peers may reach it by themselves.
+pub(super) fn publish(base: *mut u8, size: usize) {
+    locate(base, size);
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::Flavor;
 use super::cache::PAGE;
-use super::{Flavor, Window};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::{ALIGNMENT_KEY, AllocRequest, alloc_kinds};
@@ -128,34 +128,25 @@ impl Options {
             nic_atomics: nic_atomics == "true",
         })
     }
-}
 
-impl Window {
-    /// The hints in effect.
-    pub fn hints(&self) -> Hints {
-        let Options { counters, threshold, spread, migrate, cache_size, .. } = self.options;
+    /// The hints that are in effect on a window of `flavor`.
+    pub fn to_hints(&self, flavor: Flavor) -> Hints {
+        let Options { counters, threshold, spread, migrate, cache_size, .. } = *self;
         let mut hints = Hints::from(STANDARD.map(|(key, value)| (key.into(), value.into())));
         hints.insert(KINDS.into(), alloc_kinds());
-        hints.extend(
-            self.options.asserted_kinds.clone().map(|kinds| (ASSERTED_KINDS.into(), kinds)),
-        );
+        hints.extend(self.asserted_kinds.clone().map(|kinds| (ASSERTED_KINDS.into(), kinds)));
         hints.insert(COUNTERS.into(), counters.to_string());
-        hints.insert(NIC_ATOMICS.into(), self.options.nic_atomics.to_string());
+        hints.insert(NIC_ATOMICS.into(), self.nic_atomics.to_string());
         hints.extend(threshold.map(|threshold| (THRESHOLD.into(), threshold.to_string())));
-        hints.extend(self.options.file.clone().map(|path| (FILE.into(), path)));
+        hints.extend(self.file.clone().map(|path| (FILE.into(), path)));
         hints.insert(ACCESS.into(), if migrate { "migrate" } else { "remote" }.into());
         hints.extend(migrate.then(|| (CACHE_SIZE.into(), cache_size.to_string())));
-        if matches!(self.flavor, Flavor::Allocate | Flavor::Shared) {
-            hints.insert(ALIGNMENT_KEY.into(), self.options.memory.align.to_string());
+        if matches!(flavor, Flavor::Allocate | Flavor::Shared) {
+            hints.insert(ALIGNMENT_KEY.into(), self.memory.align.to_string());
         }
-        if self.flavor == Flavor::Shared {
+        if flavor == Flavor::Shared {
             hints.insert(SPREAD.into(), spread.to_string());
         }
         hints
-    }
-
-    /// Checks `hints`. All that Farside takes are fixed when a window is made, so none changes.
-    pub fn set_hints(&self, hints: &Hints) -> Result<()> {
-        Options::parse(hints).map(drop)
     }
 }

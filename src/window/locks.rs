@@ -4,53 +4,52 @@
 //! rank's engine. `lock_all` takes no part's lock. It enters the host's [gate](crate::part::gate),
 //! which keeps out every exclusive lock.
 
-use std::fmt::Write;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use super::epoch::{Held, Hold};
-use super::{Near, Window};
+use super::epochs::{Held, Hold};
+use super::targets::Targets;
 use crate::Result;
 use crate::part::gate::{Demand, Gate, Mode, Ticket};
 use crate::part::{Claim, LockKind, Recaller, wall_clock};
+use crate::path::LocalTarget;
 
-impl Window {
+/// The locks of a window's targets.
+#[derive(Clone, Copy)]
+pub struct Locks<'a>(pub &'a Targets);
+
+impl<'a> Locks<'a> {
     #[inline(always)]
-    fn gate(&self) -> &Gate {
-        self.near[0].part.control.gate()
-    }
-
-    #[inline]
-    fn spans_hosts(&self) -> bool {
-        self.near.len() < self.comm.size() as usize
+    fn gate(self) -> &'a Gate {
+        self.0.all_local()[0].part().control().gate()
     }
 
     /// Takes a neighbour's lock if that needs neither a wait nor the gate's count. Returns whether
     /// it did.
     #[inline(always)]
-    pub(super) fn try_lock_directly(&self, near: &Near, kind: LockKind) -> bool {
-        if !near.part.control.lock().try_take(kind) {
+    pub fn try_lock_directly(self, local: &LocalTarget, kind: LockKind) -> bool {
+        if !local.part().control().lock().try_take(kind) {
             return false;
         }
         // Looking after the taking, this sees any recall whose search has missed it.
         if kind == LockKind::Exclusive && !self.gate().is_open_to_writers() {
-            self.give_back(near);
+            self.give_back(local);
             return false;
         }
-        near.part.control.holder().store(self.runtime().rank(), Relaxed);
+        local.part().control().holder().store(self.0.runtime().rank(), Relaxed);
         true
     }
 
     #[cold]
-    fn give_back(&self, near: &Near) {
-        self.unlock_directly(near, LockKind::Exclusive);
+    fn give_back(self, local: &LocalTarget) {
+        self.unlock_directly(local, LockKind::Exclusive);
     }
 
     /// Undoes [`try_lock_directly`](Self::try_lock_directly).
     #[inline(always)]
-    pub(super) fn unlock_directly(&self, near: &Near, kind: LockKind) {
-        if near.part.control.lock().release(kind) {
-            self.wake_waiters(near);
+    pub fn unlock_directly(self, local: &LocalTarget, kind: LockKind) {
+        if local.part().control().lock().release(kind) {
+            self.wake_waiters(local);
         }
         if kind == LockKind::Exclusive && self.gate().is_recalled() {
             self.alert_gate();
@@ -58,20 +57,20 @@ impl Window {
     }
 
     /// Waits for a neighbour's lock, and returns how it is held.
-    pub(super) fn lock_near(&self, near: &Near, kind: LockKind, demand: Demand) -> Result<Hold> {
-        let (control, mut claim) = (&near.part.control, Claim::new(kind, demand));
+    pub fn lock_local(self, local: &LocalTarget, kind: LockKind, demand: Demand) -> Result<Hold> {
+        let (control, mut claim) = (local.part().control(), Claim::new(kind, demand));
         let mut recaller = Recaller::default();
-        let what = self.describe("lock", |f| {
-            let rank = self.comm.group().member(near.rank);
+        let what = self.0.describe("lock", || {
+            let rank = self.0.comm().group().member(local.rank());
             if kind == LockKind::Exclusive && self.gate().state().permit() != Some(Mode::Exclusive)
             {
-                return write!(f, "the lock of rank {rank}, which an epoch of lock_all holds");
+                return format!("the lock of rank {rank}, which an epoch of lock_all holds");
             }
             let how = if control.lock().has_writer() { "exclusively" } else { "shared" };
             let holder = control.holder().load(Relaxed);
-            write!(f, "the lock of rank {rank}, which rank {holder} took last, {how}")
+            format!("the lock of rank {rank}, which rank {holder} took last, {how}")
         });
-        self.runtime().wait_until(&what, || {
+        self.0.runtime().wait_until(&what, || {
             loop {
                 let progress = claim.poll(control.lock(), self.gate(), wall_clock);
                 if progress.alerts_gate {
@@ -83,26 +82,27 @@ impl Window {
                 }
             }
         })?;
-        control.holder().store(self.runtime().rank(), Relaxed);
+        control.holder().store(self.0.runtime().rank(), Relaxed);
         Ok(if kind == LockKind::Exclusive { Hold::InGate } else { Hold::Directly })
     }
 
     /// Asks for the lock of `rank`, on another host, and counts the epoch. It waits for the grant
-    /// unless the lock can be [deferred](crate::engine::Runtime::await_deferred_lock).
-    pub(super) fn lock_remote(&self, rank: u32, kind: LockKind, demand: Demand) -> Result<Hold> {
-        let mut core = self.live_core()?;
-        let id = self.access(&mut core, rank)?;
-        core.request_lock(id, kind, demand);
-        if !core.defer_lock(id) {
-            drop(self.until(core, "lock", id, |core| core.has_lock(id))?);
-            self.runtime().begin_epoch()?;
+    /// unless the lock can be [deferred](crate::progress::DeferredLock).
+    pub fn lock_remote(self, rank: u32, kind: LockKind, demand: Demand) -> Result<Hold> {
+        let (runtime, mut engine) = (self.0.runtime(), self.0.engine()?);
+        let id = self.0.touch(&mut engine, rank)?;
+        engine.target(id).request_lock(kind, demand);
+        if !runtime.deferred_lock().defer(self.0.id(), rank) {
+            self.0.until(&mut engine, "lock", id, |target| !target.awaits_grant())?;
+            drop(engine);
+            runtime.begin_epoch()?;
         }
         Ok(Hold::ByMessage)
     }
 
     /// Waits until no rank holds an exclusive lock, and keeps it so.
     #[inline]
-    pub(super) fn lock_every_rank(&self) -> Result<Hold> {
+    pub fn lock_every_rank(self) -> Result<Hold> {
         if let Some(ticket) = self.gate().request(Mode::All, Demand::Plain) {
             self.await_gate(ticket)?;
         }
@@ -110,20 +110,21 @@ impl Window {
     }
 
     #[cold]
-    fn await_gate(&self, ticket: Ticket) -> Result<()> {
+    fn await_gate(self, ticket: Ticket) -> Result<()> {
         let mut recaller = Recaller::default();
-        let what = self.describe("lock_all", |f| {
-            match self.near.iter().find(|near| near.part.control.lock().has_writer()) {
-                Some(near) => {
-                    let rank = self.comm.group().member(near.rank);
-                    let holder = near.part.control.holder().load(Relaxed);
-                    write!(f, "the lock of rank {rank}, which rank {holder} took last, exclusively")
+        let what = self.0.describe("lock_all", || {
+            match self.0.all_local().iter().find(|local| local.part().control().lock().has_writer())
+            {
+                Some(local) => {
+                    let rank = self.0.comm().group().member(local.rank());
+                    let holder = local.part().control().holder().load(Relaxed);
+                    format!("the lock of rank {rank}, which rank {holder} took last, exclusively")
                 }
-                None => write!(f, "the exclusive locks that other ranks hold or have asked for"),
+                None => "the exclusive locks that other ranks hold or have asked for".into(),
             }
         });
         self.alert_gate();
-        self.runtime().wait_until(&what, || {
+        self.0.runtime().wait_until(&what, || {
             self.recall(&mut recaller, ticket);
             self.gate().retry(ticket)
         })
@@ -131,10 +132,11 @@ impl Window {
 
     /// Works towards the mode of `ticket`, unless that is the job of the hosts' leaders. Returns
     /// whether it has let waiters in.
-    fn recall(&self, recaller: &mut Recaller, ticket: Ticket) -> bool {
-        let has_writer = || self.near.iter().any(|near| near.part.control.lock().has_writer());
+    fn recall(self, recaller: &mut Recaller, ticket: Ticket) -> bool {
+        let has_writer =
+            || self.0.all_local().iter().any(|local| local.part().control().lock().has_writer());
         let admitted =
-            !self.spans_hosts() && recaller.drive(self.gate(), ticket, wall_clock, has_writer);
+            !self.0.span_hosts() && recaller.drive(self.gate(), ticket, wall_clock, has_writer);
         if admitted {
             self.wake_neighbours();
         }
@@ -143,12 +145,12 @@ impl Window {
 
     /// Releases a lock whose operations are complete. The unlock of another host is among those.
     #[inline]
-    pub(super) fn release_lock(&self, held: Held) {
-        match (held.hold, self.near(held.rank)) {
-            (Hold::Directly, Some((_, near))) => self.unlock_directly(near, held.kind),
-            (Hold::InGate, Some((_, near))) => {
-                if near.part.control.lock().release(held.kind) {
-                    self.wake_waiters(near);
+    pub fn release_lock(self, held: Held) {
+        match (held.hold, self.0.local(held.rank)) {
+            (Hold::Directly, Some(local)) => self.unlock_directly(local, held.kind),
+            (Hold::InGate, Some(local)) => {
+                if local.part().control().lock().release(held.kind) {
+                    self.wake_waiters(local);
                 }
                 self.leave_gate();
             }
@@ -157,7 +159,7 @@ impl Window {
     }
 
     #[inline]
-    pub(super) fn leave_gate(&self) {
+    pub fn leave_gate(self) {
         if self.gate().leave() {
             self.alert_gate();
         }
@@ -165,24 +167,24 @@ impl Window {
 
     /// Tells whoever changes the gate's permit to look at it.
     #[cold]
-    fn alert_gate(&self) {
-        if !self.spans_hosts() {
+    fn alert_gate(self) {
+        if !self.0.span_hosts() {
             self.wake_neighbours();
-        } else if let Ok(mut core) = self.live_core() {
-            core.alert_gate(self.key);
+        } else if let Ok(mut engine) = self.0.engine() {
+            engine.alert_gate(self.0.id());
         }
     }
 
     #[cold]
-    fn wake_waiters(&self, near: &Near) {
+    fn wake_waiters(self, local: &LocalTarget) {
         self.wake_neighbours();
-        if self.spans_hosts() {
+        if self.0.span_hosts() {
             // The target's engine may be waiting for an origin on another host.
-            near.mailbox.wake_progress_thread();
+            local.mailbox().wake_progress_thread();
         }
     }
 
-    fn wake_neighbours(&self) {
-        self.near.iter().for_each(|waiter| waiter.mailbox.wake_sleepers());
+    fn wake_neighbours(self) {
+        self.0.all_local().iter().for_each(|waiter| waiter.mailbox().wake_sleepers());
     }
 }

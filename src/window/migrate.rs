@@ -4,23 +4,22 @@
 //! epoch or the last `sync`. So only this rank's own writes can make a page stale, and all of them
 //! pass through here. A get that misses goes to the target as usual, and the fetch of its pages
 //! goes beside it. A fetch is a plain get, so it waits for the lock, and the epoch waits for it.
-#![allow(unsafe_code)]
 
-use std::fmt::Write;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
-use farside_datatype::{Buffer, Cursor, Datatype, Op, Primitive};
-use farside_fabric::shm::Block;
+use farside_datatype::{Datatype, Op, Primitive};
 use smallvec::SmallVec;
 
+use super::Target;
 use super::cache::{Cache, Found, PAGE};
 use super::declare::runs;
-use super::transfer::Call;
-use super::{Target, Window};
-use crate::engine::{Request, Verb, lock};
-use crate::memory::{self, nothing};
-use crate::part::Place;
+use super::issue::{Call, Issuer};
+use super::targets::Targets;
+use crate::memory::{HostBlock, ValidBuffer};
+use crate::mutex::lock;
+use crate::part::{Place, Verb};
+use crate::protocol::Request;
 use crate::storage::Need;
 use crate::{ErrorClass, Result};
 
@@ -30,21 +29,21 @@ const SPREAD: usize = 4;
 /// A window's cache, and the memory of its slots.
 pub(super) struct Migration {
     cache: Mutex<Cache>,
-    slots: Block,
+    slots: HostBlock,
 }
 
 impl Migration {
-    /// `slots` has `size` bytes.
-    pub fn new(slots: Block, size: usize) -> Self {
-        Self { cache: Mutex::new(Cache::new(size / PAGE)), slots }
+    pub fn new(slots: HostBlock) -> Self {
+        Self { cache: Mutex::new(Cache::new(slots.len() / PAGE)), slots }
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache> {
         lock(&self.cache)
     }
 
-    fn slot(&self, index: usize) -> *mut u8 {
-        self.slots.base().wrapping_add(index * PAGE)
+    /// The first `len` bytes of the slots from `index` on.
+    fn slots(&self, index: usize, len: usize) -> HostBlock {
+        self.slots.slice(index * PAGE..index * PAGE + len)
     }
 
     /// Forgets the pages of `rank`, whose epoch is ending.
@@ -61,186 +60,133 @@ impl Migration {
 
     /// Copies `place`, which is in bounds, to `sink` if all its pages are ready. If not, returns
     /// the fetch to wait for, unless a page is missing.
-    ///
-    /// # Safety
-    /// `sink` has room for the bytes of `place`.
-    unsafe fn serve(
+    fn serve(
         &self,
         cache: &mut Cache,
         rank: u32,
         place: Place<'_>,
-        sink: Buffer<'_>,
+        sink: ValidBuffer<'_>,
     ) -> Result<(), Option<Request>> {
         let mut find = |page| match cache.find(rank, page) {
-            Found::Ready(index) => Ok(self.slot(index)),
+            Found::Ready(index) => Ok(self.slots(index, PAGE)),
             Found::Coming(request) => Err(Some(request)),
             Found::Missing => Err(None),
         };
-        let (pages, len) = (pages_of(place), place.count * place.layout.size());
+        let pages = pages_of(place);
         if pages.len() == 1 {
-            let base = find(pages.start)?.wrapping_sub(pages.start * PAGE);
-            let source = Buffer::new(base.wrapping_offset(place.offset), place.count, place.layout);
-            // SAFETY: every byte of the place is in the slot, which the lock keeps as it is.
-            unsafe { memory::copy(sink, source, 0..len) };
+            let source = find(pages.start)?.view(
+                place.offset - (pages.start * PAGE) as isize,
+                place.count,
+                place.layout,
+            );
+            sink.copy_from(source, 0..source.len());
             return Ok(());
         }
         // A miss leaves the sink alone, and costs no copying.
         runs(place, Need::Soon, PAGE)
             .flat_map(touched)
             .try_for_each(|page| find(page).map(drop))?;
-        let (mut cursor, mut position) = (Cursor::new(place.layout, place.count), 0);
-        while let Some((offset, len)) = cursor.next_block(usize::MAX) {
-            let start = place.offset.wrapping_add(offset) as usize;
-            for page in touched(start..start + len) {
-                let part = start.max(page * PAGE)..(start + len).min((page + 1) * PAGE);
-                // SAFETY: the part lies in the slot, which the lock keeps as it is.
-                unsafe {
-                    let from = find(page)?.add(part.start % PAGE);
-                    memory::scatter(sink, position, std::slice::from_raw_parts(from, part.len()));
-                }
-                position += part.len();
+        let mut position = 0;
+        for block in place.blocks(usize::MAX) {
+            for page in touched(block.clone()) {
+                let within =
+                    block.start.saturating_sub(page * PAGE)..(block.end - page * PAGE).min(PAGE);
+                sink.unpack(position, find(page)?.slice(within.clone()));
+                position += within.len();
             }
         }
         Ok(())
     }
-}
 
-/// The pages that `bytes` touch.
-fn touched(bytes: Range<usize>) -> Range<usize> {
-    bytes.start / PAGE..bytes.end.div_ceil(PAGE)
-}
-
-/// The pages from the lowest byte of `place`, which is in bounds, to the highest.
-#[inline]
-fn pages_of(place: Place<'_>) -> Range<usize> {
-    place.span().map_or(0..0, |span| touched(span.start as usize..span.end as usize))
-}
-
-impl Window {
-    /// As [`issue`](Self::issue), to a rank on another host.
+    /// Starts an operation on a rank of another host.
     #[inline(never)]
-    pub(super) unsafe fn issue_migrating(
+    pub fn issue(
         &self,
-        migration: &Migration,
+        issuer: Issuer<'_>,
         call: &Call<'_>,
         len: usize,
     ) -> Result<Option<Request>> {
         let reads = matches!(call.verb, Verb::GetAccumulate(how) if how.op == Op::NoOp);
-        // SAFETY: as the caller promises.
-        unsafe {
-            match call.verb {
-                _ if len == 0 || reads => self.issue_remote(call, len),
-                // Its counter must rise at the target, once the target's memory has been read.
-                Verb::Get if call.notify.is_some() => self.issue_remote(call, len),
-                Verb::Get => self.get_migrating(migration, call, len),
-                _ => self.write_migrating(migration, call, len),
-            }
+        match call.verb {
+            _ if len == 0 || reads => issuer.unmapped(call, len),
+            // Its counter must rise at the target, once the target's memory has been read.
+            Verb::Get if call.notify.is_some() => issuer.unmapped(call, len),
+            Verb::Get => self.get(issuer, call, len),
+            _ => self.write(issuer, call, len),
         }
-    }
-
-    #[inline(never)]
-    unsafe fn issue_remote(&self, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
-        // SAFETY: as the caller promises.
-        unsafe { self.issue_unmapped(call, len, None) }
     }
 
     /// The locked cache, and the bytes of `call`, which are in bounds.
-    fn enter<'m, 'a>(
+    fn enter<'a>(
         &self,
-        migration: &'m Migration,
+        issuer: Issuer<'_>,
         call: &Call<'a>,
-    ) -> Result<(MutexGuard<'m, Cache>, Place<'a>)> {
-        let Target { rank, displacement, count, layout } = call.target;
-        self.check_rank(rank)?;
-        let mut cache = migration.cache();
-        if let Some((size, unit)) = cache.remote(rank).extent {
-            let place = Place { offset: displacement.saturating_mul(unit as isize), count, layout };
-            if place.fits(size) {
-                return Ok((cache, place));
+        len: usize,
+    ) -> Result<(MutexGuard<'_, Cache>, Place<'a>)> {
+        let (name, rank) = (call.verb.name(), call.target.rank);
+        issuer.targets.check_rank(rank)?;
+        let mut cache = self.cache();
+        let extent = match cache.remote(rank).extent {
+            Some(extent) => extent,
+            None => {
+                drop(cache);
+                let extent =
+                    issuer.open(name, rank).and_then(|()| issuer.targets.extent(name, rank))?;
+                cache = self.cache();
+                *cache.remote(rank).extent.insert(extent)
             }
-        }
-        drop(cache);
-        self.open(call.verb.name(), rank)?;
-        let place = self.locate(call.verb.name(), call.target)?;
-        let extent = self.extent(call.verb.name(), rank)?;
-        let mut cache = migration.cache();
-        cache.remote(rank).extent = Some(extent);
-        Ok((cache, place))
+        };
+        Ok((cache, issuer.targets.place(name, call.target, len, extent)?))
     }
 
-    unsafe fn get_migrating(
-        &self,
-        migration: &Migration,
-        call: &Call<'_>,
-        len: usize,
-    ) -> Result<Option<Request>> {
-        let (rank, (mut cache, place)) = (call.target.rank, self.enter(migration, call)?);
+    fn get(&self, issuer: Issuer<'_>, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
+        let (targets, rank, (mut cache, place)) =
+            (issuer.targets, call.target.rank, self.enter(issuer, call, len)?);
         loop {
-            // SAFETY: the sink has been measured, and the caller vouches for it.
-            let outcome = unsafe { migration.serve(&mut cache, rank, place, call.sink) };
+            let outcome = self.serve(&mut cache, rank, place, call.sink);
             drop(cache);
             match outcome {
                 Ok(()) => {
-                    self.tally.moved.cache_hits.add(1);
+                    targets.tally().moved.cache_hits.add(1);
                     return Ok(None);
                 }
                 Err(None) => break,
-                Err(Some(fetch)) => {
-                    let what = self.describe("get", |f| write!(f, "a page of rank {rank}"));
-                    self.runtime().wait(&what, &fetch)?;
-                }
-            }
-            cache = migration.cache();
+                Err(Some(fetch)) => targets
+                    .runtime()
+                    .wait(&targets.describe("get", || format!("a page of rank {rank}")), &fetch)?,
+            };
+            cache = self.cache();
         }
         let pages = || runs(place, Need::Soon, PAGE).flat_map(touched);
         if len <= PAGE && pages().nth(SPREAD).is_none() {
-            self.fetch(migration, rank, &mut pages())?;
+            self.fetch(issuer, rank, &mut pages())?;
         }
-        // SAFETY: as the caller promises.
-        unsafe { self.issue_remote(call, len) }
+        issuer.unmapped(call, len)
     }
 
-    unsafe fn write_migrating(
-        &self,
-        migration: &Migration,
-        call: &Call<'_>,
-        len: usize,
-    ) -> Result<Option<Request>> {
-        let (rank, (mut cache, place)) = (call.target.rank, self.enter(migration, call)?);
-        self.review_writes(&mut cache, rank);
+    fn write(&self, issuer: Issuer<'_>, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
+        let (rank, (mut cache, place)) = (call.target.rank, self.enter(issuer, call, len)?);
+        review_writes(issuer.targets, &mut cache, rank);
         cache.mark_written(rank, pages_of(place));
         cache.remote(rank).writers += 1;
         drop(cache);
-        // SAFETY: as the caller promises.
-        let request = unsafe { self.issue_remote(call, len) };
-        migration.cache().remote(rank).writers -= 1;
+        let request = issuer.unmapped(call, len);
+        self.cache().remote(rank).writers -= 1;
         request
-    }
-
-    /// Lets the pages that this rank has written be cached again, if all its writes are complete.
-    fn review_writes(&self, cache: &mut Cache, rank: u32) {
-        let remote = cache.remote(rank);
-        if remote.writers == 0
-            && !remote.written.is_empty()
-            && let Ok(core) = self.live_core()
-            && core.find_access(self.key, rank).is_some_and(|id| core.is_complete(id))
-        {
-            remote.written.clear();
-        }
     }
 
     /// Starts to fetch those of `pages` that may be cached, and returns their bytes.
     fn fetch(
         &self,
-        migration: &Migration,
+        issuer: Issuer<'_>,
         rank: u32,
         pages: &mut dyn Iterator<Item = usize>,
     ) -> Result<usize> {
-        let (size, _) = self.extent("get", rank)?;
+        let size = issuer.targets.extent("get", rank)?.size;
         // Pages that follow each other, in slots that do too, make one get.
         let mut gets = SmallVec::<[(usize, Range<usize>); SPREAD]>::new();
-        let mut cache = migration.cache();
-        self.review_writes(&mut cache, rank);
+        let mut cache = self.cache();
+        review_writes(issuer.targets, &mut cache, rank);
         for page in pages.take(cache.capacity()) {
             match (cache.claim(rank, page), gets.last_mut()) {
                 (Some(slot), Some((first, slots)))
@@ -257,45 +203,82 @@ impl Window {
         let mut total = Ok(0);
         for (first, slots) in gets {
             let bytes = first * PAGE..size.min((first + slots.len()) * PAGE);
-            let get = |_| self.get_bytes(rank, bytes.clone(), migration.slot(slots.start));
+            let get =
+                |_| get_bytes(issuer, rank, bytes.start, self.slots(slots.start, bytes.len()));
             let fetch = total.clone().and_then(get);
-            migration.cache().fill(slots.clone(), fetch.as_ref().ok());
+            self.cache().fill(slots.clone(), fetch.as_ref().ok());
             if fetch.is_ok() {
-                self.tally.moved.pages_migrated.add(slots.len());
+                issuer.targets.tally().moved.pages_migrated.add(slots.len());
             }
             total = fetch.and(total).map(|total| total + bytes.len());
         }
         total
     }
 
-    /// Gets `bytes` of `rank`, which need not start on a unit, into claimed slots at `into`.
-    fn get_bytes(&self, rank: u32, bytes: Range<usize>, into: *mut u8) -> Result<Request> {
-        let (len, byte) = (bytes.len(), Datatype::of(Primitive::Byte));
-        let layout = &Datatype::hindexed_block(len, &[bytes.start as isize], &byte)?.commit();
-        let target = Target { rank, displacement: 0, count: 1, layout };
-        let call = Call::new(Verb::Get, nothing(), Buffer::bytes(into, len), target);
-        // SAFETY: nothing else uses the slots until the request is complete, and the window keeps
-        // them until it is freed, or else for ever.
-        let request = unsafe { self.issue_remote(&Call { wants_request: true, ..call }, len)? };
-        Ok(request.unwrap_or_else(|| Request::completed(Default::default())))
-    }
-
-    /// Fetches or forgets the pages of `place`, which is in bounds, if `rank`'s pages migrate.
-    pub(super) fn declare_to_cache(&self, rank: u32, place: Place<'_>, need: Need) -> Result<()> {
-        let migration = self.migration.as_ref().filter(|_| self.near(rank).is_none());
-        let Some(migration) = migration else { return Ok(()) };
+    /// Fetches or forgets the pages of `place`, which is in bounds, on `rank` of another host.
+    pub fn declare(
+        &self,
+        issuer: Issuer<'_>,
+        rank: u32,
+        place: Place<'_>,
+        need: Need,
+    ) -> Result<()> {
         let mut runs = runs(place, need, PAGE);
         if need == Need::Done {
-            let mut cache = migration.cache();
+            let mut cache = self.cache();
             runs.for_each(|run| cache.discard(rank, run.start.div_ceil(PAGE)..run.end / PAGE));
             return Ok(());
         }
-        match self.open("a declaration", rank) {
+        match issuer.open("a declaration", rank) {
             Err(outside_epoch) if outside_epoch.class() == ErrorClass::RmaSync => return Ok(()),
             opened => opened?,
         }
-        let bytes = self.fetch(migration, rank, &mut runs.by_ref().flat_map(touched))?;
-        self.tally.moved.bytes_prefetched.add(bytes);
+        let bytes = self.fetch(issuer, rank, &mut runs.by_ref().flat_map(touched))?;
+        issuer.targets.tally().moved.bytes_prefetched.add(bytes);
         Ok(())
     }
+}
+
+/// Lets the pages that this rank has written be cached again, if all its writes are complete.
+fn review_writes(targets: &Targets, cache: &mut Cache, rank: u32) {
+    let remote = cache.remote(rank);
+    if remote.writers == 0
+        && !remote.written.is_empty()
+        && let Ok(mut engine) = targets.engine()
+        && engine.find_target(targets.id(), rank).is_some_and(|id| engine.target(id).is_complete())
+    {
+        remote.written.clear();
+    }
+}
+
+/// Gets the bytes from `start` of `rank`, which need not be a whole unit, into slots that have been
+/// claimed. Nothing else uses those until the request is complete.
+fn get_bytes(issuer: Issuer<'_>, rank: u32, start: usize, slots: HostBlock) -> Result<Request> {
+    let layout =
+        &Datatype::hindexed_block(slots.len(), &[start as isize], &Datatype::of(Primitive::Byte))?
+            .commit();
+    let (source, target) =
+        (ValidBuffer::empty(), Target { rank, displacement: 0, count: 1, layout });
+    let call = Call {
+        verb: Verb::Get,
+        source,
+        sink: slots.into(),
+        target,
+        notify: None,
+        wants_request: true,
+    };
+    Ok(issuer
+        .unmapped(&call, slots.len())?
+        .unwrap_or_else(|| Request::completed(Default::default())))
+}
+
+/// The pages that `bytes` touch.
+fn touched(bytes: Range<usize>) -> Range<usize> {
+    bytes.start / PAGE..bytes.end.div_ceil(PAGE)
+}
+
+/// The pages from the lowest byte of `place`, which is in bounds, to the highest.
+#[inline]
+fn pages_of(place: Place<'_>) -> Range<usize> {
+    place.span().map_or(0..0, |span| touched(span.start as usize..span.end as usize))
 }

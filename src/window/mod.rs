@@ -1,51 +1,48 @@
 //! The untyped window, on which the safe API and the C library are thin faces.
 //!
-//! The origin checks rank, epoch, sizes and bounds before any byte moves. A target is *open* once
-//! its epoch is known to admit operations; the first operation of an epoch opens it, and later
-//! ones only read a flag. So a mapped put takes no lock, allocates nothing and calls nothing.
+//! The origin checks rank, epoch, sizes and bounds before any byte moves. A mapped put takes no lock,
+//! allocates nothing and calls nothing.
 #![allow(unsafe_code)]
 
-use std::any::Any;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farside_datatype::{Buffer, Layout};
-use farside_fabric::shm::Mailbox;
-use spin::mutex::SpinMutex;
 
 use crate::comm::Comm;
-use crate::engine::{Locked, MappedTally, Meter, Runtime, WindowKey};
 use crate::error::{ensure, error};
-use crate::part::Part;
-use crate::storage::Backing;
+use crate::memory::{self, Allocation, Residence};
+use crate::mutex::lock;
+use crate::part::{Part, Place, Regions};
+use crate::progress::Runtime;
+use crate::protocol::TargetId;
+use crate::storage::{Direction, FileTransfer, Need};
 use crate::{Result, Stats};
 
-mod accumulate;
+mod across;
 mod active;
+mod backing;
 mod cache;
 mod create;
-mod cross_memory;
 mod declare;
 mod device;
-mod epoch;
+mod epochs;
+mod files;
 mod hints;
+mod issue;
 mod locks;
 mod migrate;
-mod nic_atomics;
-mod notify;
-mod open;
+mod operations;
 mod passive;
-mod shortcut;
-mod small;
-mod stored;
-mod transfer;
+mod targets;
 
+use backing::Backing;
+use create::{Draft, assemble};
+use epochs::{EpochState, Epochs};
 pub use hints::Hints;
-pub use shortcut::Few;
-
-/// The `open_for` of a target that is not open, or not mapped.
-const CLOSED: u32 = u32::MAX;
+use issue::Issuer;
+use targets::Targets;
 
 /// How a window got its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,85 +85,81 @@ pub struct Target<'a> {
     pub layout: &'a Layout,
 }
 
-/// One of the window's ranks on this host.
-struct Near {
-    /// The rank itself while it is mapped and open, so that one comparison checks all three.
-    open_for: AtomicU32,
-    rank: u32,
-    /// Its base is null unless it is mapped.
-    part: Part,
-    /// The whole units in the part. No displacement up to that overflows.
-    units: usize,
-    /// The displacements below this leave room for any short way's bytes.
-    roomy: usize,
-    mapped: bool,
-    meter: Meter,
-    is_file: bool,
-    /// The base in its own process, and whether the kernel cannot copy there.
-    address: usize,
-    refused: AtomicBool,
-    /// How many of its posts this rank has used.
-    posts_used: AtomicU32,
-    mailbox: Arc<Mailbox>,
-}
-
 /// Memory of each rank of a group that the others can access.
 pub struct Window {
-    /// In rank order. They are usually consecutive from `first`, which the fast path tries.
-    near: Box<[Near]>,
-    first: u32,
-    tally: Arc<MappedTally>,
-    /// Whether a passive-target epoch is open.
-    passive: AtomicBool,
-    /// Held only briefly, and never across a wait. Unlike a futex, it unlocks with a plain store.
-    epochs: SpinMutex<epoch::Epochs, spin::relax::Yield>,
-    /// This rank's position in `near`.
-    me: usize,
-    /// Whether every target is mapped, so that the engine carries nothing for this window.
-    all_mapped: bool,
-    /// Whether small blocks may take the short way into a batch.
-    batches: bool,
-    /// The size and unit of every part, if they agree.
-    uniform: Option<(usize, usize)>,
+    targets: Targets,
+    epochs: Epochs,
+    backing: Backing,
+    /// This rank's cache of other hosts' pages.
+    migration: Option<Box<migrate::Migration>>,
+    /// What the program has promised about its buffers.
+    residence: Residence,
+    /// The most bytes of an operation that tries the fast path to a target that is not mapped.
+    most_small: usize,
     /// Whether the user may load and store neighbours' parts, so that `start` must wait for their posts.
     stored_to: AtomicBool,
-    emulated: bool,
-    /// Whether some rank's part has a pager, and whether no part is open to RDMA.
-    paged: bool,
-    by_messages: bool,
-    /// This rank's file, and its cache of other hosts' pages.
-    file: Option<Arc<Backing>>,
-    migration: Option<Arc<migrate::Migration>>,
-    /// The neighbours' parts on devices, and whether there are none and no buffer is on one.
-    imports: device::Imports,
-    on_host: bool,
-    /// Whether this rank's part is on one. A driver that has failed could no longer tell.
-    on_device: bool,
     flavor: Flavor,
     options: hints::Options,
-    comm: Comm,
-    key: WindowKey,
-    freed: AtomicBool,
-    /// Whatever keeps the parts and control blocks mapped.
-    storage: Vec<Box<dyn Any + Send + Sync>>,
 }
 
 impl Window {
+    /// Makes a window over `size` new, zeroed bytes, which are aligned to 64 or as `hints` ask.
+    /// Collective.
+    pub fn allocate(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
+        assemble(comm, Flavor::Allocate, |comm| {
+            Ok(Draft::new(comm, size, unit, hints)
+                .and_then(|draft| draft.allocate(&comm.runtime().node().program_heap)))
+        })
+    }
+
+    /// As [`allocate`](Self::allocate), on one host, with each part right after the one before.
+    pub fn allocate_shared(comm: &Comm, size: usize, unit: usize, hints: &Hints) -> Result<Self> {
+        assemble(comm, Flavor::Shared, |comm| Draft::shared(comm, size, unit, hints))
+    }
+
+    /// Makes a window over the caller's `size` bytes from `base`. Collective.
+    ///
+    /// # Safety
+    /// They stay valid, for peers to read and write, until the window is freed.
+    pub unsafe fn create(
+        comm: &Comm,
+        base: *mut u8,
+        size: usize,
+        unit: usize,
+        hints: &Hints,
+    ) -> Result<Self> {
+        let draft = |comm: &Comm| {
+            let draft = Draft::new(comm, size, unit, hints)?;
+            ensure!(!base.is_null() || size == 0, Base, "cannot expose {size} bytes at address 0");
+            let (block, share) = comm.runtime().shareable(base, size).unzip();
+            // SAFETY: as the caller promises.
+            Ok(unsafe {
+                draft.over(base, share.unwrap_or_default(), (block, Allocation::lent_at(base)))
+            })
+        };
+        assemble(comm, Flavor::Create, |comm| Ok(draft(comm)))
+    }
+
+    /// Makes a window to which memory is attached later. Collective.
+    pub fn create_dynamic(comm: &Comm, hints: &Hints) -> Result<Self> {
+        assemble(comm, Flavor::Dynamic, |comm| Ok(Draft::new(comm, 0, 1, hints)))
+    }
+
     /// The first byte of this rank's part. It is null on a dynamic window.
     #[inline]
     pub fn base(&self) -> *mut u8 {
-        self.part().base
+        self.part().base()
     }
 
     /// The bytes in this rank's part.
     #[inline]
     pub fn size(&self) -> usize {
-        self.part().size
+        self.part().extent().size
     }
 
     /// The bytes in one unit of a displacement into this rank's part.
     pub fn unit(&self) -> usize {
-        self.part().unit
+        self.part().extent().unit
     }
 
     /// How the window got its memory.
@@ -175,16 +168,35 @@ impl Window {
     }
 
     /// The window's own duplicate of the communicator that it was made on.
+    #[inline]
     pub fn comm(&self) -> &Comm {
-        &self.comm
+        self.targets.comm()
+    }
+
+    /// Whether this rank's part is a file.
+    pub fn is_file(&self) -> bool {
+        self.backing.file.is_some()
+    }
+
+    /// Whether this rank's part is in device or managed memory.
+    pub fn is_on_device(&self) -> bool {
+        self.backing.is_on_device
+    }
+
+    /// The hints in effect.
+    pub fn hints(&self) -> Hints {
+        self.options.to_hints(self.flavor)
+    }
+
+    /// Checks `hints`. All that Farside takes are fixed when a window is made, so none changes.
+    pub fn set_hints(&self, hints: &Hints) -> Result<()> {
+        hints::Options::parse(hints).map(drop)
     }
 
     /// The counters of this window on this rank.
     pub fn stats(&self) -> Stats {
         let mut stats = Stats::default();
-        if let Ok(core) = self.live_core() {
-            core.add_window_stats(self.key, &mut stats);
-        }
+        self.runtime().engine().add_window_stats(self.targets.id(), &mut stats);
         stats
     }
 
@@ -193,25 +205,26 @@ impl Window {
     /// the parts follow each other.
     pub fn shared_query(&self, rank: Option<u32>) -> Result<(*mut u8, usize, usize)> {
         ensure!(self.flavor != Flavor::Dynamic, RmaFlavor, "a dynamic window has no shared parts");
-        let near = match rank {
-            Some(rank) => self.check_rank(rank).map(|()| self.near(rank).map(|(_, near)| near))?,
+        let local = match rank {
+            Some(rank) => self.targets.check_rank(rank).map(|()| self.targets.local(rank))?,
             // If a lower rank is on another host, it may be the first that is not empty.
-            None => (self.near.iter().zip(0..))
-                .map_while(|(near, rank)| (near.rank == rank).then_some(near))
-                .find(|near| near.part.size > 0),
+            None => (0..)
+                .map_while(|rank| self.targets.local(rank))
+                .find(|local| local.part().extent().size > 0),
         };
         if !self.stored_to.swap(true, Relaxed) {
             self.await_posts_of_mapped()?;
         }
-        let contiguous = self.flavor == Flavor::Shared && !self.options.spread;
-        Ok(match near {
-            Some(Near { mapped: true, part, .. })
-                if (part.size > 0 || contiguous)
-                    && !crate::memory::is_on_device(Buffer::bytes(part.base, part.size)) =>
-            {
-                (part.base, part.size, part.unit)
-            }
-            _ => (std::ptr::null_mut(), 0, near.map_or(1, |near| near.part.unit)),
+        let Some(local) = local else { return Ok((std::ptr::null_mut(), 0, 1)) };
+        let (base, extent) = (local.part().base(), local.part().extent());
+        let is_contiguous = self.flavor == Flavor::Shared && !self.options.spread;
+        let is_shared = local.is_mapped()
+            && (extent.size > 0 || is_contiguous)
+            && !memory::is_on_device(Buffer::bytes(base, extent.size));
+        Ok(if is_shared {
+            (base, extent.size, extent.unit)
+        } else {
+            (std::ptr::null_mut(), 0, extent.unit)
         })
     }
 
@@ -221,75 +234,156 @@ impl Window {
     /// They stay valid, for peers to read and write, until they are detached or the window is freed.
     pub unsafe fn attach(&self, base: *mut u8, size: usize) -> Result<()> {
         ensure!(!base.is_null() || size == 0, RmaAttach, "cannot attach {size} bytes at address 0");
-        self.runtime().await_deferred_lock()?;
-        let mut core = self.live_core()?;
-        core.regions(self.key).ok_or_else(not_dynamic)?.attach(base.expose_provenance(), size)
+        let is_on_device =
+            isize::try_from(size).is_ok() && memory::is_on_device(Buffer::bytes(base, size));
+        self.change_regions(|regions| {
+            regions
+                .attach(base.expose_provenance(), size)
+                .map(|()| regions.note_device(is_on_device))
+        })
     }
 
     /// Removes what was attached at `base`. No operation touches it once this returns.
     pub fn detach(&self, base: *mut u8) -> Result<()> {
-        self.runtime().await_deferred_lock()?;
-        self.live_core()?.regions(self.key).ok_or_else(not_dynamic)?.detach(base.addr())
+        let mut users =
+            self.change_regions(|regions| regions.detach(base.addr()).map(|()| regions.users()))?;
+        // Each is a copy that another thread is making just now.
+        while !users.have_ended() {
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 
-    #[inline]
-    fn runtime(&self) -> &Runtime {
-        self.comm.runtime()
+    fn change_regions<R>(&self, change: impl FnOnce(&mut Regions) -> Result<R>) -> Result<R> {
+        self.runtime().await_deferred_lock()?;
+        let mut engine = self.targets.engine()?;
+        let regions = engine.server().regions(self.targets.id());
+        change(regions.ok_or_else(|| {
+            error!(RmaFlavor, "only a dynamic window can attach and detach memory")
+        })?)
+    }
+
+    /// Declares that this rank will soon use `target`, or has finished with it. It needs no epoch,
+    /// but only inside one does a migrating window fetch the pages, which counts as a get.
+    pub fn declare(&self, target: Target<'_>, need: Need) -> Result<()> {
+        let place = self.declare_to_pager(target, need)?;
+        let migration =
+            self.migration.as_ref().filter(|_| self.targets.local(target.rank).is_none());
+        migration
+            .map_or(Ok(()), |migration| migration.declare(self.issuer(), target.rank, place, need))
+    }
+
+    /// The half of [`declare`](Self::declare) that has nothing to do with epochs.
+    pub(crate) fn declare_to_pager<'a>(&self, target: Target<'a>, need: Need) -> Result<Place<'a>> {
+        declare::to_pager(&self.targets, &self.backing, target, need)
+    }
+
+    /// Reads the file at `path`, from `offset`, into `target`, as far as the file goes. As with a
+    /// put, the bytes are complete at the target after the next flush or the end of the epoch.
+    pub fn read_file(&self, path: &Path, offset: u64, target: Target<'_>) -> Result<FileTransfer> {
+        files::transfer(self, Direction::Read, path, offset, target)
+    }
+
+    /// Writes `target` to the file at `path`, from `offset`, and makes it durable. A missing file
+    /// is created, and the rest of an existing one is kept.
+    pub fn write_file(&self, path: &Path, offset: u64, target: Target<'_>) -> Result<FileTransfer> {
+        files::transfer(self, Direction::Write, path, offset, target)
+    }
+
+    /// Returns once this rank's part is durable, with every operation that is complete there. It
+    /// does nothing unless the part is a file.
+    pub fn persist(&self) -> Result<()> {
+        self.runtime().await_deferred_lock()?;
+        self.backing.file.as_ref().map_or(Ok(()), |file| file.persist())
+    }
+
+    /// Fails if an epoch is open, so that the window cannot be freed.
+    pub fn check_no_epoch(&self) -> Result<()> {
+        self.epochs.state().check_closed("free")
+    }
+
+    /// Waits until no target has anything of this rank's left to apply. It comes before the
+    /// barrier that lets the ranks [release](Self::release) the window.
+    pub fn quiesce(&self) -> Result<()> {
+        self.check_no_epoch()?;
+        // A peer may name this file for its next window as soon as its own free returns.
+        self.backing.file.iter().for_each(|file| file.unlock());
+        self.backing.imports.close();
+        let mut engine = self.targets.engine()?;
+        engine.prepare_to_withdraw(self.targets.id());
+        let dirty = engine.dirty_targets(self.targets.id(), true);
+        self.targets.flush(engine, "free", &dirty, true)
+    }
+
+    /// Frees the window. Collective. Memory that Farside allocated lasts until this is dropped.
+    pub fn free(&self) -> Result<()> {
+        self.quiesce()?;
+        self.comm().block_on("free of a window", self.comm().team().barrier())?;
+        // SAFETY: every rank has ended its epochs and quiesced.
+        unsafe { self.release() };
+        self.persist()
+    }
+
+    /// The local half of [`free`](Self::free).
+    ///
+    /// # Safety
+    /// No operation on the window is in progress, from any rank.
+    pub unsafe fn release(&self) {
+        let mut state = self.epochs.state();
+        state.free();
+        self.close_all(&mut state, drop);
+        drop(state);
+        let Ok(mut engine) = self.targets.engine() else { return };
+        self.targets.set_freed();
+        let (regions, imported) =
+            (std::mem::take(&mut *lock(&self.backing.regions)), engine.withdraw(self.targets.id()));
+        if !(regions.is_empty() && imported.is_empty()) {
+            // If the engine has failed, its rails have closed.
+            let _ = engine.with_nics(|nics| nics.release(regions, imported));
+        }
     }
 
     #[inline(always)]
-    fn live_core(&self) -> Result<Locked<'_>> {
-        let core = self.runtime().core();
-        ensure!(!self.freed.load(Relaxed), RmaSync, "the window has been freed");
-        Ok(core)
+    fn runtime(&self) -> &Runtime {
+        self.targets.runtime()
+    }
+
+    #[inline(always)]
+    fn issuer(&self) -> Issuer<'_> {
+        Issuer { targets: &self.targets, epochs: &self.epochs }
     }
 
     #[inline]
     fn part(&self) -> &Part {
-        &self.near[self.me].part
+        self.targets.all_local()[self.targets.me()].part()
     }
 
-    /// The target `rank`, if it is mapped, open and where it is expected.
+    /// Comes before each synchronisation that lets peers reach this rank's part.
     #[inline(always)]
-    fn open_and_mapped(&self, rank: u32) -> Option<&Near> {
-        let near = self.near.get(rank.wrapping_sub(self.first) as usize)?;
-        (near.open_for.load(Acquire) == rank).then_some(near)
+    fn publish_part(&self) {
+        if farside_fabric::device::in_use() && self.is_on_device() {
+            device::publish(self.base(), self.size());
+        }
     }
 
-    /// The target `rank`, if it is on this host and where it is expected.
+    /// Stops letting operations through to `rank`. Returns it if it was open and is not mapped.
     #[inline(always)]
-    fn expected(&self, rank: u32) -> Option<&Near> {
-        self.near.get(rank.wrapping_sub(self.first) as usize).filter(|near| near.rank == rank)
+    fn close(&self, rank: u32) -> Option<TargetId> {
+        self.migration.iter().for_each(|migration| migration.forget(rank));
+        self.targets.close(rank)
     }
 
-    /// The target `rank` and its position, if it is on this host.
+    /// Closes the targets of a fence, start or lock_all epoch, and tells `closed` of the unmapped ones.
     #[inline]
-    fn near(&self, rank: u32) -> Option<(usize, &Near)> {
-        let guess = rank.wrapping_sub(self.first) as usize;
-        let index = match self.near.get(guess) {
-            Some(near) if near.rank == rank => guess,
-            _ => self.near.binary_search_by_key(&rank, |near| near.rank).ok()?,
-        };
-        Some((index, &self.near[index]))
+    fn close_all(&self, state: &mut EpochState, closed: impl FnMut(TargetId)) {
+        state.take_opened().filter_map(|rank| self.close(rank)).for_each(closed);
     }
-
-    #[inline]
-    fn check_rank(&self, rank: u32) -> Result<()> {
-        let size = self.comm.size();
-        ensure!(rank < size, Rank, "the window has {size} ranks, and no rank {rank}");
-        Ok(())
-    }
-}
-
-fn not_dynamic() -> crate::Error {
-    error!(RmaFlavor, "only a dynamic window can attach and detach memory")
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        if !*self.freed.get_mut() {
-            // Peers may still use the window, and the engine still serves it.
-            std::mem::forget(std::mem::take(&mut self.storage));
+        if !self.targets.is_freed() {
+            self.backing.leak();
         }
     }
 }

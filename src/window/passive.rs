@@ -2,33 +2,39 @@
 //!
 //! As far as any rank can tell, a lock is held from the return of its call.
 
-use std::fmt::Write;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use smallvec::SmallVec;
 
-use super::active::deferred;
-use super::epoch::{Held, Hold};
-use super::{Assert, CLOSED, Window};
+use super::active::set_aside;
+use super::epochs::{Held, Hold};
+use super::locks::Locks;
+use super::{Assert, Window};
 use crate::Result;
-use crate::engine::AccessId;
+use crate::engine::Engine;
 use crate::part::LockKind;
+use crate::protocol::TargetId;
 
 impl Window {
+    #[inline(always)]
+    fn locks(&self) -> Locks<'_> {
+        Locks(&self.targets)
+    }
+
     /// Starts an epoch on `rank`.
     #[inline]
     pub fn lock(&self, kind: LockKind, rank: u32, assert: Assert) -> Result<()> {
         let runtime = self.runtime();
-        if let Some(near) = self.expected(rank).filter(|near| near.mapped && !assert.no_check)
-            && !runtime.has_deferred_lock()
-            && let Some(mut epochs) = self.epochs.try_lock()
+        if let Some(local) = self.targets.mapped_as_expected(rank).filter(|_| !assert.no_check)
+            && !runtime.deferred_lock().may_be_pending()
+            && let Some(mut epochs) = self.epochs.try_state()
             && epochs.is_idle()
-            && self.try_lock_directly(near, kind)
+            && self.locks().try_lock_directly(local, kind)
         {
             epochs.lock_first(Held { rank, kind, hold: Hold::Directly });
-            self.passive.store(true, Relaxed);
-            near.open_for.store(rank, Release);
+            self.epochs.set_passive(true);
+            local.set_open(true);
             drop(epochs);
             return runtime.begin_epoch();
         }
@@ -37,38 +43,38 @@ impl Window {
 
     #[inline(never)]
     fn lock_in_general(&self, kind: LockKind, rank: u32, assert: Assert) -> Result<()> {
-        self.check_rank(rank)?;
-        let mut epochs = self.epochs.lock();
+        self.targets.check_rank(rank)?;
+        let mut epochs = self.epochs.state();
         let demand = epochs.lock(Held { rank, kind, hold: Hold::InTransit })?;
-        self.passive.store(true, Relaxed);
+        self.epochs.set_passive(true);
         drop(epochs);
         self.runtime().await_deferred_lock()?;
-        let hold = match self.near(rank) {
+        let hold = match self.targets.local(rank) {
             _ if assert.no_check => Hold::ByPromise,
-            Some((_, near)) if self.try_lock_directly(near, kind) => Hold::Directly,
-            Some((_, near)) => self.lock_near(near, kind, demand)?,
-            None => self.lock_remote(rank, kind, demand)?,
+            Some(local) if self.locks().try_lock_directly(local, kind) => Hold::Directly,
+            Some(local) => self.locks().lock_local(local, kind, demand)?,
+            None => self.locks().lock_remote(rank, kind, demand)?,
         };
         if hold != Hold::ByMessage {
             self.runtime().begin_epoch()?;
         }
-        let mut epochs = self.epochs.lock();
+        let mut epochs = self.epochs.state();
         epochs.held(rank).into_iter().for_each(|lock| lock.hold = hold);
-        self.mark_open(&mut epochs, rank)
+        self.targets.open(rank, true).map(drop)
     }
 
     /// Completes the operations on `rank`, and ends its epoch.
     #[inline]
     pub fn unlock(&self, rank: u32) -> Result<()> {
         self.publish_part();
-        if let Some(near) = self.open_and_mapped(rank)
-            && let Some(mut epochs) = self.epochs.try_lock()
+        if let Some(local) = self.targets.open_and_mapped(rank)
+            && let Some(mut epochs) = self.epochs.try_state()
             && let Some(kind) = epochs.unlock_only(rank)
         {
-            near.open_for.store(CLOSED, Relaxed);
-            self.passive.store(false, Relaxed);
-            self.unlock_directly(near, kind);
-            self.runtime().end_epoch();
+            local.set_open(false);
+            self.epochs.set_passive(false);
+            self.locks().unlock_directly(local, kind);
+            self.runtime().deferred_lock().end_epoch();
             return Ok(());
         }
         self.unlock_in_general(rank)
@@ -76,67 +82,67 @@ impl Window {
 
     #[inline(never)]
     fn unlock_in_general(&self, rank: u32) -> Result<()> {
-        self.check_rank(rank)?;
-        let mut epochs = self.epochs.lock();
+        self.targets.check_rank(rank)?;
+        let mut epochs = self.epochs.state();
         let held = epochs.begin_unlock(rank)?;
         let mut fault = Ok(());
-        if let Some(access) = self.close(rank) {
+        if let Some(id) = self.close(rank) {
             drop(epochs);
-            fault = deferred(self.unlock_accesses("unlock", &[access]))?;
-            epochs = self.epochs.lock();
+            fault = set_aside(self.unlock_targets("unlock", &[id]))?;
+            epochs = self.epochs.state();
         }
-        self.release_lock(held);
+        self.locks().release_lock(held);
         epochs.unlock(rank);
-        self.passive.store(epochs.is_passive(), Relaxed);
-        self.runtime().end_epoch();
+        self.epochs.set_passive(epochs.is_passive());
+        self.runtime().deferred_lock().end_epoch();
         fault
     }
 
     /// Starts an epoch with a shared lock on every rank. It takes them all at once.
     pub fn lock_all(&self, assert: Assert) -> Result<()> {
-        self.epochs.lock().lock_all()?;
+        self.epochs.state().lock_all()?;
         self.runtime().begin_epoch()?;
-        let hold = if assert.no_check { Hold::ByPromise } else { self.lock_every_rank()? };
-        self.epochs.lock().hold_all(hold);
-        self.passive.store(true, Relaxed);
+        let hold =
+            if assert.no_check { Hold::ByPromise } else { self.locks().lock_every_rank()? };
+        self.epochs.state().hold_all(hold);
+        self.epochs.set_passive(true);
         Ok(())
     }
 
     /// Completes all operations, and ends the epoch of [`lock_all`](Self::lock_all).
     pub fn unlock_all(&self) -> Result<()> {
         self.publish_part();
-        let mut epochs = self.epochs.lock();
+        let mut epochs = self.epochs.state();
         let hold = epochs.begin_unlock_all()?;
-        let mut accesses = SmallVec::<[_; 8]>::new();
-        self.close_all(&mut epochs, |access| accesses.push(access));
+        let mut unmapped = SmallVec::<[_; 8]>::new();
+        self.close_all(&mut epochs, |id| unmapped.push(id));
         let mut fault = Ok(());
-        if !accesses.is_empty() {
+        if !unmapped.is_empty() {
             drop(epochs);
-            fault = deferred(self.unlock_accesses("unlock_all", &accesses))?;
-            epochs = self.epochs.lock();
+            fault = set_aside(self.unlock_targets("unlock_all", &unmapped))?;
+            epochs = self.epochs.state();
         }
         fence(SeqCst);
         if hold == Hold::InGate {
-            self.leave_gate();
+            self.locks().leave_gate();
         }
-        epochs.end();
-        self.passive.store(false, Relaxed);
-        self.runtime().end_epoch();
+        epochs.unlock_all();
+        self.epochs.set_passive(false);
+        self.runtime().deferred_lock().end_epoch();
         fault
     }
 
     /// Sends each unlock behind its operations, and waits for all of them.
-    fn unlock_accesses(&self, call: &str, accesses: &[AccessId]) -> Result<()> {
-        let mut core = self.runtime().core();
-        if !accesses.iter().all(|&id| core.is_issued(id)) {
-            drop(core);
-            let what = self.describe(call, |f| write!(f, "its transfers"));
-            self.runtime()
-                .wait_for_core(&what, |core| accesses.iter().all(|&id| core.is_issued(id)))?;
-            core = self.runtime().core();
+    fn unlock_targets(&self, call: &str, targets: &[TargetId]) -> Result<()> {
+        let mut engine = self.runtime().engine();
+        let are_issued =
+            |engine: &mut Engine| targets.iter().all(|&id| engine.target(id).is_issued());
+        if !are_issued(&mut engine) {
+            let what = self.targets.describe(call, || "its transfers".into());
+            engine.unlocked(|| self.runtime().wait_for_engine(&what, are_issued))?;
         }
-        accesses.iter().for_each(|&id| core.unlock(id));
-        self.flush_accesses(core, call, accesses, true)
+        targets.iter().for_each(|&id| engine.target(id).unlock());
+        self.targets.flush(engine, call, targets, true)
     }
 
     /// Returns once the operations so far on `rank` are complete at the target.
@@ -148,7 +154,7 @@ impl Window {
     /// Does a [`flush`](Self::flush) of an open, mapped target, or else nothing. Returns which.
     #[inline(always)]
     pub fn try_flush(&self, rank: u32) -> bool {
-        let mapped = self.open_and_mapped(rank).is_some() && self.passive.load(Relaxed);
+        let mapped = self.targets.open_and_mapped(rank).is_some() && self.epochs.is_passive();
         if mapped {
             fence(SeqCst);
         }
@@ -158,7 +164,7 @@ impl Window {
     /// Returns once the buffers of the operations so far on `rank` are free.
     #[inline]
     pub fn flush_local(&self, rank: u32) -> Result<()> {
-        if self.open_and_mapped(rank).is_some() && self.passive.load(Relaxed) {
+        if self.targets.open_and_mapped(rank).is_some() && self.epochs.is_passive() {
             return Ok(());
         }
         self.flush_one(rank, false)
@@ -167,23 +173,23 @@ impl Window {
     #[inline(never)]
     fn flush_one(&self, rank: u32, remote: bool) -> Result<()> {
         let _span = tracing::trace_span!("flush", rank).entered();
-        if !self.all_mapped
-            && let Ok(mut core) = self.live_core()
-            && let Some(id) = core.find_access(self.key, rank)
-            && core.access(id).open
-            && core.access(id).passive
+        if !self.targets.are_all_mapped()
+            && let mut held = self.runtime().hold_engine()
+            && let Some(id) = held.engine.find_target(self.targets.id(), rank)
+            && let (is_busy, mut target) = (held.engine.is_busy(), held.engine.target(id))
+            && target.is_open()
+            && target.is_passive()
         {
-            if core.is_complete(id) && !core.is_busy() {
-                core.access(id).copies = 0;
-                return core.take_fault(id);
+            if target.is_complete() && !is_busy {
+                return target.skip_flush();
             }
-            return self.flush_accesses(core, "flush", &[id], remote);
+            return self.targets.flush(held.into(), "flush", &[id], remote);
         }
-        self.check_rank(rank)?;
-        self.epochs.lock().check_flush(Some(rank))?;
-        if self.near(rank).is_some_and(|(_, near)| near.mapped) {
-            // A program may poll with flushes alone, and the next then takes the short way.
-            self.open("flush", rank)?;
+        self.targets.check_rank(rank)?;
+        self.epochs.state().check_flush(Some(rank))?;
+        if self.targets.mapped(rank).is_some() {
+            // A program may poll with flushes alone, and the next then takes the fast path.
+            self.issuer().open("flush", rank)?;
         }
         fence(SeqCst);
         Ok(())
@@ -201,11 +207,11 @@ impl Window {
 
     fn flush_every(&self, remote: bool) -> Result<()> {
         let _span = tracing::trace_span!("flush all").entered();
-        if !self.passive.load(Relaxed) {
-            self.epochs.lock().check_flush(None)?;
+        if !self.epochs.is_passive() {
+            self.epochs.state().check_flush(None)?;
         }
         fence(SeqCst);
-        self.flush_dirty("flush_all", remote)
+        self.targets.flush_dirty("flush_all", remote)
     }
 
     /// Orders this thread's loads and stores of window memory against operations.

@@ -3,7 +3,8 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -11,7 +12,7 @@ use crossbeam_utils::CachePadded;
 use rustix::thread::futex;
 
 use super::bell::{Bell, Wake};
-use super::ring::{Cell, Ends, Ring};
+use super::ring::{Cell, Claim, Ends, Ring};
 use super::{Heap, Mappings, Process, Share};
 use crate::{Error, Result};
 
@@ -45,6 +46,8 @@ pub struct Mailbox {
     pid: Option<u32>,
     /// The progress thread sleeps on this. Unlike an eventfd, a pipe opens through `/proc`.
     pipe: OwnedFd,
+    /// Whether a [`Reader`] may still be made: it is this process's own, and has none.
+    unread: AtomicBool,
     _memory: Box<dyn Send + Sync>,
 }
 
@@ -67,7 +70,15 @@ impl Mailbox {
         let pipe = owner.open(reader.as_raw_fd(), pipe_inode)?;
         let (memory, base, pid) = (block.share(), block.base(), owner.pid());
         let address = Address { owner, memory, pipe: pipe.as_raw_fd().into(), pipe_inode };
-        Ok(Self { base, neighbours, address, pid, pipe, _memory: Box::new(block) })
+        Ok(Self {
+            base,
+            neighbours,
+            address,
+            pid,
+            pipe,
+            unread: true.into(),
+            _memory: Box::new(block),
+        })
     }
 
     /// Opens the mailbox that a neighbour made with the same number of `neighbours`.
@@ -75,7 +86,15 @@ impl Mailbox {
         let view = mappings.view(&address.owner, address.memory)?;
         let pipe = address.owner.open(address.pipe as i32, address.pipe_inode)?;
         let (base, pid) = (view.base(), address.owner.pid());
-        Ok(Self { base, neighbours, address, pid, pipe, _memory: Box::new(view) })
+        Ok(Self {
+            base,
+            neighbours,
+            address,
+            pid,
+            pipe,
+            unread: false.into(),
+            _memory: Box::new(view),
+        })
     }
 
     /// What a neighbour needs to open this mailbox.
@@ -100,9 +119,36 @@ impl Mailbox {
         unsafe { &*self.base.cast() }
     }
 
-    /// The letters for the owner.
+    /// The one reader of this process's own mailbox.
+    ///
+    /// # Panics
+    /// If it is a neighbour's, or has had a reader.
+    pub fn reader(self: &Arc<Self>) -> Reader {
+        assert!(self.unread.swap(false, Relaxed), "a mailbox has one reader");
+        Reader(Arc::clone(self))
+    }
+
+    /// Whether a letter waits to be read.
     #[inline]
-    pub fn ring(&self) -> Ring<'_> {
+    pub fn has_letter(&self) -> bool {
+        self.ring().peek().is_some()
+    }
+
+    /// Whether a letter of `len` bytes would fit now.
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.ring().has_room(len)
+    }
+
+    /// Claims the place of a letter of `len` bytes, if there is room. Every later letter waits until
+    /// it is published.
+    #[inline]
+    pub fn draft(&self, len: usize) -> Option<Draft<'_>> {
+        Some(Draft { mailbox: self, claim: self.ring().claim(len)?, len })
+    }
+
+    #[inline]
+    fn ring(&self) -> Ring<'_> {
         let (header, data) = (self.header(), self.base.wrapping_add(size_of::<Header>()));
         // SAFETY: the data area follows the header, and both sizes are powers of two.
         unsafe { Ring::new(&header.ends, &header.cells, data, DATA as u32) }
@@ -168,5 +214,48 @@ impl Mailbox {
     /// Takes back the wake-ups that made the descriptor readable.
     pub fn clear_descriptor(&self) {
         let _ = rustix::io::read(&self.pipe, &mut [0; 256]);
+    }
+}
+
+/// A letter that is being written, in its place in the ring.
+#[must_use]
+pub struct Draft<'a> {
+    mailbox: &'a Mailbox,
+    claim: Claim,
+    len: usize,
+}
+
+impl Draft<'_> {
+    /// Its bytes, which hold anything at first.
+    #[inline]
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the claim makes these bytes of the ring this draft's alone until it is published.
+        unsafe { std::slice::from_raw_parts_mut(self.claim.data(), self.len) }
+    }
+
+    /// Hands it to the reader. Returns whether it may have held up a later letter.
+    #[inline]
+    pub fn publish(self, sender: u32) -> bool {
+        self.mailbox.ring().publish(self.claim, sender)
+    }
+}
+
+/// The right to read a mailbox.
+pub struct Reader(Arc<Mailbox>);
+
+impl Reader {
+    /// The number that the writer of the oldest letter gave for itself, and that letter's bytes.
+    #[inline]
+    pub fn peek(&self) -> Option<(u32, &[u8])> {
+        let letter = self.0.ring().peek()?;
+        // SAFETY: a published letter stays as it is until `pop`, which this borrow keeps away.
+        Some((letter.sender, unsafe { std::slice::from_raw_parts(letter.data, letter.len) }))
+    }
+
+    /// Frees the letter that [`peek`](Self::peek) has shown.
+    #[inline]
+    pub fn pop(&mut self) {
+        debug_assert!(self.0.has_letter());
+        self.0.ring().pop();
     }
 }

@@ -1,8 +1,8 @@
-//! Short ways for the commonest calls: a few elements of one predefined type.
+//! Shortcuts to the window's fast paths, for the commonest calls: elements of one predefined type.
 //!
 //! Each does the whole call or nothing, and raises no error; whatever they all turn down takes the
 //! general way, which has all the checks. Each is a function of its own, so that one that calls
-//! nothing needs no stack frame. A negative rank or count becomes one that no short way takes,
+//! nothing needs no stack frame. A negative rank or count becomes one that no fast path takes,
 //! and none takes 0 bytes.
 #![allow(unsafe_code)]
 
@@ -11,39 +11,41 @@ use std::ffi::c_int;
 use crate::abi::*;
 use crate::handle::Handle;
 
-/// Defines a module with a put, a get and an accumulate that try one method of the window.
+/// Defines a module with a put, a get and an accumulate that hand their block to the window.
 macro_rules! ways {
-    ($($module:ident $method:ident;)+) => {$(
-        #[allow(clippy::too_many_arguments, dead_code, reason = "those of MPI, for every way alike")]
+    ($($module:ident |$window:ident, $rank:ident, $op:ident| $attempt:expr;)+) => {$(
+        #[allow(clippy::too_many_arguments, reason = "those of MPI, for every way alike")]
         pub mod $module {
             use std::ffi::{c_int, c_void};
 
             use farside::Primitive;
-            use farside::raw::Few;
+            use farside::raw::{BlockOp, Update, Verb};
 
             use crate::abi::*;
             use crate::argument::Integer;
             use crate::datatype::FIRST_PAGE;
             use crate::handle::Handle;
 
-            /// Tries the operation that `turn` makes of a put, if both sides are the same elements.
+            /// Tries the `verb` that suits the elements, if both sides have the same.
             #[inline(always)]
             unsafe fn alike<N: Integer>(
                 (address, count, datatype): (*const c_void, N, Datatype),
                 (rank, displacement, target_count, target_type): (c_int, Aint, N, Datatype),
                 win: Win,
-                turn: impl FnOnce(Few, Primitive) -> Few,
+                verb: impl FnOnce(Primitive) -> Option<Verb>,
             ) -> bool {
                 if datatype == target_type
                     && count.wide() == target_count.wide()
                     && address.addr() >= FIRST_PAGE
                     && let (Some((primitive, size)), Some(count)) = (datatype.unpadded(), count.unsigned())
                     && let Some(object) = win.find()
+                    && let Some(verb) = verb(primitive)
                 {
                     let len = usize::from(size) * count as usize;
-                    let put = Few::put(address.cast(), len, rank as u32, displacement);
                     // SAFETY: the caller's promise.
-                    return unsafe { object.window.$method(turn(put, primitive)) };
+                    let $op = unsafe { BlockOp::new(verb, address.cast(), address.cast_mut().cast(), displacement, len) };
+                    let ($window, $rank) = (&object.window, rank as u32);
+                    return $attempt;
                 }
                 false
             }
@@ -55,7 +57,7 @@ macro_rules! ways {
             ) -> bool {
                 let target = (rank, displacement, target_count, target_type);
                 // SAFETY: the caller's promise.
-                unsafe { alike((address, count, datatype), target, win, |put, _| put) }
+                unsafe { alike((address, count, datatype), target, win, |_| Some(Verb::Put)) }
             }
 
             #[inline(always)]
@@ -65,7 +67,7 @@ macro_rules! ways {
             ) -> bool {
                 let target = (rank, displacement, target_count, target_type);
                 // SAFETY: the caller's promise.
-                unsafe { alike((address, count, datatype), target, win, |put, _| put.reversed()) }
+                unsafe { alike((address, count, datatype), target, win, |_| Some(Verb::Get)) }
             }
 
             #[inline(always)]
@@ -74,17 +76,20 @@ macro_rules! ways {
                 rank: c_int, displacement: Aint, target_count: N, target_type: Datatype, op: Op, win: Win,
             ) -> bool {
                 let target = (rank, displacement, target_count, target_type);
+                let sum = |primitive| {
+                    let how = Update { op: farside::Op::Sum, primitive };
+                    how.op.fits(primitive).then_some(Verb::Accumulate(how))
+                };
                 // SAFETY: the caller's promise.
-                op == SUM && unsafe { alike((address, count, datatype), target, win, Few::summed) }
+                op == SUM && unsafe { alike((address, count, datatype), target, win, sum) }
             }
         }
     )+};
 }
 
 ways! {
-    mapped try_mapped;
-    burst try_burst;
-    unmapped try_unmapped;
+    leaf |window, rank, op| window.try_mapped::<true>(rank, op);
+    block |window, rank, op| window.try_mapped::<false>(rank, op) || window.try_unmapped(rank, op);
 }
 
 #[inline(always)]

@@ -3,18 +3,51 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use farside::raw::{Buffer, Demand, Route, Settings, Tuning, forecast, plan};
-use farside::{Datatype, Layout, Path};
+use farside::raw::{Buffer, Demand, LaneCosts, Plan, Route, Settings, Update, Verb, forecast};
+use farside::{Datatype, Layout, Op, Path};
 use farside_fabric::transport::Eager;
 
 use crate::table;
 
-const ROUTES: [(&str, Route); 4] = [
-    ("same host, allocated", Route::Mapped),
-    ("same host, own memory", Route::CrossMemory),
-    ("other host, tcp", Route::Net { emulated: true, eager: Eager::OFI_TCP.write }),
-    ("other host, RDMA", Route::Net { emulated: false, eager: 0 }),
+/// Where a target may be.
+struct Situation {
+    name: &'static str,
+    route: Route,
+    over_rails: bool,
+    /// Whether it is a neighbour that is in no call, while its origin has a passive epoch.
+    computes: bool,
+}
+
+const fn same_host(name: &'static str, route: Route, computes: bool) -> Situation {
+    Situation { name, route, over_rails: false, computes }
+}
+
+const fn other_host(name: &'static str, route: Route) -> Situation {
+    Situation { name, route, over_rails: true, computes: false }
+}
+
+const fn net(emulated: bool, eager: Eager) -> Route {
+    Route::Net(LaneCosts { emulated, eager })
+}
+
+const SITUATIONS: [Situation; 8] = [
+    same_host("same host, allocated", Route::Mapped, false),
+    same_host("same host, own memory", Route::CrossMemory, false),
+    other_host("other host, tcp", net(true, Eager::OFI_TCP)),
+    other_host("other host, RDMA", net(false, Eager { write: 0, read: 0 })),
+    same_host("same host, computing", Route::CrossMemory, true),
+    same_host("same host, dynamic", Route::Messages, false),
+    other_host("other host, UCX tcp", net(true, Eager::UCX_TCP)),
+    other_host("other host, dynamic", Route::Messages),
 ];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Operation {
+    Put,
+    Get,
+    Accumulate,
+    GetAccumulate,
+}
 
 /// Show the path that a pair of datatypes takes, and why
 ///
@@ -32,6 +65,9 @@ pub struct Options {
     /// Copies of the target's datatype [default: as many as hold the origin's data]
     #[arg(long, value_name = "N")]
     target_count: Option<usize>,
+    /// The operation
+    #[arg(long, value_enum, default_value = "put")]
+    verb: Operation,
 }
 
 pub fn show(options: Options) -> Result<ExitCode> {
@@ -50,15 +86,26 @@ pub fn show(options: Options) -> Result<ExitCode> {
                     .map(|n| n.to_string());
             [name.into(), count, size, blocks, density, layout.to_string()]
         });
-    let routes = ROUTES.map(|(name, route)| {
-        let tuning = Tuning::new(route, settings.density_threshold);
-        let [origin_dense, target_dense] =
-            [origin, target].map(|side| tuning.is_dense(side.layout, side.count));
-        let demand = Demand { len, origin_dense, target_dense, atomic: false };
-        let path = plan(route, tuning, demand);
-        let messages =
-            forecast(route, path, origin, target, settings.max_msg_size.unwrap_or(usize::MAX));
-        [name.into(), path.to_string(), messages.to_string(), reason(path, tuning, demand)]
+    let verb = verb(options.verb, &theirs)?;
+    let [origin_density, target_density] =
+        [origin, target].map(|side| Demand::density(side.layout, side.count));
+    let routes = SITUATIONS.map(|Situation { name, route, over_rails, computes }| {
+        let plan = Plan::new(route, settings.density_threshold);
+        let demand = Demand {
+            origin_density,
+            target_density,
+            wakes_target: computes,
+            ..Demand::block(verb, len)
+        };
+        let path = plan.path(&demand);
+        let messages = forecast(
+            verb,
+            path,
+            [origin, target],
+            over_rails,
+            settings.max_msg_size.unwrap_or(usize::MAX),
+        );
+        [name.into(), path.to_string(), messages.to_string(), reason(path, plan, demand)]
     });
     println!(
         "{}",
@@ -66,7 +113,9 @@ pub fn show(options: Options) -> Result<ExitCode> {
     );
     print!("{}", table::render(["route", "path", "messages", "why"], &routes));
     println!(
-        "\nMessages are those that carry the data of a put over one rail; a get takes the same path."
+        "\nMessages are those that carry the data of one {} over one rail. A neighbour on its own memory\n\
+         is computing if it is in no call while its origin holds a lock.",
+        verb.name()
     );
     Ok(ExitCode::SUCCESS)
 }
@@ -85,18 +134,37 @@ fn side<'a>(name: &str, layout: &'a Layout, count: usize) -> Result<Buffer<'a>> 
     Ok(Buffer::new(std::ptr::null_mut(), count, layout))
 }
 
-fn reason(path: Path, tuning: Tuning, demand: Demand) -> String {
-    let word = |dense| if dense { "dense" } else { "sparse" };
-    match path {
-        Path::Mapped => "one direct copy, whatever the types".into(),
-        _ if demand.len <= tuning.eager => {
-            format!("up to {} bytes are faster in a message", tuning.eager)
-        }
+fn verb(operation: Operation, target: &Layout) -> Result<Verb> {
+    let update = || {
+        let primitive = target.primitive().context("an accumulate needs elements of one type")?;
+        anyhow::Ok(Update { op: Op::Replace, primitive })
+    };
+    Ok(match operation {
+        Operation::Put => Verb::Put,
+        Operation::Get => Verb::Get,
+        Operation::Accumulate => Verb::Accumulate(update()?),
+        Operation::GetAccumulate => Verb::GetAccumulate(update()?),
+    })
+}
+
+fn reason(path: Path, plan: Plan, demand: Demand) -> String {
+    let word = |density| if density >= plan.threshold() { "dense" } else { "sparse" };
+    match plan.eager_limit(&demand) {
+        _ if path == Path::Mapped => "one direct copy, whatever the types".into(),
+        _ if demand.verb.is_atomic() => "only the target's CPU can apply it".into(),
+        _ if plan.route() == Route::Messages => "only the target knows what is attached".into(),
+        usize::MAX => "messages are faster at any size".into(),
+        limit if demand.len <= limit => format!("up to {limit} bytes are faster in a message"),
         _ => format!(
-            "{} origin, {} target: dense is one block, or {} bytes per block",
-            word(demand.origin_dense),
-            word(demand.target_dense),
-            tuning.threshold
+            "{} origin, {} target: dense is one block, or {} bytes per block{}",
+            word(demand.origin_density),
+            word(demand.target_density),
+            plan.threshold(),
+            if plan.is_tunable(&demand) && !demand.wakes_target {
+                "; by messages if those are timed to be faster"
+            } else {
+                ""
+            }
         ),
     }
 }

@@ -1,0 +1,303 @@
+//! The collectives as methods of a communicator: each checks its arguments and runs an algorithm.
+//!
+//! Where a call takes a block for every rank, it takes either the `first` of equal blocks that lie
+//! one after another, or a slice with each rank's own (MPI's `v` and `w` forms). A buffer given as
+//! `None` is MPI's "in place", or is one that only the root has.
+//!
+//! # Safety
+//! Every `unsafe fn` here needs its buffers to be readable or writable, as their roles say, and
+//! otherwise unused, until it returns or its request completes.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytemuck::Pod;
+use farside_datatype::{Buffer, Element, Op};
+
+use super::data::Blocks;
+use super::{Reduction, Team};
+use crate::comm::Comm;
+use crate::error::{Result, ensure};
+use crate::memory::ValidBuffer;
+use crate::progress::Pollers;
+use crate::protocol::Request;
+
+// These turn the caller's promise into types. Each is called only where that promise covers its result.
+
+unsafe fn valid(buffer: Buffer<'_>) -> ValidBuffer<'_> {
+    // SAFETY: see above.
+    unsafe { ValidBuffer::new(buffer) }
+}
+
+unsafe fn each<'a>(buffers: &[Buffer<'a>]) -> Vec<ValidBuffer<'a>> {
+    // SAFETY: see above.
+    buffers.iter().map(|&buffer| unsafe { valid(buffer) }).collect()
+}
+
+/// A buffer like `model`, from `base` if that is given.
+unsafe fn like(model: Buffer<'_>, base: Option<*const u8>) -> ValidBuffer<'_> {
+    // SAFETY: see above.
+    unsafe { valid(Buffer { base: base.map_or(model.base, <*const u8>::cast_mut), ..model }) }
+}
+
+/// A block for each rank of `comm`, from the `first` on.
+unsafe fn blocks<'a>(comm: &Comm, first: Buffer<'a>) -> Blocks<'a> {
+    let count = first.count.saturating_mul(comm.size() as usize);
+    // SAFETY: see above.
+    Blocks { all: unsafe { valid(Buffer { count, ..first }) }, each: first.count }
+}
+
+impl Reduction {
+    /// Replaces `right` with `left ∘ right`.
+    ///
+    /// # Safety
+    /// The buffers are disjoint and have the same count and layout, which
+    /// [`check`](Self::check) has accepted. `left` is readable and `right` writable.
+    pub unsafe fn apply(&self, left: Buffer, right: Buffer) {
+        // SAFETY: as the caller promises.
+        unsafe { self.combine(valid(left), valid(right)) }
+    }
+}
+
+/// Declares a blocking collective that checks its arguments, and hands those after the arrow to the `Team` method of its name.
+macro_rules! blocking {
+    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) $checks:block => $($given:expr),*) => {
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// The buffers are usable as their roles say, and otherwise unused, during the call.
+        pub unsafe fn $name(&$comm, $($argument: $type),*) -> Result<()> {
+            $comm.ensure_intra(stringify!($name))?;
+            $checks
+            // SAFETY: the caller keeps the buffers until the algorithm has ended.
+            unsafe { $comm.block_on(stringify!($name), $comm.team().$name($($given),*)) }
+        }
+    };
+}
+
+impl Comm {
+    /// Returns when every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        if self.is_inter() {
+            return self.block_on("barrier", self.barrier_across());
+        }
+        self.block_on("barrier", self.team().barrier())
+    }
+
+    /// Gives every rank the root's `values`.
+    pub fn broadcast_pod<T: Pod>(&self, values: &mut [T], root: u32) -> Result<()> {
+        self.ensure_intra("broadcast")?;
+        self.check_root(root)?;
+        self.block_on("broadcast", self.team().broadcast_pod(values, root))
+    }
+
+    /// Every rank's `mine`, which are equally long, in rank order.
+    pub fn allgather_pod<T: Pod>(&self, mine: &[T]) -> Result<Vec<T>> {
+        self.ensure_intra("allgather")?;
+        self.block_on("allgather", self.team().allgather_pod(mine))
+    }
+
+    /// The `mine` of each of [`neighbours`](Self::neighbours). Collective over them only.
+    pub fn allgather_neighbours<T: Pod>(&self, mine: T) -> Result<Vec<T>> {
+        self.block_on("allgather on this host", self.host_team().allgather_pod(&[mine]))
+    }
+
+    /// Replaces each of `values` with its reduction over all ranks.
+    pub fn allreduce_pod<T: Element>(&self, values: &mut [T], op: Op) -> Result<()> {
+        self.ensure_intra("allreduce")?;
+        self.block_on("allreduce", self.team().allreduce_pod(values, op))
+    }
+
+    blocking! {
+        /// Copies the root's `buffer` into every other rank's.
+        fn broadcast(&self, buffer: Buffer, root: u32) {
+            self.check_root(root)?;
+        } => valid(buffer), root
+    }
+
+    blocking! {
+        /// Collects every rank's `mine` in the root's blocks.
+        fn gather(&self, mine: Option<Buffer>, first: Option<Buffer>, root: u32) {
+            self.check_rooted(root, mine.is_some(), first.is_some())?;
+        } => mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)), root
+    }
+
+    blocking! {
+        /// Collects every rank's `mine` in the root's blocks. Only the root needs `all`.
+        fn gatherv(&self, mine: Option<Buffer>, all: &[Buffer], root: u32) {
+            self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
+        } => mine.map(|mine| valid(mine)), &each(all), root
+    }
+
+    blocking! {
+        /// Deals the root's blocks out to every rank's `mine`.
+        fn scatter(&self, first: Option<Buffer>, mine: Option<Buffer>, root: u32) {
+            self.check_rooted(root, mine.is_some(), first.is_some())?;
+        } => first.map(|first| blocks(self, first)), mine.map(|mine| valid(mine)), root
+    }
+
+    blocking! {
+        /// Deals the root's blocks out to every rank's `mine`. Only the root needs `all`.
+        fn scatterv(&self, all: &[Buffer], mine: Option<Buffer>, root: u32) {
+            self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
+        } => &each(all), mine.map(|mine| valid(mine)), root
+    }
+
+    blocking! {
+        /// Collects every rank's `mine` in every rank's blocks.
+        fn allgather(&self, mine: Option<Buffer>, first: Buffer) {} => mine.map(|mine| valid(mine)), blocks(self, first)
+    }
+
+    blocking! {
+        /// Collects every rank's `mine` in every rank's blocks.
+        fn allgatherv(&self, mine: Option<Buffer>, all: &[Buffer]) {
+            self.check_one_each(all.len())?;
+        } => mine.map(|mine| valid(mine)), &each(all)
+    }
+
+    blocking! {
+        /// Copies block `j` of rank `i`'s `send` to block `i` of rank `j`'s `recv`. Each is the
+        /// first of its blocks.
+        fn alltoall(&self, send: Option<Buffer>, recv: Buffer) {} => send.map(|first| blocks(self, first)), blocks(self, recv)
+    }
+
+    blocking! {
+        /// Copies block `j` of rank `i`'s `send` to block `i` of rank `j`'s `recv`.
+        fn alltoallv(&self, send: Option<&[Buffer]>, recv: &[Buffer]) {
+            self.check_one_each(recv.len())?;
+            self.check_one_each(send.unwrap_or(recv).len())?;
+        } => send.map(|send| each(send)).as_deref(), &each(recv)
+    }
+
+    blocking! {
+        /// Leaves the reduction of every rank's input in the root's `result`, the base of a buffer
+        /// like `mine`. A root that works in place gives the base of `mine`.
+        fn reduce(&self, mine: Buffer, result: *mut u8, op: &Reduction, root: u32) {
+            self.check_root(root)?;
+            op.check(mine.layout)?;
+        } => valid(mine), like(mine, Some(result)), op, root
+    }
+
+    blocking! {
+        /// Leaves the reduction of every rank's input in `result`. `mine` is the base of a buffer
+        /// like `result`.
+        fn allreduce(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction) {
+            op.check(result.layout)?;
+        } => like(result, mine), valid(result), op
+    }
+
+    blocking! {
+        /// Reduces every rank's `mine`, and leaves its elements `part` at `result`, which is the
+        /// base of `mine` for a rank that works in place.
+        fn reduce_scatter(&self, mine: Buffer, part: Range<usize>, result: *mut u8, op: &Reduction) {
+            op.check(mine.layout)?;
+            ensure!(
+                part.start <= part.end && part.end <= mine.count,
+                Count,
+                "elements {part:?} are not among the {} that are reduced",
+                mine.count
+            );
+        } => valid(mine), part.clone(), valid(Buffer::new(result, part.len(), mine.layout)), op
+    }
+
+    blocking! {
+        /// Leaves in `result` the reduction over the lower ranks, and over this one if `inclusive`.
+        /// `mine` is the base of a buffer like `result`. An exclusive scan leaves rank 0's alone.
+        fn scan(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction, inclusive: bool) {
+            op.check(result.layout)?;
+        } => like(result, mine), valid(result), op, inclusive
+    }
+
+    /// Starts a [`barrier`](Self::barrier).
+    pub fn ibarrier(&self) -> Result<Request> {
+        self.start("a nonblocking barrier", Pollers::Any, async |team| team.barrier().await)
+    }
+
+    /// Starts a [`broadcast`](Self::broadcast).
+    ///
+    /// # Safety
+    /// The buffer is usable, and otherwise unused, until the request completes.
+    pub unsafe fn ibroadcast(&self, buffer: Buffer, root: u32) -> Result<Request> {
+        self.check_root(root)?;
+        // SAFETY: the caller keeps the buffer until the request completes.
+        let buffer = unsafe { valid(buffer) }.hold();
+        self.start("a nonblocking broadcast", Pollers::Any, async move |team| {
+            team.broadcast(buffer.get(), root).await
+        })
+    }
+
+    /// Starts an [`allreduce`](Self::allreduce).
+    ///
+    /// # Safety
+    /// The buffers are usable, and otherwise unused, until the request completes.
+    pub unsafe fn iallreduce(
+        &self,
+        mine: Option<*const u8>,
+        result: Buffer,
+        op: &Reduction,
+    ) -> Result<Request> {
+        op.check(result.layout)?;
+        // SAFETY: the caller keeps the buffers until the request completes.
+        let (mine, result, op) =
+            unsafe { (like(result, mine).hold(), valid(result).hold(), op.clone()) };
+        self.start("a nonblocking allreduce", op.pollers(), async move |team| {
+            team.allreduce(mine.get(), result.get(), &op).await
+        })
+    }
+
+    fn start(
+        &self,
+        call: &str,
+        pollers: Pollers,
+        algorithm: impl AsyncFnOnce(Team) -> Result<()> + 'static,
+    ) -> Result<Request> {
+        self.ensure_intra(call)?;
+        let (comm, tag) = (self.clone(), self.next_collective_tag());
+        let run = async move { algorithm(comm.team().tagged(tag)).await };
+        Ok(self.runtime().spawn_for(pollers, Detached(Box::pin(run))))
+    }
+
+    fn check_root(&self, root: u32) -> Result<()> {
+        let size = self.size();
+        ensure!(
+            root < size,
+            Root,
+            "the root is rank {root}, but the communicator has {size} ranks"
+        );
+        Ok(())
+    }
+
+    fn check_rooted(&self, root: u32, has_own: bool, has_all: bool) -> Result<()> {
+        self.check_root(root)?;
+        if self.rank() == root {
+            ensure!(has_all, Buffer, "the root needs a block for each of {} ranks", self.size());
+        } else {
+            ensure!(has_own, Buffer, "only the root, rank {root}, may work in place");
+        }
+        Ok(())
+    }
+
+    fn check_one_each(&self, blocks: usize) -> Result<()> {
+        let size = self.size();
+        ensure!(blocks == size as usize, Count, "there are {blocks} blocks for {size} ranks");
+        Ok(())
+    }
+}
+
+/// A nonblocking collective, which may pass from one thread to another.
+struct Detached(Pin<Box<dyn Future<Output = Result<()>>>>);
+
+// SAFETY: only `Comm::start` makes one, from the algorithms of this module. All that keeps those
+// from being `Send` is pointers to staging areas that they own and to buffers lent to them.
+unsafe impl Send for Detached {}
+
+impl Future for Detached {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        self.0.as_mut().poll(context)
+    }
+}

@@ -1,0 +1,142 @@
+//! Parts of buffers, and staging areas.
+//!
+//! A message matches by its bytes, not by its layout, so a staging area can stand in for any
+//! buffer with as much data. An algorithm ends its messages before it gives up a buffer that it has
+//! borrowed here.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use farside_datatype::{Buffer, Element, Layout};
+
+use crate::error::{Result, ensure, error};
+use crate::memory::{HeldBuffer, Residence, ValidBuffer};
+
+/// The bytes of `values`, to be read.
+pub(super) fn of<T: Pod>(values: &[T]) -> ValidBuffer<'_> {
+    // SAFETY: they stay borrowed.
+    unsafe {
+        ValidBuffer::new(Buffer::bytes(values.as_ptr().cast_mut().cast(), size_of_val(values)))
+    }
+}
+
+/// The bytes of `values`, to be written.
+pub(super) fn of_mut<T: Pod>(values: &mut [T]) -> ValidBuffer<'_> {
+    // SAFETY: they stay borrowed, and any bytes are a valid `T`.
+    unsafe { ValidBuffer::new(Buffer::bytes(values.as_mut_ptr().cast(), size_of_val(values))) }
+}
+
+/// As [`of_mut`], with the layout of the elements.
+pub(super) fn of_elements<T: Element>(values: &mut [T]) -> ValidBuffer<'_> {
+    // SAFETY: as there.
+    unsafe {
+        ValidBuffer::new(Buffer::new(
+            values.as_mut_ptr().cast(),
+            values.len(),
+            Layout::of(T::PRIMITIVE),
+        ))
+    }
+}
+
+/// Equal blocks that lie one after another.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks<'a> {
+    pub all: ValidBuffer<'a>,
+    /// The copies of the layout in each.
+    pub each: usize,
+}
+
+impl<'a> Blocks<'a> {
+    pub fn of(self, ranks: Range<u32>) -> ValidBuffer<'a> {
+        self.all.elements(self.each * ranks.start as usize..self.each * ranks.end as usize)
+    }
+
+    pub fn one(self, rank: u32) -> ValidBuffer<'a> {
+        self.of(rank..rank + 1)
+    }
+}
+
+/// The items that fall to `shares`, when `count` items are cut evenly into `total` shares.
+pub(super) fn share(count: usize, shares: Range<u32>, total: u32) -> Range<usize> {
+    let (each, extra) = (count / total as usize, count % total as usize);
+    let start = |share: u32| share as usize * each + extra.min(share as usize);
+    start(shares.start)..start(shares.end)
+}
+
+/// Copies a rank's data to itself, unless it is already there.
+pub(super) fn copy(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
+    ensure!(
+        to.len() == from.len(),
+        Truncate,
+        "a collective has {} bytes from this rank for a block of {}",
+        from.len(),
+        to.len()
+    );
+    let [here, there] = [to, from].map(|side| (side.raw().base, side.raw().layout.id()));
+    if to.len() > 0 && here != there {
+        to.copy_from(from, 0..to.len());
+    }
+    Ok(())
+}
+
+/// A buffer in zeroed memory of its own, which is aligned for any C type.
+pub(super) struct Scratch {
+    _memory: Vec<u128>,
+    buffer: HeldBuffer,
+}
+
+impl Scratch {
+    /// The most padding that is kept around the data of a buffer with gaps.
+    const MARGIN: usize = 1024;
+
+    /// `len` bytes.
+    pub fn new(len: usize) -> Result<Self> {
+        Self::holding(len, 0, len, Layout::bytes())
+    }
+
+    /// `size` bytes, with `count` copies of `layout` at `offset`, which lie inside them.
+    fn holding(size: usize, offset: isize, count: usize, layout: &Layout) -> Result<Self> {
+        let mut memory = bytemuck::try_zeroed_vec::<u128>(size.div_ceil(size_of::<u128>()))
+            .map_err(|()| error!(NoMemory, "a collective cannot allocate {size} bytes"))?;
+        let buffer =
+            Buffer::new(memory.as_mut_ptr().cast::<u8>().wrapping_offset(offset), count, layout);
+        // SAFETY: it is only lent out while this keeps the memory, which never moves.
+        let buffer = unsafe { ValidBuffer::new(buffer) }.residing(Residence::Host).hold();
+        Ok(Self { _memory: memory, buffer })
+    }
+
+    /// A buffer with the count and layout of `model`.
+    pub fn like(model: ValidBuffer) -> Result<Self> {
+        let Buffer { count, layout, .. } = model.raw();
+        let span = layout
+            .span(count)
+            .ok_or_else(|| error!(Count, "{count} elements do not fit in memory"))?;
+        // A C function may assign whole structs, with padding that lies outside the span.
+        let margin = layout.extent().unsigned_abs().min(Self::MARGIN);
+        let lead = margin.next_multiple_of(16) + span.start.rem_euclid(16) as usize;
+        Self::holding(
+            lead + span.len() + margin,
+            (lead as isize).wrapping_sub(span.start),
+            count,
+            layout,
+        )
+    }
+
+    /// Room for the data of `blocks` end to end, and the offset of each and of the end.
+    pub fn for_blocks(blocks: &[ValidBuffer]) -> Result<(Self, Vec<usize>)> {
+        let mut offsets = Vec::with_capacity(blocks.len() + 1);
+        let mut len = 0;
+        for block in blocks {
+            offsets.push(len);
+            len = block.len().saturating_add(len);
+        }
+        offsets.push(len);
+        Ok((Self::new(len)?, offsets))
+    }
+
+    pub fn get(&self) -> ValidBuffer<'_> {
+        self.buffer.get()
+    }
+}

@@ -1,0 +1,242 @@
+//! Collectives that spread or collect data: broadcast, gather, scatter and allgather.
+//!
+//! A buffer that is `None` at the root is MPI's "in place".
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use smallvec::{SmallVec, smallvec};
+
+use super::Team;
+use super::data::{self, Blocks, Scratch, copy, share};
+use super::tree::Node;
+use crate::error::Result;
+use crate::memory::ValidBuffer;
+
+/// From this many bytes, a broadcast scatters the data and then gathers it everywhere. The root
+/// then sends it twice, and not once for each of its children.
+const LARGE_BROADCAST: usize = 64 << 10;
+
+/// The most messages that a rank has in flight when it has one for every other rank.
+pub(super) const FAN_OUT: usize = 32;
+
+impl Team<'_> {
+    pub async fn broadcast_pod<T: Pod>(self, values: &mut [T], root: u32) -> Result<()> {
+        self.broadcast(data::of_mut(values), root).await
+    }
+
+    pub async fn allgather_pod<T: Pod>(self, mine: &[T]) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); mine.len() * self.size() as usize];
+        let blocks = Blocks { all: data::of_mut(&mut all), each: size_of_val(mine) };
+        self.allgather(Some(data::of(mine)), blocks).await?;
+        Ok(all)
+    }
+
+    pub(super) async fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+        let node = Node::new(self.rank(), self.size(), root);
+        let len = buffer.len();
+        if len < LARGE_BROADCAST || self.size() <= 4 {
+            return self.descend(&node, |_| buffer).await;
+        }
+        let in_place = buffer.as_bytes();
+        let staging = Scratch::new(if in_place.is_some() { 0 } else { len })?;
+        let packed = in_place.unwrap_or(staging.get());
+        if in_place.is_none() && self.rank() == root {
+            copy(packed, buffer)?;
+        }
+        let part = |ranks| packed.elements(share(len, ranks, self.size()));
+        self.descend(&node, part).await?;
+        self.spread(part, Some(root)).await?;
+        if in_place.is_none() && self.rank() != root {
+            copy(buffer, packed)?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn gather(
+        self,
+        mine: Option<ValidBuffer<'_>>,
+        all: Option<Blocks<'_>>,
+        root: u32,
+    ) -> Result<()> {
+        let node = Node::new(self.rank(), self.size(), root);
+        let mut staging = None;
+        let blocks = subtree_blocks(&node, mine, all, &mut staging)?;
+        let part = |ranks| blocks.of(relative(ranks, &node));
+        if let Some(mine) = mine {
+            copy(part(self.rank()..self.rank() + 1), mine)?;
+        }
+        let mut round = self.round();
+        for child in &node.children {
+            round.recv(child.start, part(child.clone()));
+        }
+        round.finish().await?;
+        match node.parent {
+            Some(parent) => self.send(parent, part(node.subtree.clone())).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn scatter(
+        self,
+        all: Option<Blocks<'_>>,
+        mine: Option<ValidBuffer<'_>>,
+        root: u32,
+    ) -> Result<()> {
+        let node = Node::new(self.rank(), self.size(), root);
+        let mut staging = None;
+        let blocks = subtree_blocks(&node, mine, all, &mut staging)?;
+        let part = |ranks| blocks.of(relative(ranks, &node));
+        self.descend(&node, part).await?;
+        mine.map_or(Ok(()), |mine| copy(mine, part(self.rank()..self.rank() + 1)))
+    }
+
+    /// Only the root knows the blocks' sizes, so each goes straight to it.
+    pub(super) async fn gatherv(
+        self,
+        mine: Option<ValidBuffer<'_>>,
+        all: &[ValidBuffer<'_>],
+        root: u32,
+    ) -> Result<()> {
+        match mine {
+            Some(mine) if self.rank() != root => return self.send(root, mine).await,
+            Some(mine) => copy(all[root as usize], mine)?,
+            None => {}
+        }
+        let mut round = self.round();
+        for rank in (1..self.size()).map(|distance| self.after(distance)) {
+            round.recv(rank, all[rank as usize]);
+        }
+        round.finish().await
+    }
+
+    /// Only the root knows the blocks' sizes, so each comes straight from it.
+    pub(super) async fn scatterv(
+        self,
+        all: &[ValidBuffer<'_>],
+        mine: Option<ValidBuffer<'_>>,
+        root: u32,
+    ) -> Result<()> {
+        match mine {
+            Some(mine) if self.rank() != root => return self.recv(root, mine).await,
+            Some(mine) => copy(mine, all[root as usize])?,
+            None => {}
+        }
+        for first in (1..self.size()).step_by(FAN_OUT) {
+            let mut round = self.round();
+            for rank in (first..self.size()).take(FAN_OUT).map(|d| self.after(d)) {
+                round.send(rank, all[rank as usize]);
+            }
+            round.finish().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn allgather(
+        self,
+        mine: Option<ValidBuffer<'_>>,
+        all: Blocks<'_>,
+    ) -> Result<()> {
+        let part = |ranks| all.of(ranks);
+        if let Some(mine) = mine {
+            copy(part(self.rank()..self.rank() + 1), mine)?;
+        }
+        self.spread(part, None).await
+    }
+
+    pub(super) async fn allgatherv(
+        self,
+        mine: Option<ValidBuffer<'_>>,
+        all: &[ValidBuffer<'_>],
+    ) -> Result<()> {
+        let (staging, offsets) = Scratch::for_blocks(all)?;
+        let packed = staging.get();
+        let part = |ranks: Range<u32>| {
+            packed.elements(offsets[ranks.start as usize]..offsets[ranks.end as usize])
+        };
+        let rank = self.rank();
+        copy(part(rank..rank + 1), mine.unwrap_or(all[rank as usize]))?;
+        self.spread(part, None).await?;
+        for (rank, &block) in (0..).zip(all) {
+            copy(block, part(rank..rank + 1))?;
+        }
+        Ok(())
+    }
+
+    /// Receives the part of this node's subtree, and sends each child the part of its own.
+    async fn descend<'b>(
+        self,
+        node: &Node,
+        part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
+    ) -> Result<()> {
+        if let Some(parent) = node.parent {
+            self.recv(parent, part(node.subtree.clone())).await?;
+        }
+        let mut round = self.round();
+        for child in &node.children {
+            round.send(child.start, part(child.clone()));
+        }
+        round.finish().await
+    }
+
+    /// Gives every rank all the parts, when each has its own. The rank that is `complete` has
+    /// them all already, and its buffer is only read.
+    ///
+    /// This is Bruck's algorithm without its rotation: ⌈log₂ P⌉ rounds at any P, in which each
+    /// rank receives each part once, straight into place.
+    async fn spread<'b>(
+        self,
+        part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
+        complete: Option<u32>,
+    ) -> Result<()> {
+        for held in self.distances() {
+            let moved = held.min(self.size() - held);
+            let (to, from) = (self.before(held), self.after(held));
+            let mut round = self.round();
+            if complete != Some(to) {
+                for ranks in self.going_round(self.rank(), moved) {
+                    round.send(to, part(ranks));
+                }
+            }
+            if complete != Some(self.rank()) {
+                for ranks in self.going_round(from, moved) {
+                    round.recv(from, part(ranks));
+                }
+            }
+            round.finish().await?;
+        }
+        Ok(())
+    }
+
+    /// The `count` ranks from `first` on, as one run, or as two if they pass the last rank.
+    fn going_round(self, first: u32, count: u32) -> SmallVec<[Range<u32>; 2]> {
+        let mut runs: SmallVec<_> = smallvec![first..self.size().min(first + count)];
+        if first + count > self.size() {
+            runs.push(0..first + count - self.size());
+        }
+        runs
+    }
+}
+
+/// The blocks of a node's subtree: the root's array, a leaf's own block, or between them a new
+/// `staging` area.
+fn subtree_blocks<'a>(
+    node: &Node,
+    mine: Option<ValidBuffer<'a>>,
+    all: Option<Blocks<'a>>,
+    staging: &'a mut Option<Scratch>,
+) -> Result<Blocks<'a>> {
+    if node.parent.is_none() {
+        return Ok(all.expect("the root has its array"));
+    }
+    let mine = mine.expect("only the root may work in place");
+    if node.children.is_empty() {
+        return Ok(Blocks { all: mine, each: mine.count() });
+    }
+    let staging = staging.insert(Scratch::new(mine.len().saturating_mul(node.subtree.len()))?);
+    Ok(Blocks { all: staging.get(), each: mine.len() })
+}
+
+fn relative(ranks: Range<u32>, node: &Node) -> Range<u32> {
+    ranks.start - node.subtree.start..ranks.end - node.subtree.start
+}

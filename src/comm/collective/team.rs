@@ -1,0 +1,198 @@
+//! The ranks that run one collective, and the messages between them.
+//!
+//! A message names its sender by world rank, so teams drawn from one communicator can share its
+//! context. Messages between two ranks keep their order, so one tag serves a whole collective.
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::data;
+use crate::error::{Error, Result, ensure};
+use crate::group::Group;
+use crate::memory::ValidBuffer;
+use crate::progress::Runtime;
+use crate::protocol::{Envelope, Pattern, Request, SendMode};
+
+/// One rank's view of a collective in progress. Ranks are positions in `group`.
+#[derive(Clone, Copy)]
+pub(crate) struct Team<'a> {
+    runtime: &'a Runtime,
+    group: &'a Group,
+    rank: u32,
+    context: u64,
+    tag: i32,
+}
+
+impl<'a> Team<'a> {
+    pub fn new(runtime: &'a Runtime, group: &'a Group, rank: u32, context: u64) -> Self {
+        Self { runtime, group, rank, context, tag: 0 }
+    }
+
+    pub fn tagged(self, tag: i32) -> Self {
+        Self { tag, ..self }
+    }
+
+    pub fn runtime(&self) -> &'a Runtime {
+        self.runtime
+    }
+
+    pub fn group(&self) -> &'a Group {
+        self.group
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    pub fn size(&self) -> u32 {
+        self.group.len()
+    }
+
+    /// The rank `distance` places after this one, going round.
+    pub(super) fn after(&self, distance: u32) -> u32 {
+        (self.rank + distance) % self.size()
+    }
+
+    /// The rank `distance` places before this one, going round.
+    pub(super) fn before(&self, distance: u32) -> u32 {
+        self.after(self.size() - distance)
+    }
+
+    /// The powers of two below the team's size, ascending.
+    pub(super) fn distances(&self) -> impl Iterator<Item = u32> + use<> {
+        (0..self.size().next_power_of_two().ilog2()).map(|bit| 1 << bit)
+    }
+
+    pub(super) fn round(self) -> Round<'a> {
+        Round { team: self, transfers: SmallVec::new(), failure: None, finished: false }
+    }
+
+    /// Returns when every rank has called it. This is the dissemination barrier.
+    pub async fn barrier(self) -> Result<()> {
+        for distance in self.distances() {
+            let nothing = ValidBuffer::empty();
+            let (to, from) = (self.after(distance), self.before(distance));
+            self.exchange(to, nothing, from, nothing).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends `ours` to `peer`, and receives `theirs` from it.
+    pub async fn swap_pod<T: Pod>(self, peer: u32, ours: &[T], theirs: &mut [T]) -> Result<()> {
+        self.exchange(peer, data::of(ours), peer, data::of_mut(theirs)).await
+    }
+
+    pub(super) async fn send(self, to: u32, data: ValidBuffer<'_>) -> Result<()> {
+        let mut round = self.round();
+        round.send(to, data);
+        round.finish().await
+    }
+
+    pub(super) async fn recv(self, from: u32, into: ValidBuffer<'_>) -> Result<()> {
+        let mut round = self.round();
+        round.recv(from, into);
+        round.finish().await
+    }
+
+    pub(super) async fn exchange(
+        self,
+        to: u32,
+        data: ValidBuffer<'_>,
+        from: u32,
+        into: ValidBuffer<'_>,
+    ) -> Result<()> {
+        let mut round = self.round();
+        round.send(to, data);
+        round.recv(from, into);
+        round.finish().await
+    }
+}
+
+/// Messages that are in flight together.
+#[must_use = "a round's messages use their buffers until it is finished"]
+pub(super) struct Round<'a> {
+    team: Team<'a>,
+    transfers: SmallVec<[Transfer; 4]>,
+    failure: Option<Error>,
+    finished: bool,
+}
+
+/// Only a panic or the failure of the job cuts a round short. The staging areas of its algorithm
+/// are freed next, before any caller can catch the panic.
+impl Drop for Round<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.finished {
+            self.team.runtime.abandon_operations();
+        }
+    }
+}
+
+struct Transfer {
+    request: Request,
+    /// Of a receive, the number of bytes that must come.
+    expected: Option<usize>,
+}
+
+impl Round<'_> {
+    pub fn send(&mut self, to: u32, data: ValidBuffer) {
+        let team = self.team;
+        let envelope =
+            Envelope { context: team.context, source: team.runtime.rank(), tag: team.tag };
+        let to = team.group.member(to);
+        let request = team.runtime.send(to, envelope, data, SendMode::Standard);
+        self.add(request, None);
+    }
+
+    pub fn recv(&mut self, from: u32, into: ValidBuffer) {
+        let team = self.team;
+        let pattern = Pattern {
+            context: team.context,
+            source: Some(team.group.member(from)),
+            tag: Some(team.tag),
+        };
+        let request = team.runtime.recv(pattern, into);
+        self.add(request, Some(into.len()));
+    }
+
+    fn add(&mut self, request: Result<Request>, expected: Option<usize>) {
+        match request {
+            Ok(request) => self.transfers.push(Transfer { request, expected }),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    /// Waits for every message, and returns the first failure.
+    pub async fn finish(mut self) -> Result<()> {
+        for transfer in std::mem::take(&mut self.transfers) {
+            if self.failure.is_some() && transfer.expected.is_some() {
+                self.team.runtime.cancel(&transfer.request)?;
+            }
+            if let Err(error) = transfer.finish().await {
+                self.fail(error);
+            }
+        }
+        self.finished = true;
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Transfer {
+    async fn finish(self) -> Result<()> {
+        let status = self.request.await?;
+        let expected = self.expected.unwrap_or(status.bytes);
+        ensure!(
+            status.bytes == expected,
+            Truncate,
+            "a collective got {} bytes from world rank {} where it needs {expected}; \
+             all ranks must describe the same amounts of data",
+            status.bytes,
+            status.source
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,279 @@
+//! Routes what this rank's windows and communicators ask for.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use farside_fabric::shm::cross_memory::Direction;
+use farside_fabric::transport::RemoteRegion;
+use smallvec::SmallVec;
+
+use super::Engine;
+use crate::link::PeerId;
+use crate::memory::ValidBuffer;
+use crate::part::{SmallOp, Transfer};
+use crate::path::{Card, Local, NicAtomic, Nics, Tally};
+use crate::plan::{PathTuners, Route};
+use crate::protocol::{
+    Claimed, Delivery, Envelope, Exposure, Matcher, Pattern, Request, SendMode, Server, Sink,
+    Status, TargetId, TargetMut, TargetSpec,
+};
+use crate::wire::{MAX_HEAD, ToPath, ToServer};
+use crate::{Path, Result};
+
+impl Engine {
+    /// Starts to serve a window, which has this number on all its ranks.
+    pub fn expose(&mut self, window: u64, exposure: Exposure, tally: Arc<Tally>) {
+        self.server.expose(window, exposure);
+        self.tallies.insert(window, tally);
+    }
+
+    /// Has the next flush of `window` wait for all that its targets have been sent or must be told.
+    pub fn prepare_to_withdraw(&mut self, window: u64) {
+        for id in self.origin.targets_of(window).to_vec() {
+            let peer = self.target(id).peer();
+            self.rdma.report(peer, &mut self.links);
+            self.target(id).mark_everything();
+        }
+    }
+
+    /// Forgets a window that has no operation in progress, but for its counters. Returns the keys that
+    /// the [NICs](Nics::release) can forget.
+    pub fn withdraw(&mut self, window: u64) -> Vec<(u16, RemoteRegion)> {
+        let mut totals = std::mem::take(&mut self.totals);
+        self.add_window_stats(window, &mut totals);
+        self.totals = totals;
+        self.tallies.remove(&window);
+        self.server.withdraw(window);
+        self.rails.take_imported(&self.origin.remove_window(window))
+    }
+
+    pub fn server(&mut self) -> &mut Server {
+        &mut self.server
+    }
+
+    /// Has this host's leader look at the window's gate.
+    pub fn alert_gate(&mut self, window: u64) {
+        self.server.alert_gate(window);
+        self.advance_server();
+    }
+
+    /// Sends a record at once, behind all earlier ones.
+    #[inline]
+    pub fn signal(&mut self, peer: PeerId, head: ToServer, urgent: bool) {
+        self.links.send(peer, head, urgent);
+        self.links.seal(peer, false);
+    }
+
+    /// The route of RDMA to `peer`, if it is on another host.
+    pub fn net_route(&self, peer: PeerId) -> Option<Route> {
+        self.links[peer].channel().map(|channel| Route::Net(channel.costs()))
+    }
+
+    #[inline(always)]
+    pub fn find_target(&self, window: u64, rank: u32) -> Option<TargetId> {
+        self.origin.find(window, rank)
+    }
+
+    pub fn add_target(&mut self, spec: TargetSpec) -> TargetId {
+        self.origin.add(spec)
+    }
+
+    #[inline(always)]
+    pub fn target(&mut self, id: TargetId) -> TargetMut<'_> {
+        self.origin.target(id, &mut self.links)
+    }
+
+    /// The targets of `window` that a flush may have to wait for.
+    #[inline]
+    pub fn dirty_targets(&mut self, window: u64, remote: bool) -> SmallVec<[TargetId; 8]> {
+        self.origin.dirty_targets(window, remote, &self.links)
+    }
+
+    pub fn tuners(&mut self, id: TargetId) -> &mut PathTuners {
+        let peer = self.target(id).peer();
+        self.origin.tuners(peer)
+    }
+
+    /// The NICs, unless they are lent.
+    #[inline]
+    pub fn nics(&self) -> Option<&Nics> {
+        self.rails.nics()
+    }
+
+    /// Starts a small operation that is in bounds at `offset`, unless that needs a wait. Returns
+    /// whether it did.
+    #[inline(always)]
+    pub fn try_small(&mut self, id: TargetId, op: SmallOp, offset: usize, path: Path) -> bool {
+        let started = if path.is_rdma() {
+            self.try_small_rdma(id, &op.at(offset), path)
+        } else {
+            self.target(id).begin_record(op, offset)
+        };
+        if started {
+            self.target(id).count(path, op.len);
+        }
+        started
+    }
+
+    #[inline(never)]
+    fn try_small_rdma(&mut self, id: TargetId, transfer: &Transfer<'_>, path: Path) -> bool {
+        let local = self
+            .nics()
+            .and_then(|nics| nics.at_once(transfer.local(), transfer.len, path == Path::PackRdma));
+        local
+            .filter(|_| self.admits(id, transfer, path))
+            .map(|local| self.submit_rdma(id, transfer, local))
+            .is_some()
+    }
+
+    /// Works towards issuing `transfer` on `path`, and returns whether it may be submitted.
+    #[inline]
+    pub fn admits(&mut self, id: TargetId, transfer: &Transfer<'_>, path: Path) -> bool {
+        if path.is_rdma() {
+            return self.rdma.admits(&mut self.origin.target(id, &mut self.links));
+        }
+        let (mut sender, streams) = self.sender();
+        sender.admits(streams, id, transfer)
+    }
+
+    /// Starts a transfer by messages. It gets a request if it wants one and is not complete.
+    #[inline]
+    pub fn submit(&mut self, id: TargetId, transfer: &Transfer<'_>, path: Path) -> Option<Request> {
+        let (peer, (mut sender, streams)) = (self.target(id).peer(), self.sender());
+        let request = sender.submit(streams, id, transfer, path);
+        if !self.streams.is_idle(peer) {
+            self.start_transfers(peer);
+        }
+        request
+    }
+
+    /// Starts a transfer by RDMA. It gets a request if it wants one.
+    #[inline]
+    pub fn submit_rdma(
+        &mut self,
+        id: TargetId,
+        transfer: &Transfer<'_>,
+        local: Local,
+    ) -> Option<Request> {
+        let mut target = self.origin.target(id, &mut self.links);
+        let (peer, request) = (target.peer(), self.rdma.submit(id, &mut target, transfer, local));
+        self.start_transfers(peer);
+        request
+    }
+
+    pub(super) fn start_transfers(&mut self, peer: PeerId) {
+        self.advance_transfers(peer);
+        self.links.activate(peer);
+    }
+
+    /// Asks a neighbour to [assist](crate::path::assist) with `overlaps`, unless there is no room to.
+    /// Once the request is complete, `copied` says whether it did.
+    pub fn ask_assistance(
+        &mut self,
+        id: TargetId,
+        direction: Direction,
+        overlaps: &[u8],
+        copied: &Arc<AtomicBool>,
+    ) -> Option<Request> {
+        let (TargetSpec { peer, window, .. }, request) =
+            (*self.target(id).spec(), Request::pending());
+        let len = MAX_HEAD + overlaps.len();
+        if len > self.links[peer].capacity() || !self.links.has_room(peer, len) {
+            return None;
+        }
+        let reply = self.target(id).begin_operation(Sink::Flag(Arc::clone(copied)), Some(&request));
+        self.origin.expect_reply(reply, 1, &mut self.links);
+        self.origin.release(reply);
+        let head = ToPath::Assist { window, direction, reply };
+        self.links.write(peer, head, overlaps.len(), true, |to| to.copy_from_slice(overlaps));
+        self.links.seal(peer, false);
+        Some(request)
+    }
+
+    /// The network over which this rank can use NIC atomics, if any.
+    pub fn atomic_network(&self) -> Option<u64> {
+        NicAtomic::rail(self.rails.infos()).map(|(_, network)| network)
+    }
+
+    /// Whether the rails of `peer` are known. Those of a neighbour matter only to NIC atomics.
+    pub fn has_cards(&self, peer: PeerId) -> bool {
+        !self.rails.cards_of(peer).is_empty()
+    }
+
+    pub fn add_cards(&mut self, peer: PeerId, cards: Vec<Card>) {
+        self.rails.introduce(peer, cards);
+    }
+
+    /// See [`NicAtomic::pursue`].
+    pub fn pursue_atomic(
+        &mut self,
+        id: TargetId,
+        atomic: &mut NicAtomic,
+        is_overdue: bool,
+    ) -> Result<Option<u64>> {
+        let mut target = self.origin.target(id, &mut self.links);
+        let (peer, old) = (
+            target.peer(),
+            atomic.pursue(id, &mut target, &mut self.rdma, &mut self.rails, is_overdue),
+        );
+        self.links.activate(peer);
+        old
+    }
+
+    pub fn matcher(&mut self) -> &mut Matcher {
+        &mut self.matcher
+    }
+
+    /// Whether a message of `len` bytes would travel whole now.
+    #[inline]
+    pub fn is_eager(&mut self, peer: PeerId, len: usize, mode: SendMode) -> bool {
+        self.matcher.is_eager(peer, len, mode, &self.links)
+    }
+
+    /// Starts to send `data`. If that is on a device, it can travel whole only as a `packed` copy.
+    #[inline]
+    pub fn send(
+        &mut self,
+        peer: PeerId,
+        envelope: Envelope,
+        data: ValidBuffer<'_>,
+        packed: Option<&[u8]>,
+        mode: SendMode,
+    ) -> Request {
+        if !self.is_eager(peer, data.len(), mode) || (data.needs_driver() && packed.is_none()) {
+            return self.matcher.offer(peer, envelope, data, &mut self.links);
+        }
+        self.matcher.send(peer, envelope, data.len(), &mut self.links, |to| match packed {
+            Some(packed) => to.copy_from_slice(packed),
+            None => data.read(0, to),
+        });
+        Request::completed(Status::default())
+    }
+
+    /// Starts to receive the first message that matches `pattern`.
+    #[inline]
+    pub fn recv(&mut self, pattern: Pattern, sink: ValidBuffer<'_>) -> Request {
+        let request = Request::pending();
+        let delivery = self.matcher.receive(pattern, sink, &request, &mut self.links);
+        self.deliver_for_caller(delivery);
+        request
+    }
+
+    pub fn recv_claimed(&mut self, message: &Claimed, sink: ValidBuffer<'_>) -> Request {
+        let request = Request::pending();
+        let delivery = self.matcher.receive_claimed(message, sink, &request, &mut self.links);
+        self.deliver_for_caller(delivery);
+        request
+    }
+
+    #[inline]
+    fn deliver_for_caller(&mut self, delivery: Delivery) {
+        if let Some(slow) = self.deliver(delivery) {
+            self.later(move || drop(slow.run()), |_, ()| ());
+        }
+    }
+
+    pub fn cancel(&mut self, request: &Request) {
+        self.matcher.cancel(request, &mut self.links);
+    }
+}

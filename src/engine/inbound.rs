@@ -1,0 +1,322 @@
+//! Routes what arrives: letters, the events of rails, and the records in both.
+
+use super::Engine;
+use crate::error::error;
+use crate::link::{Outlet, PeerId, Stamp};
+use crate::path::{RailEvent, assist};
+use crate::protocol::{Delivery, Event, Handled, Outcome, Slow, reply};
+use crate::wire::{self, Malformed, Record, ToPath};
+
+/// The letters, and the events of each rail, that one step of progress takes.
+const LETTERS: usize = 16;
+const EVENTS: usize = 32;
+
+impl Engine {
+    /// Returns whether there were any letters.
+    #[inline(always)]
+    pub(super) fn read_inbox(&mut self) -> bool {
+        self.inbox.as_ref().is_some_and(|inbox| inbox.peek().is_some())
+            && !self.is_paused
+            && self.read_letters()
+    }
+
+    fn read_letters(&mut self) -> bool {
+        let Some(mut inbox) = self.inbox.take() else { return false };
+        for _ in 0..LETTERS {
+            let Some((stamp, frame)) = inbox.peek().filter(|_| !self.is_paused) else { break };
+            let rank = self.membership.neighbours[Stamp(stamp).seat()];
+            let Some(peer) = self.links.find(rank) else {
+                self.meet(rank, move |engine, peer| _ = engine.require(rank, peer));
+                break;
+            };
+            self.links.receive_letter(peer, Stamp(stamp));
+            self.apply_frames(peer, frame);
+            inbox.pop();
+            self.links.flush(&mut self.rails);
+        }
+        self.inbox = Some(inbox);
+        true
+    }
+
+    /// Fails the engine unless `rank` has been met.
+    fn require(&mut self, rank: u32, peer: crate::Result<PeerId>) -> Option<PeerId> {
+        peer.map_err(|cause| self.fail(error!(PeerLost, "rank {rank} cannot be reached: {cause}")))
+            .ok()
+    }
+
+    /// Returns whether any rail had an event.
+    #[inline(always)]
+    pub(super) fn poll_rails(&mut self) -> bool {
+        let rails = 0..self.rails.infos().len() as u16;
+        rails.fold(false, |worked, rail| worked | self.poll_rail(rail))
+            | (self.rails.has_broken() && self.close_broken_rails())
+    }
+
+    /// Stops at the first message or completion that a caller may be waiting for, since a poll that
+    /// finds nothing costs a system call.
+    fn poll_rail(&mut self, rail: u16) -> bool {
+        for handled in 0..EVENTS {
+            match if self.is_paused { None } else { self.rails.poll(rail) } {
+                None => return handled > 0,
+                Some(RailEvent::Received(message)) => {
+                    self.receive(rail, message.bytes());
+                    self.links.flush(&mut self.rails);
+                    self.rails.recycle(rail, message);
+                    break;
+                }
+                Some(RailEvent::Piece(lane, piece)) => {
+                    self.rdma.completed(
+                        lane,
+                        piece,
+                        &mut self.origin,
+                        &mut self.links,
+                        &mut self.rails,
+                    );
+                    break;
+                }
+                Some(RailEvent::Released(peer, packet)) => {
+                    self.links.release(peer, packet);
+                    self.retire_frames(peer);
+                }
+                Some(RailEvent::Fetched) => break,
+                Some(RailEvent::Other) => {}
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn retire_frames(&mut self, peer: PeerId) {
+        self.links.retire(peer, |op| self.origin.release(op));
+    }
+
+    /// Handles a message that anyone may have sent to `rail`.
+    pub(crate) fn receive(&mut self, rail: u16, message: &[u8]) {
+        if let Err(Malformed(reason)) = self.accept(rail, message) {
+            tracing::debug!(reason, rail, "dropped a message");
+        }
+    }
+
+    #[inline(always)]
+    fn accept(&mut self, rail: u16, message: &[u8]) -> Result<(), Malformed> {
+        let mut records = message;
+        let header = self.links.open(&mut records)?;
+        let Some(peer) = self.links.find(header.source) else {
+            if header.source >= self.membership.size
+                || self.membership.neighbours.binary_search(&header.source).is_ok()
+            {
+                return Err(Malformed("from no rank on another host"));
+            }
+            let message = message.to_vec();
+            self.meet(header.source, move |engine, peer| {
+                peer.into_iter().for_each(|_| engine.receive(rail, &message))
+            });
+            return Ok(());
+        };
+        let in_turn = self
+            .following_lanes(peer, |engine| engine.links.receive(peer, rail, &header, records))?;
+        if in_turn {
+            self.apply_frames(peer, records);
+        }
+        self.retire_frames(peer);
+        Ok(())
+    }
+
+    /// Makes a `change` after which other lanes may lead to `peer`, and has its plans follow them.
+    #[inline(always)]
+    fn following_lanes<R>(&mut self, peer: PeerId, change: impl FnOnce(&mut Self) -> R) -> R {
+        let costs = |engine: &Self| engine.links[peer].channel().map(|channel| channel.costs());
+        let (before, result) = (costs(self), change(self));
+        if let Some(after) = costs(self).filter(|&after| Some(after) != before) {
+            self.origin.replan(peer, after);
+        }
+        result
+    }
+
+    /// Applies the `records` that are left of the frame in turn, and then the frames that came early.
+    #[inline(always)]
+    fn apply_frames(&mut self, peer: PeerId, records: &[u8]) {
+        let mut is_applied = self.apply_records(peer, records);
+        while is_applied && let Some(next) = self.links.end_frame(peer) {
+            is_applied = self.apply_records(peer, &next);
+        }
+    }
+
+    /// Returns false if it has paused. A malformed record is dropped, with the rest of its frame.
+    fn apply_records(&mut self, peer: PeerId, mut records: &[u8]) -> bool {
+        while !records.is_empty() {
+            match wire::take_record(&mut records)
+                .and_then(|(head, payload)| self.apply(peer, head, payload))
+            {
+                Ok(None) if self.links.has_news() && !records.is_empty() => {
+                    self.links.flush(&mut self.rails)
+                }
+                Ok(None) => {}
+                Ok(Some(slow)) => {
+                    self.pause_for_handler(peer, slow, Some(records.to_vec()));
+                    return false;
+                }
+                Err(Malformed(reason)) => {
+                    tracing::debug!(reason, rank = self.links[peer].rank(), "dropped a record");
+                    break;
+                }
+            }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn apply(&mut self, peer: PeerId, record: Record, payload: &[u8]) -> Handled {
+        match record {
+            Record::Server(head) => {
+                self.server.handle(peer, head, payload, &mut self.layouts, &mut self.links)
+            }
+            Record::Origin(head) => self.origin.handle(peer, head, payload, &mut self.links),
+            Record::Matcher(head) => self
+                .matcher
+                .handle(peer, head, payload, &mut self.links)
+                .map(|delivery| self.deliver(delivery)),
+            Record::Path(head) => self.serve_path(peer, head, payload),
+        }
+    }
+
+    #[inline]
+    pub(super) fn deliver(&mut self, delivery: Delivery) -> Option<Slow> {
+        match delivery {
+            Delivery::Done => {}
+            Delivery::Slow(slow) => return Some(slow),
+            Delivery::Fetch(fetch) => {
+                let (peer, (mut sender, streams)) = (fetch.peer, self.sender());
+                sender.fetch(streams, *fetch);
+                self.start_transfers(peer);
+            }
+        }
+        None
+    }
+
+    /// Finishes a handler's work outside the lock, and then the `rest` of its frame, if it is in one.
+    #[cold]
+    fn pause_for_handler(&mut self, peer: PeerId, slow: Slow, rest: Option<Vec<u8>>) {
+        self.pause_for(
+            move || slow.run(),
+            move |engine, outcome| {
+                match outcome {
+                    Outcome::Nothing => {}
+                    Outcome::Reply(op, bytes) => {
+                        reply(&mut engine.links, peer, op, bytes.len(), |to| {
+                            to.copy_from_slice(&bytes)
+                        })
+                    }
+                    Outcome::Release(op) => engine.origin.release(op),
+                }
+                rest.into_iter().for_each(|rest| engine.apply_frames(peer, &rest));
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn serve_path(&mut self, peer: PeerId, head: ToPath, payload: &[u8]) -> Handled {
+        let (link, rails) = (&mut self.links[peer], self.rails.infos().len());
+        match (head, link.ring().map(|ring| ring.mailbox().pid())) {
+            (ToPath::Assist { window, direction, reply }, Some(pid)) => {
+                let part = self.server.part(window).ok_or(Malformed("no such window"))?;
+                return assist(part, pid, direction, payload, reply).map(Some);
+            }
+            (ToPath::WindowRdma { window, transactions }, _) => match self.tallies.get(&window) {
+                Some(tally) => tally.moved.rdma_in.add(transactions as usize),
+                None => self.totals.rdma_in += u64::from(transactions),
+            },
+            (ToPath::RailRdma { rail, written, read }, _) if usize::from(rail) < rails => {
+                self.rails.count(rail, read, written)
+            }
+            (ToPath::RailDown { rail }, None) if usize::from(rail) < rails => {
+                self.rails.fail(rail, format!("rank {} has lost it", link.rank()));
+                self.owed_closings.push(peer);
+            }
+            (ToPath::RailClosed {}, None) => self.links.channel(peer).confirm_closing(),
+            _ => return Err(Malformed("not for this kind of link")),
+        }
+        Ok(None)
+    }
+
+    /// Returns whether anything happened.
+    #[inline(never)]
+    pub(super) fn advance_server(&mut self) -> bool {
+        if self.is_paused || self.has_failed() {
+            return false;
+        }
+        let (mut worked, slow) =
+            self.server.advance(self.surroundings.wall_clock(), &mut self.links);
+        slow.into_iter().for_each(|(peer, slow)| self.pause_for_handler(peer, slow, None));
+        while !self.is_paused
+            && let Some(event) = self.server.take_event()
+        {
+            worked = true;
+            match event {
+                Event::Wake(neighbours, doorbell) => {
+                    neighbours.iter().for_each(|it| self.rails.ring(&it.mailbox, doorbell))
+                }
+                Event::Send(rank, head) => match self.links.find(rank) {
+                    Some(peer) => self.signal(peer, head, true),
+                    None => self.meet(rank, move |engine, peer| {
+                        engine
+                            .require(rank, peer)
+                            .into_iter()
+                            .for_each(|peer| engine.signal(peer, head, true));
+                    }),
+                },
+            }
+        }
+        worked
+    }
+
+    /// Closes the rails that have failed, and moves their work to the others. Returns whether it could.
+    #[inline(never)]
+    pub(super) fn close_broken_rails(&mut self) -> bool {
+        while let Some((rail, cause, in_flight)) = self.rails.close_broken() {
+            for event in in_flight {
+                match event {
+                    RailEvent::Released(peer, packet) => self.links.release(peer, packet),
+                    RailEvent::Piece(lane, piece) => {
+                        self.rdma.take_back(lane, piece, &mut self.links)
+                    }
+                    _ => {}
+                }
+            }
+            self.links.peers().for_each(|peer| self.fail_over(peer, rail, &cause));
+            if !self.expects_losses && !self.has_failed() {
+                let nic = &self.rails.infos()[usize::from(rail)].nic;
+                self.surroundings
+                    .warn(format_args!("{nic} is taken out, and its work moves on: {cause}"));
+            }
+        }
+        let are_closed = !self.rails.has_broken();
+        while let Some(peer) = self.owed_closings.pop_if(|_| are_closed) {
+            self.links.send(peer, ToPath::RailClosed {}, true);
+        }
+        are_closed
+    }
+
+    /// Has `peer` close its ends of the lanes of `rail`, and sends again what was lost on them.
+    fn fail_over(&mut self, peer: PeerId, rail: u16, cause: &str) {
+        if self.links[peer].channel().is_none() {
+            return;
+        }
+        for rail in self.following_lanes(peer, |engine| engine.links.channel(peer).close_rail(rail))
+        {
+            self.links.send(peer, ToPath::RailDown { rail }, true);
+        }
+        // Its acknowledgement makes up for any that were lost.
+        self.links.seal(peer, true);
+        self.retire_frames(peer);
+        if self.links.channel(peer).has_no_lane_left() && !self.expects_losses {
+            self.lose(peer, cause);
+        }
+    }
+
+    pub(super) fn lose(&mut self, peer: PeerId, cause: &str) {
+        let nics: Vec<_> = self.rails.infos().iter().map(|info| &*info.nic).collect();
+        let (rank, nics) = (self.links[peer].rank(), nics.join(", "));
+        self.fail(error!(PeerLost, "rank {rank} cannot be reached over {nics}: {cause}"));
+    }
+}

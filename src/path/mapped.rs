@@ -1,0 +1,250 @@
+//! The window's ranks on this host, and the path to those whose memory is mapped here.
+//!
+//! A mapped operation takes no lock and never reaches the engine. It is complete when its call returns.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use farside_fabric::device;
+use farside_fabric::shm::Mailbox;
+
+use crate::memory::Residence;
+use crate::part::{BlockOp, INLINE_LIMIT, Part};
+use crate::plan::Route;
+use crate::stats::{Moved, Traffic};
+use crate::storage::unmap_pages;
+use crate::{Path, Stats};
+
+/// The `open_for` of a target that is not open, or not mapped.
+const CLOSED: u32 = u32::MAX;
+/// The rows of counters that threads other than a window's maker share.
+const ROWS: usize = 16;
+
+/// Where the part of a rank on this host lies.
+pub struct Placement {
+    /// Its base is null unless the route is [`Route::Mapped`].
+    pub part: Part,
+    pub route: Route,
+    /// The base in the rank's own process.
+    pub address: usize,
+    pub is_file: bool,
+    pub mailbox: Arc<Mailbox>,
+}
+
+/// One of the window's ranks on this host.
+pub struct LocalTarget {
+    /// The rank itself while it is mapped and open, so that one comparison checks all three.
+    open_for: AtomicU32,
+    rank: u32,
+    /// The thread that may count with plain stores, and its counter, which lies in `tally`.
+    maker: usize,
+    counter: *const Counter,
+    placement: Placement,
+    tally: Arc<Tally>,
+    index: usize,
+    /// How many of its posts this rank has used.
+    posts_used: AtomicU32,
+}
+
+// SAFETY: the pointer leads into the tally, which is kept alive and is all atomic.
+unsafe impl Send for LocalTarget {}
+// SAFETY: as above.
+unsafe impl Sync for LocalTarget {}
+
+impl LocalTarget {
+    /// The window's `rank`, which is the one at `index` of those in `tally`.
+    pub fn new(rank: u32, placement: Placement, tally: &Arc<Tally>, index: usize) -> Self {
+        let (maker, counter) = (tally.maker, &raw const tally.own[index]);
+        Self {
+            open_for: CLOSED.into(),
+            rank,
+            maker,
+            counter,
+            placement,
+            tally: Arc::clone(tally),
+            index,
+            posts_used: 0.into(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    #[inline(always)]
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    #[inline(always)]
+    pub fn part(&self) -> &Part {
+        &self.placement.part
+    }
+
+    #[inline(always)]
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.placement.mailbox
+    }
+
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.placement.route, Route::Mapped)
+    }
+
+    /// Whether this is `rank`, and is mapped and open.
+    #[inline(always)]
+    pub fn is_open_as(&self, rank: u32) -> bool {
+        self.open_for.load(Acquire) == rank
+    }
+
+    /// Lets operations through to a mapped target, or stops them.
+    #[inline(always)]
+    pub fn set_open(&self, is_open: bool) {
+        self.open_for.store(if is_open { self.rank } else { CLOSED }, Release);
+    }
+
+    /// The fast path to an open target. Returns whether it has applied `op`.
+    ///
+    /// A `LEAF` call takes only what needs no other call: see [`Part::apply_block`].
+    #[inline(always)]
+    pub fn try_block<const LEAF: bool>(&self, op: BlockOp, residence: Residence) -> bool {
+        let is_easy = || {
+            op.size().wrapping_sub(1) < INLINE_LIMIT
+                && thread_token() == self.maker
+                && !device::in_use()
+        };
+        let applied = (!LEAF || is_easy()) && self.part().apply_block::<LEAF>(op, residence);
+        if applied {
+            if LEAF { self.count_own(op.size()) } else { self.count(op.size()) }
+        }
+        applied
+    }
+
+    /// Counts an operation that this thread has carried out itself, or has had the kernel carry out.
+    #[inline(always)]
+    pub fn count(&self, len: usize) {
+        if thread_token() == self.maker {
+            self.count_own(len)
+        } else {
+            self.tally.count_elsewhere(self.index, len)
+        }
+    }
+
+    #[inline(always)]
+    fn count_own(&self, len: usize) {
+        // SAFETY: `self.tally` keeps the counter alive.
+        let Counter { operations, bytes } = unsafe { &*self.counter };
+        operations.store(operations.load(Relaxed) + 1, Relaxed);
+        bytes.store(bytes.load(Relaxed) + len as u64, Relaxed);
+    }
+
+    /// Raises a counter after such an operation.
+    #[inline]
+    pub fn notify(&self, counter: Option<u32>) {
+        if let Some(counter) = counter {
+            self.part().control().counters()[counter as usize].fetch_add(1, Release);
+            self.mailbox().wake_sleepers();
+        }
+    }
+
+    /// Uses up one of its `posts` so far, if one is left. Counting those here keeps the poster's cache
+    /// line free of a second write. No two threads call this at once.
+    pub fn take_post(&self, posts: u32) -> bool {
+        let used = self.posts_used.load(Relaxed);
+        self.posts_used.store(used.wrapping_add((posts != used).into()), Relaxed);
+        posts != used
+    }
+
+    /// Drops this process's mappings of the whole pages in `bytes`, if the part is a file.
+    pub fn unmap_file_pages(&self, bytes: Range<usize>) {
+        let Placement { part, is_file, .. } = self.placement;
+        if is_file && part.extent().contains(bytes.start as isize, bytes.len()) {
+            // SAFETY: the part is a file's mapping, and the bytes are in bounds.
+            unsafe { unmap_pages(part.base(), part.extent().size, bytes) };
+        }
+    }
+}
+
+/// A number that no other live thread has. It costs one instruction, even in a shared library.
+#[inline(always)]
+fn thread_token() -> usize {
+    let token: usize;
+    // SAFETY: each arm only reads the thread pointer, which the platform's ABI defines.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, readonly, pure, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) token, options(nostack, nomem, pure, preserves_flags));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        {
+            token = libc::pthread_self() as usize;
+        }
+    }
+    token
+}
+
+#[derive(Default)]
+struct Counter {
+    operations: AtomicU64,
+    bytes: AtomicU64,
+}
+
+/// The counters of a window that need no lock.
+///
+/// The thread that made the window counts operations with plain stores. Others add atomically, each
+/// in one of several rows that lie cache lines apart.
+pub struct Tally {
+    maker: usize,
+    own: Box<[Counter]>,
+    others: OnceLock<Box<[Counter]>>,
+    /// The job rank of each target on this host, and the path that is counted for it.
+    targets: Box<[(u32, Path)]>,
+    pub moved: Moved,
+}
+
+impl Tally {
+    pub fn new(targets: Box<[(u32, Path)]>) -> Self {
+        let own = targets.iter().map(|_| Counter::default()).collect();
+        Self {
+            maker: thread_token(),
+            own,
+            others: OnceLock::new(),
+            targets,
+            moved: Moved::default(),
+        }
+    }
+
+    fn row_len(&self) -> usize {
+        self.own.len() + 128 / size_of::<Counter>()
+    }
+
+    #[cold]
+    fn count_elsewhere(&self, index: usize, len: usize) {
+        let rows = self
+            .others
+            .get_or_init(|| (0..ROWS * self.row_len()).map(|_| Counter::default()).collect());
+        let row =
+            thread_token().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROWS.ilog2());
+        let counter = &rows[row * self.row_len() + index];
+        counter.operations.fetch_add(1, Relaxed);
+        counter.bytes.fetch_add(len as u64, Relaxed);
+    }
+
+    pub fn add_to(&self, stats: &mut Stats) {
+        self.moved.add_to(stats);
+        let others = self.others.get().into_iter().flat_map(|rows| rows.chunks(self.row_len()));
+        for row in others.chain([&*self.own]) {
+            for (Counter { operations, bytes }, &(rank, path)) in row.iter().zip(&self.targets) {
+                stats.add(
+                    path,
+                    rank,
+                    Traffic { operations: operations.load(Relaxed), bytes: bytes.load(Relaxed) },
+                );
+            }
+        }
+    }
+}

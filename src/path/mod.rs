@@ -1,0 +1,19 @@
+//! The ways in which bytes move, each in a file. The [planner](crate::plan) chooses among them.
+
+mod cross_memory;
+mod forecast;
+mod mapped;
+mod messages;
+mod nic_atomics;
+mod rails;
+mod rdma;
+mod registration;
+
+pub use cross_memory::{Crossing, assist, copy_block};
+pub use forecast::forecast;
+pub use mapped::{LocalTarget, Placement, Tally};
+pub use messages::{Sender, Streams};
+pub use nic_atomics::{NicAtomic, nic_words};
+pub use rails::{Card, RailEvent, Rails};
+pub use rdma::{Chore, Rdma};
+pub use registration::{Local, Nics, Regions};

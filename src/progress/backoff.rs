@@ -1,0 +1,147 @@
+//! When a thread that waits spins, yields and sleeps. This reads no clock and makes no system call.
+
+use std::time::Duration;
+
+/// A waiter that was away for so long between two looks at the clock shares its core.
+const DISPLACED: Duration = Duration::from_micros(500);
+
+/// How long a waiter keeps its core.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// The polls between two looks at the clock.
+    pub polls: u32,
+    /// The time before each yield, which would otherwise delay the answer.
+    spin: Duration,
+    /// The time from the last sign of life to the first sleep.
+    yielding: Duration,
+    /// The time from the start of a wait in which it does not sleep, unless its core is wanted.
+    /// A core that has idled is slow to wake, and then has cold caches.
+    holding: Duration,
+}
+
+impl Patience {
+    /// The rank that must answer probably needs this very core.
+    pub const CROWDED: Self = Self {
+        polls: 1,
+        spin: Duration::ZERO,
+        yielding: Duration::from_micros(200),
+        holding: Duration::ZERO,
+    };
+    pub const ONE_HOST: Self = Self {
+        polls: 64,
+        spin: Duration::from_micros(10),
+        yielding: Duration::from_millis(2),
+        holding: Duration::from_millis(100),
+    };
+    /// A poll is a system call here, and an answer takes tens of microseconds.
+    pub const MANY_HOSTS: Self =
+        Self { polls: 1, spin: Duration::from_micros(60), ..Self::ONE_HOST };
+}
+
+/// What to do after polls that came to nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    Spin,
+    Yield,
+    Sleep,
+}
+
+/// The course of one wait.
+pub struct WaitBackoff {
+    patience: &'static Patience,
+    holds_until: Option<Duration>,
+    quiet: Option<Quiet>,
+}
+
+/// A stretch with no sign of life: its start, and how far into it the last look and yield were.
+struct Quiet {
+    since: Duration,
+    looked: Duration,
+    yielded: Duration,
+}
+
+impl WaitBackoff {
+    #[inline]
+    pub fn new(patience: &'static Patience) -> Self {
+        Self { patience, holds_until: None, quiet: None }
+    }
+
+    /// Notes a sign of life.
+    #[inline]
+    pub fn reset(&mut self) {
+        self.quiet = None;
+    }
+
+    #[inline]
+    pub fn pause(&mut self, now: Duration) -> Pause {
+        let Patience { spin, yielding, holding, .. } = *self.patience;
+        let holds_until = self.holds_until.get_or_insert_with(|| now + holding);
+        let fresh = Quiet { since: now, looked: Duration::ZERO, yielded: Duration::ZERO };
+        let quiet = self.quiet.get_or_insert(fresh);
+        let idle = now - quiet.since;
+        if idle > std::mem::replace(&mut quiet.looked, idle) + DISPLACED {
+            *holds_until = now;
+        }
+        if idle >= yielding && now >= *holds_until {
+            Pause::Sleep
+        } else if idle < quiet.yielded + spin {
+            Pause::Spin
+        } else {
+            quiet.yielded = idle;
+            Pause::Yield
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MICRO: Duration = Duration::from_micros(1);
+
+    /// Looks once a microsecond from `start`, and returns the microseconds until it may sleep.
+    fn first_sleep(backoff: &mut WaitBackoff, start: Duration) -> u32 {
+        (0..1_000_000)
+            .find(|&micros| backoff.pause(start + micros * MICRO) == Pause::Sleep)
+            .unwrap()
+    }
+
+    #[test]
+    fn only_a_rank_with_a_core_of_its_own_holds_it() {
+        let start = Duration::from_secs(7);
+        assert_eq!(first_sleep(&mut WaitBackoff::new(&Patience::ONE_HOST), start), 100_000);
+        assert_eq!(first_sleep(&mut WaitBackoff::new(&Patience::MANY_HOSTS), start), 100_000);
+        assert_eq!(first_sleep(&mut WaitBackoff::new(&Patience::CROWDED), start), 200);
+    }
+
+    #[test]
+    fn a_waiter_that_holds_its_core_keeps_offering_it() {
+        let (mut backoff, start) = (WaitBackoff::new(&Patience::ONE_HOST), Duration::from_secs(7));
+        let pauses = (0..100_000).map(|micros| backoff.pause(start + micros * MICRO));
+        assert_eq!(pauses.filter(|&pause| pause == Pause::Yield).count(), 9_999);
+    }
+
+    #[test]
+    fn a_waiter_that_was_displaced_stops_holding_its_core() {
+        let (mut backoff, start) = (WaitBackoff::new(&Patience::ONE_HOST), Duration::from_secs(7));
+        assert_eq!(backoff.pause(start), Pause::Spin);
+        assert_eq!(first_sleep(&mut backoff, start + 600 * MICRO), 1_400);
+    }
+
+    #[test]
+    fn time_spent_on_work_is_no_displacement() {
+        let (mut backoff, start) = (WaitBackoff::new(&Patience::ONE_HOST), Duration::from_secs(7));
+        backoff.pause(start);
+        backoff.reset();
+        assert_eq!(first_sleep(&mut backoff, start + 10_000 * MICRO), 90_000);
+    }
+
+    #[test]
+    fn a_sign_of_life_in_a_long_wait_does_not_renew_the_hold() {
+        let (mut backoff, start) =
+            (WaitBackoff::new(&Patience::MANY_HOSTS), Duration::from_secs(7));
+        first_sleep(&mut backoff, start);
+        backoff.reset();
+        assert_eq!(first_sleep(&mut backoff, start + Duration::from_secs(1)), 2_000);
+    }
+}

@@ -1,0 +1,111 @@
+//! What a program asks of the runtime besides waiting: messages between ranks of the job, and memory.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use farside_datatype::Buffer;
+use farside_fabric::shm::{Block, Share};
+
+use super::Runtime;
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::memory::{AllocRequest, Allocation, Residence, ValidBuffer};
+use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
+
+#[inline]
+fn checked(buffer: ValidBuffer<'_>) -> Result<ValidBuffer<'_>> {
+    let Buffer { count, layout, .. } = buffer.raw();
+    ensure!(
+        layout.span(count).is_some(),
+        Count,
+        "{count} copies of {layout} overflow 64-bit offsets"
+    );
+    Ok(buffer.located(Residence::Any))
+}
+
+impl Runtime {
+    /// Starts to send `data` to `rank`, which is one of the job.
+    pub(crate) fn send(
+        &self,
+        rank: u32,
+        envelope: Envelope,
+        data: ValidBuffer<'_>,
+        mode: SendMode,
+    ) -> Result<Request> {
+        let (data, mut engine) = (checked(data)?, self.engine());
+        let peer = engine.peer(rank)?;
+        let packs = data.needs_driver() && engine.is_eager(peer, data.len(), mode);
+        let packed = packs.then(|| engine.unlocked(|| data.to_vec(0..data.len())));
+        Ok(engine.send(peer, envelope, data, packed.as_deref(), mode))
+    }
+
+    /// Starts to receive the first message that matches `pattern`.
+    pub(crate) fn recv(&self, pattern: Pattern, sink: ValidBuffer<'_>) -> Result<Request> {
+        checked(sink).map(|sink| self.engine().recv(pattern, sink))
+    }
+
+    /// Describes the first message that has arrived and matches `pattern`. This makes no progress.
+    pub fn probe(&self, pattern: Pattern) -> Option<Status> {
+        self.engine().matcher().probe(pattern)
+    }
+
+    /// Takes the message that [`probe`](Self::probe) would describe.
+    pub fn claim(&self, pattern: Pattern) -> Option<Claimed> {
+        self.engine().matcher().claim(pattern)
+    }
+
+    /// Starts to receive a claimed message.
+    ///
+    /// # Safety
+    /// `sink` stays valid, and is not used otherwise, until the request is complete.
+    pub unsafe fn recv_claimed(&self, message: Claimed, sink: Buffer<'_>) -> Result<Request> {
+        // SAFETY: as the caller promises.
+        let sink = checked(unsafe { ValidBuffer::new(sink) })?;
+        self.await_deferred_lock()?;
+        Ok(self.engine().recv_claimed(&message, sink))
+    }
+
+    /// Cancels a receive or a send, unless it has been matched. Its status says whether it was.
+    ///
+    /// A send is complete once its receiver has answered, which needs no call there.
+    pub fn cancel(&self, request: &Request) -> Result<()> {
+        self.await_deferred_lock()?;
+        self.engine().cancel(request);
+        self.node().inbox.wake_sleepers();
+        Ok(())
+    }
+
+    /// Allocates zeroed memory over which a window is mapped by its neighbours.
+    pub fn alloc_mem(&self, len: usize) -> Result<*mut u8> {
+        Ok(self.0.allocations.hand_out(self.node().program_heap.zeroed(len)?))
+    }
+
+    /// Allocates the memory that `hints` ask for. Unless they name its kind, it may hold anything.
+    pub fn alloc_mem_with(&self, len: usize, hints: &BTreeMap<String, String>) -> Result<*mut u8> {
+        let AllocRequest { align, from_driver, contents } = AllocRequest::parse(hints)?;
+        Ok(match from_driver {
+            Some(request) => request.allocate(len, align)?.lend(),
+            None => self
+                .0
+                .allocations
+                .hand_out(self.node().program_heap.allocate(len, align, contents)?),
+        })
+    }
+
+    /// Frees what [`alloc_mem`](Self::alloc_mem) returned, once no window lies over it.
+    ///
+    /// # Safety
+    /// The caller does not use that memory again.
+    pub unsafe fn free_mem(&self, base: *mut u8) -> Result<()> {
+        let freed = self.0.allocations.take_back(base).is_some() || Allocation::take_back(base);
+        freed
+            .then_some(())
+            .ok_or_else(|| error!(Base, "{base:p} is not the start of allocated memory"))
+    }
+
+    /// The allocation that holds all `len` bytes from `base`, and how a neighbour maps them.
+    pub(crate) fn shareable(&self, base: *mut u8, len: usize) -> Option<(Arc<Block>, Share)> {
+        self.0.allocations.shareable(base, len)
+    }
+}

@@ -1,0 +1,198 @@
+//! How a rank joins its job and leaves it.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+
+use farside_fabric::bootstrap::{self, Bootstrap, Report};
+use farside_fabric::shm::cross_memory;
+use farside_fabric::transport::Transport;
+use farside_fabric::{device, stdio};
+use serde::Serialize;
+
+use super::lending::Lending;
+use super::{DeferredLock, EngineLock, Node, Runtime, Shared, thread};
+use crate::engine::{Engine, Membership, Surroundings};
+use crate::error::error;
+use crate::link::{LinkConfig, Timeouts};
+use crate::memory::ValidBuffer;
+use crate::mutex::lock;
+use crate::path::Rails;
+use crate::protocol::{Envelope, Pattern, SendMode};
+use crate::settings::{GpuRdma, Settings};
+use crate::{Error, Result, Stats, trace};
+
+/// The context of the closing barrier. Communicators use multiples of 4 and the numbers after them.
+const FAREWELL: u64 = u64::MAX;
+
+#[derive(Serialize)]
+struct RankStats<'a> {
+    rank: u32,
+    host: &'a str,
+    #[serde(flatten)]
+    stats: Stats,
+}
+
+impl Runtime {
+    /// Joins the job that the launcher describes, or makes a job of one rank. Call it once.
+    pub fn start() -> Result<Self> {
+        stdio::occupy_closed();
+        let (settings, unknown) = Settings::from_environment()?;
+        let mut bootstrap = bootstrap::detect()?;
+        trace::install(settings.log.clone(), bootstrap.wants(Report::Trace), bootstrap.rank());
+        let (mut rails, mut lending) = (Vec::new(), None);
+        if bootstrap.neighbours().len() > 1 {
+            cross_memory::admit_neighbours();
+            // Only ranks in different namespaces need it, and they then get the error.
+            lending = Lending::start().inspect_err(|cause| tracing::info!(%cause)).ok();
+        }
+        if bootstrap.neighbours().len() < bootstrap.size() as usize {
+            let device_memory = match settings.gpu_rdma {
+                GpuRdma::Auto => device::in_use(),
+                // Some hosts of a job may have no GPU.
+                GpuRdma::On => {
+                    device::choose(None, None).inspect_err(|cause| tracing::info!(%cause)).is_ok()
+                }
+                GpuRdma::Off => false,
+            };
+            let (fabric, netmap) = (&settings.fabric, settings.netmap.as_ref());
+            rails = farside_fabric::rails::open(&mut *bootstrap, fabric, netmap, device_memory)?;
+        }
+        let sharing = bootstrap.neighbours().len();
+        let node = Node::new(bootstrap, settings, sharing)?;
+        *lock(&node.lending) = lending;
+        let runtime = Self::start_with(node, rails)?;
+        for name in unknown.iter().filter(|_| runtime.rank() == 0) {
+            runtime.node().warn(format_args!("{name} is not a setting, and has no effect"));
+        }
+        Ok(runtime)
+    }
+
+    pub(super) fn start_with(node: Node, rails: Vec<Box<dyn Transport>>) -> Result<Self> {
+        let Settings { max_msg_size, gpu_rdma, rail_timeout, peer_timeout, .. } = node.settings;
+        let (max_msg_size, timeouts) = (
+            max_msg_size.unwrap_or(usize::MAX),
+            Timeouts { rail: rail_timeout, peer: peer_timeout },
+        );
+        let mut rails = Rails::new(rails, max_msg_size, gpu_rdma != GpuRdma::Off);
+        let link = LinkConfig {
+            rank: node.rank,
+            secret: node.join_job(&rails.cards())?,
+            max_msg_size,
+            timeouts,
+        };
+        let membership = Membership {
+            link,
+            size: node.size,
+            neighbours: node.neighbours[..].into(),
+            tick: node.tick,
+        };
+        let (deferred, node) = (DeferredLock::new(node.spans_hosts()), Arc::new(node));
+        let engine = EngineLock::new(
+            Engine::new(membership, rails, node.inbox.reader(), node.clone()),
+            node,
+        );
+        let (tasks, allocations) = Default::default();
+        let runtime = Self(Arc::new(Shared {
+            engine,
+            deferred,
+            tasks,
+            allocations,
+            thread: Mutex::new(None),
+        }));
+        *lock(&runtime.0.thread) = Some(thread::spawn(runtime.clone())?);
+        Ok(runtime)
+    }
+
+    /// Leaves the job, together with every other rank. Later waits fail.
+    pub fn finish(&self) -> Result<()> {
+        self.node().health()?;
+        self.engine().begin_draining();
+        self.wait_until(&"finalize: outstanding operations", || self.engine().is_drained())?;
+        self.farewell()?;
+        // Nobody needs an answer now, but the barrier's last messages must still get out.
+        self.engine().expect_losses();
+        let stats = RankStats { rank: self.rank(), host: self.host(), stats: self.stats() };
+        let mut bootstrap = lock(&self.node().bootstrap);
+        report(&mut **bootstrap, Report::Stats, || serde_json::to_string(&stats).ok())?;
+        report(&mut **bootstrap, Report::Trace, trace::take)?;
+        bootstrap.fence()?;
+        drop(bootstrap);
+        if self.node().spans_hosts() {
+            // Some libraries abort if they are polled while a peer closes.
+            self.stop_thread();
+            lock(&self.node().bootstrap).fence()?;
+        }
+        self.shut_down(error!(Other, "rank {} has finalized", self.rank()));
+        Ok(lock(&self.node().bootstrap).finalize()?)
+    }
+
+    /// A barrier, after which no peer is met for the first time.
+    fn farewell(&self) -> Result<()> {
+        let (rank, size) = (u64::from(self.rank()), u64::from(self.size()));
+        for tag in (0..).take_while(|round| 1 << round < size) {
+            let to = ((rank + (1 << tag)) % size) as u32;
+            let from = (rank + size - (1 << tag)) % size;
+            let envelope = Envelope { context: FAREWELL, source: self.rank(), tag };
+            let pattern = Pattern { context: FAREWELL, source: None, tag: Some(tag) };
+            self.send(to, envelope, ValidBuffer::empty(), SendMode::Standard)?;
+            let arrival = self.recv(pattern, ValidBuffer::empty())?;
+            self.wait(&format_args!("finalize: rank {from} or one before it"), &arrival)?;
+        }
+        Ok(())
+    }
+
+    /// Stops the engine and its thread. Every wait then ends with `reason`.
+    pub(super) fn shut_down(&self, reason: Error) {
+        self.stop_thread();
+        self.engine().fail(reason);
+        lock(&self.node().lending).take();
+    }
+
+    /// Stops the engine, and returns once it touches no buffer any more. It is for a frame that is
+    /// already being unwound.
+    #[cold]
+    pub(crate) fn abandon_operations(&self) {
+        while self.node().health().is_ok() {
+            self.engine().fail(error!(Internal, "a call panicked with operations in progress"));
+            std::thread::yield_now();
+        }
+    }
+
+    fn stop_thread(&self) {
+        self.node().wakeups.stop(self.node());
+        if let Some(thread) = lock(&self.0.thread).take() {
+            let _ = thread.join();
+        }
+    }
+
+    /// Ends the whole job with `status`.
+    pub fn abort(&self, status: i32, reason: &str) -> ! {
+        if self.node().simulated {
+            panic!("rank {} aborted with status {status}: {reason}", self.rank());
+        }
+        let _ = std::io::Write::flush(&mut std::io::stdout());
+        // SAFETY: a null stream means all of C's streams.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        // The thread that holds the launcher's connection may be waiting on it for ever.
+        for _ in 0..100 {
+            if let Ok(mut bootstrap) = self.node().bootstrap.try_lock() {
+                bootstrap.abort(status, reason);
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        // SAFETY: this ends the process, without exit handlers that could wait for the job.
+        unsafe { libc::_exit(status) }
+    }
+}
+
+fn report(
+    bootstrap: &mut dyn Bootstrap,
+    kind: Report,
+    body: impl FnOnce() -> Option<String>,
+) -> Result<()> {
+    match bootstrap.wants(kind).then(body).flatten() {
+        Some(body) => Ok(bootstrap.report(kind, &body)?),
+        None => Ok(()),
+    }
+}

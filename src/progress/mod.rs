@@ -1,0 +1,119 @@
+//! The runtime: an [engine](crate::engine) behind its lock, and the threads that drive it.
+//!
+//! An application thread that waits does the engine's work itself. While none does, the progress
+//! thread serves peers. [`wakeups`] decides who wakes whom.
+
+use std::sync::atomic;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use farside_fabric::shm::Bell;
+
+use crate::Stats;
+use crate::memory::COUNTERS;
+
+mod allocations;
+mod backoff;
+mod calls;
+mod deferred;
+mod lending;
+mod lifecycle;
+mod locked;
+mod node;
+mod simulation;
+mod tasks;
+mod thread;
+mod unwind;
+mod wait;
+mod wakeups;
+
+use allocations::Allocations;
+pub(crate) use deferred::DeferredLock;
+use locked::EngineLock;
+pub(crate) use locked::{Held, Locked};
+pub(crate) use node::Node;
+pub use simulation::Simulation;
+pub(crate) use tasks::Pollers;
+use tasks::Tasks;
+pub(crate) use unwind::AbortOnPanic;
+pub(crate) use wait::Described;
+
+/// One rank's runtime. Clones share it.
+#[derive(Clone)]
+pub struct Runtime(Arc<Shared>);
+
+struct Shared {
+    engine: EngineLock,
+    deferred: DeferredLock,
+    tasks: Tasks,
+    allocations: Allocations,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Runtime {
+    /// This process's rank in the job.
+    pub fn rank(&self) -> u32 {
+        self.node().rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> u32 {
+        self.node().size
+    }
+
+    /// Which program of a `prog1 : prog2` launch this rank runs.
+    pub fn application(&self) -> u32 {
+        self.node().application
+    }
+
+    /// The name of this host.
+    pub fn host(&self) -> &str {
+        &self.node().host
+    }
+
+    /// The ranks on this host, in ascending order, this one included.
+    pub fn neighbours(&self) -> &[u32] {
+        &self.node().neighbours
+    }
+
+    /// The counters of this rank.
+    pub fn stats(&self) -> Stats {
+        Stats { device: COUNTERS.read(), ..self.engine().stats() }
+    }
+
+    /// A number, at least 16 and a multiple of 4, that no other call in the job returns.
+    pub fn new_context(&self) -> u64 {
+        self.node().new_context()
+    }
+
+    /// Promises, before any other call, that no two threads will be inside calls at once.
+    pub fn promise_serialized_calls(&self) {
+        self.deferred_lock().stop_watching_threads();
+    }
+
+    /// Whether a panic has left the engine halfway through a change.
+    pub fn is_poisoned(&self) -> bool {
+        self.0.engine.is_poisoned()
+    }
+
+    #[inline(always)]
+    pub(crate) fn node(&self) -> &Node {
+        self.0.engine.node()
+    }
+
+    #[inline(always)]
+    pub(crate) fn engine(&self) -> Locked<'_> {
+        self.hold_engine().into()
+    }
+
+    /// Locks the engine for a change that leaves it nothing new to do.
+    #[inline(always)]
+    pub(crate) fn hold_engine(&self) -> Held<'_> {
+        self.0.engine.hold()
+    }
+
+    #[inline(always)]
+    pub(crate) fn deferred_lock(&self) -> &DeferredLock {
+        &self.0.deferred
+    }
+}

@@ -1,0 +1,607 @@
+//! What an origin keeps about one target that it has touched and cannot map.
+//!
+//! An operation is locally complete when it has left its generation, and remotely complete when,
+//! besides, the target has applied the frame that is marked here.
+
+use std::ops::{Deref, DerefMut};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::operations::{Completion, Generations, Operation, Sink};
+use super::{Descriptor, TargetId, TargetSpec, WindowTargets};
+use crate::link::{Link, Links, PeerId};
+use crate::part::gate::Demand;
+use crate::part::{LockKind, SmallOp};
+use crate::plan::{LaneCosts, Route};
+use crate::protocol::{MAX_PARKED, Request, Status};
+use crate::stats::Traffic;
+use crate::wire::{Field, Head, MAX_HEAD, Malformed, OFFSET, OpId, ToServer};
+use crate::{Error, Path, Result, Stats};
+
+const MAX_DESCRIPTOR: usize = 128 << 10;
+
+/// How far an origin has got with a lock that it asks for by message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Locking {
+    None,
+    /// So many bytes have been sent behind the request.
+    Requested(usize),
+    /// The unlock has been sent behind the request too.
+    Leaving,
+    Granted,
+}
+
+enum Described {
+    NotAsked,
+    Coming(Vec<u8>),
+    /// The keys for the target's rails.
+    Known(Vec<Option<Vec<u8>>>),
+}
+
+/// A flush of one target in progress.
+#[derive(Clone, Copy, Debug)]
+pub struct Flush {
+    pub target: TargetId,
+    generation: u64,
+    remote: bool,
+    /// It is not known while earlier transfers are still being issued.
+    mark: Option<u64>,
+}
+
+pub struct TargetState {
+    spec: TargetSpec,
+    /// Whether the window's epoch admits operations, and whether it is, or was, a passive one.
+    is_open: bool,
+    is_passive: bool,
+    /// Whether its window lists it as having work outstanding.
+    is_dirty: bool,
+    /// Whether it has been sent records that no flush waits for.
+    has_unmarked: bool,
+    locking: Locking,
+    /// Who is in the way of a request that has waited long: a rank, or else `lock_all`.
+    holder: Option<Option<u32>>,
+    described: Described,
+    /// The frame of the last record that gets no reply.
+    mark: u64,
+    /// The mark at the end of the last epoch that did not wait for it. Direct access must.
+    closing_mark: u64,
+    /// On a dynamic window, the marks for which a `Sync` was sent, and answered.
+    sync_sent: u64,
+    synced: u64,
+    generations: Generations,
+    /// The operation that awaits the reply to the last `Blocks`.
+    last_fetch: OpId,
+    /// Transfers by messages that are not wholly issued, and by RDMA that are not complete.
+    streams: u32,
+    in_rdma: u32,
+    /// The kernel's copies since the last flush.
+    copies: u32,
+    fault: Option<Error>,
+    traffic: [Traffic; Path::ALL.len()],
+    rdma_out: u64,
+}
+
+impl TargetState {
+    pub(super) fn new(spec: TargetSpec) -> Self {
+        Self {
+            spec,
+            is_open: false,
+            is_passive: false,
+            is_dirty: false,
+            has_unmarked: false,
+            locking: Locking::None,
+            holder: None,
+            described: Described::NotAsked,
+            mark: 0,
+            closing_mark: 0,
+            sync_sent: 0,
+            synced: 0,
+            generations: Generations::default(),
+            last_fetch: OpId(0),
+            streams: 0,
+            in_rdma: 0,
+            copies: 0,
+            fault: None,
+            traffic: Default::default(),
+            rdma_out: 0,
+        }
+    }
+
+    /// With its extent and its plan as they are now.
+    #[inline(always)]
+    pub fn spec(&self) -> &TargetSpec {
+        &self.spec
+    }
+
+    pub fn reroute(&mut self, route: Route) {
+        self.spec.plan = self.spec.plan.rerouted(route);
+    }
+
+    pub(super) fn replan(&mut self, costs: LaneCosts) {
+        if let Route::Net(_) = self.spec.plan.route() {
+            self.reroute(Route::Net(costs));
+        }
+    }
+
+    /// Lets operations through. Returns whether it was open already.
+    #[inline]
+    pub fn open(&mut self, is_passive: bool) -> bool {
+        self.is_passive = is_passive;
+        std::mem::replace(&mut self.is_open, true)
+    }
+
+    /// Returns whether it was open.
+    #[inline]
+    pub fn close(&mut self) -> bool {
+        std::mem::take(&mut self.is_open)
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    #[inline(always)]
+    pub fn is_passive(&self) -> bool {
+        self.is_passive
+    }
+
+    /// Whether a request for its lock is unanswered.
+    #[inline(always)]
+    pub fn awaits_grant(&self) -> bool {
+        matches!(self.locking, Locking::Requested(_) | Locking::Leaving)
+    }
+
+    /// Whether a short record may go now. An atomic one must not overtake a stream.
+    #[inline(always)]
+    pub fn takes_record(&self, is_atomic: bool) -> bool {
+        !(matches!(self.locking, Locking::Requested(MAX_PARKED..))
+            || (is_atomic && self.streams > 0))
+    }
+
+    /// Whether every operation so far is in the link, or complete.
+    #[inline]
+    pub fn is_issued(&self) -> bool {
+        self.streams == 0 && self.in_rdma == 0
+    }
+
+    #[inline(always)]
+    pub fn copies(&self) -> u32 {
+        self.copies
+    }
+
+    /// Its key for `rail`. It has none for a rail that it had taken out.
+    pub fn key(&self, rail: u16) -> Option<&[u8]> {
+        let Described::Known(keys) = &self.described else { return None };
+        keys.get(usize::from(rail))?.as_deref()
+    }
+
+    /// Counts an operation.
+    #[inline(always)]
+    pub fn count(&mut self, path: Path, len: usize) {
+        self.traffic[path as usize] += Traffic::one(len);
+    }
+
+    /// Counts a write, a read or an atomic of a NIC, which the target will be told about.
+    #[inline]
+    pub fn count_rdma(&mut self) {
+        self.rdma_out += 1;
+        self.has_unmarked = true;
+    }
+
+    /// A transfer is queued for `path`.
+    pub fn begin_transfer(&mut self, path: Path) {
+        *(if path.is_rdma() { &mut self.in_rdma } else { &mut self.streams }) += 1;
+    }
+
+    /// The error that the target has reported since the last call, if any.
+    #[inline]
+    pub fn check_fault(&mut self) -> Result<()> {
+        self.fault.take().map_or(Ok(()), Err)
+    }
+
+    #[inline(always)]
+    pub(super) fn end_operation(&mut self, generation: u64) {
+        self.generations.leave(generation);
+    }
+
+    #[inline]
+    fn is_confirmed(&self, mark: u64, links: &Links) -> bool {
+        !self.awaits_grant()
+            && if self.spec.is_dynamic {
+                self.synced >= mark
+            } else {
+                links[self.spec.peer].has_applied(mark)
+            }
+    }
+
+    /// Calls `awaited` if a flush must look at this target. Returns whether it stays dirty.
+    #[inline]
+    pub(super) fn review(&mut self, remote: bool, links: &Links, awaited: impl FnOnce()) -> bool {
+        let is_local = self.generations.is_empty() && self.fault.is_none();
+        (self.is_dirty, self.copies) = (!(is_local && self.is_confirmed(self.mark, links)), 0);
+        if self.is_dirty && (remote || !is_local) {
+            awaited();
+        }
+        self.is_dirty
+    }
+
+    pub(super) fn add_stats(&self, links: &Links, stats: &mut Stats) {
+        stats.rdma_out += self.rdma_out;
+        for &path in Path::ALL {
+            stats.add(path, links[self.spec.peer].rank(), self.traffic[path as usize]);
+        }
+    }
+
+    pub(super) fn take_grant(&mut self) -> Result<(), Malformed> {
+        self.locking = match self.locking {
+            Locking::Requested(_) => Locking::Granted,
+            Locking::Leaving => Locking::None,
+            Locking::None | Locking::Granted => {
+                return Err(Malformed("a grant that was not asked for"));
+            }
+        };
+        self.holder = None;
+        Ok(())
+    }
+
+    pub(super) fn take_holder(&mut self, holder: Option<u32>) {
+        self.holder = Some(holder);
+    }
+
+    pub(super) fn take_synced(&mut self, mark: u64) {
+        self.synced = self.synced.max(mark);
+    }
+
+    pub(super) fn take_descriptor(&mut self, total: usize, piece: &[u8]) -> Result<(), Malformed> {
+        let (Described::Coming(bytes), ..=MAX_DESCRIPTOR) = (&mut self.described, total) else {
+            return Err(Malformed("a descriptor that was not asked for"));
+        };
+        bytes.extend_from_slice(piece);
+        if bytes.len() >= total {
+            let Descriptor { extent, keys } = serde_json::from_slice(&std::mem::take(bytes))
+                .map_err(|_| Malformed("a bad descriptor"))?;
+            (self.spec.extent, self.described) = (Some(extent), Described::Known(keys));
+        }
+        Ok(())
+    }
+}
+
+/// A target, with all that it takes to send to it.
+pub struct TargetMut<'a> {
+    id: TargetId,
+    state: &'a mut TargetState,
+    windows: &'a mut FxHashMap<u64, WindowTargets>,
+    operations: &'a mut Slab<Operation>,
+    links: &'a mut Links,
+}
+
+impl Deref for TargetMut<'_> {
+    type Target = TargetState;
+
+    #[inline(always)]
+    fn deref(&self) -> &TargetState {
+        self.state
+    }
+}
+
+impl DerefMut for TargetMut<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut TargetState {
+        self.state
+    }
+}
+
+impl<'a> TargetMut<'a> {
+    #[inline(always)]
+    pub(super) fn new(
+        id: TargetId,
+        state: &'a mut TargetState,
+        windows: &'a mut FxHashMap<u64, WindowTargets>,
+        operations: &'a mut Slab<Operation>,
+        links: &'a mut Links,
+    ) -> Self {
+        Self { id, state, windows, operations, links }
+    }
+
+    #[inline(always)]
+    pub fn peer(&self) -> PeerId {
+        self.spec.peer
+    }
+
+    #[inline(always)]
+    pub fn link(&self) -> &Link {
+        &self.links[self.peer()]
+    }
+
+    /// Lists it for its window's next flush.
+    #[inline(always)]
+    fn mark_dirty(&mut self) {
+        if !std::mem::replace(&mut self.is_dirty, true) {
+            self.windows
+                .get_mut(&self.state.spec.window)
+                .expect("its window is known")
+                .dirty
+                .push(self.id);
+        }
+    }
+
+    /// Has flushes wait for the last record in the link.
+    #[inline(always)]
+    pub fn mark_sent(&mut self) {
+        self.mark = self.link().mark();
+        self.mark_dirty();
+    }
+
+    /// A record of an operation has been written, which sends or fetches `len` bytes.
+    #[inline(always)]
+    pub fn note_record(&mut self, fetches: bool, len: usize) {
+        if !fetches {
+            self.mark_sent();
+        }
+        if let Locking::Requested(parked) = &mut self.locking {
+            *parked += 2 * (MAX_HEAD + len);
+        }
+    }
+
+    /// Sends a record that has no payload, and has flushes wait for it.
+    fn send_marked(&mut self, head: ToServer) {
+        self.links.send(self.peer(), head, self.is_passive);
+        self.mark_sent();
+    }
+
+    /// Starts an operation, which is held until it is [released](super::Origin::release).
+    #[inline]
+    pub fn begin_operation(&mut self, sink: Sink, request: Option<&Request>) -> OpId {
+        let completion = request.map(|request| {
+            Box::new(Completion { request: request.clone(), outcome: Ok(Status::default()) })
+        });
+        self.insert(1, 0, sink, completion)
+    }
+
+    #[inline(always)]
+    fn insert(
+        &mut self,
+        holds: u32,
+        expected: usize,
+        sink: Sink,
+        completion: Option<Box<Completion>>,
+    ) -> OpId {
+        self.mark_dirty();
+        let (peer, target) = (self.peer(), Some((self.id, self.state.generations.join())));
+        OpId(self.operations.insert(Operation {
+            peer,
+            target,
+            holds,
+            expected: 0..expected,
+            sink,
+            completion,
+        }) as u32)
+    }
+
+    /// A transfer on `path` is wholly issued, or by RDMA complete. Its `counter` is raised behind it.
+    pub fn end_transfer(&mut self, path: Path, counter: Option<u32>) {
+        *(if path.is_rdma() { &mut self.in_rdma } else { &mut self.streams }) -= 1;
+        self.notify(counter, true);
+    }
+
+    /// Raises a counter at the target, behind everything that is in the link.
+    #[inline]
+    pub fn notify(&mut self, counter: Option<u32>, follows_data: bool) {
+        if let Some(counter) = counter {
+            self.send_marked(ToServer::Notify { window: self.spec.window, counter, follows_data });
+        }
+    }
+
+    /// What the blocks of one record have in common. Only short blocks share a record.
+    #[inline(always)]
+    fn likeness(&self, op: &SmallOp) -> Option<u64> {
+        let [verb, how, primitive] = op.verb.to_raw();
+        let what = u32::from_le_bytes([u8::try_from(op.len).ok()?, verb, how, primitive]);
+        Some(u64::from(self.id.0) << 32 | u64::from(what))
+    }
+
+    /// Writes `op`, which is in bounds at `offset`, as a record that others like it can
+    /// [join](Self::join_record). Returns whether there was room.
+    #[inline(always)]
+    pub fn begin_record(&mut self, op: SmallOp, offset: usize) -> bool {
+        let (SmallOp { verb, source, sink, len, .. }, peer) = (op, self.peer());
+        let (size, fetches) = (MAX_HEAD + source.len(), verb.fetches());
+        if !self.takes_record(verb.is_atomic())
+            || size.max(MAX_HEAD + len) > self.link().capacity()
+            || !(self.link().joins(size) || self.links.has_room(peer, size))
+            || (fetches && !self.link().may_await(len))
+        {
+            return false;
+        }
+        if fetches {
+            self.last_fetch = self.insert(0, len, Sink::Block(sink), None);
+            self.links[peer].expect_reply(len);
+        }
+        let reply = fetches.then_some(self.last_fetch);
+        let head = ToServer::Blocks {
+            verb,
+            len: len as u32,
+            reply,
+            window: self.spec.window,
+            offset: offset as isize,
+        };
+        self.links
+            .write(peer, head, source.len(), self.is_passive || fetches, |sent| source.read(sent));
+        self.note_record(fetches, len);
+        if let Some(key) = self.likeness(&op).filter(|_| !self.awaits_grant()) {
+            self.links.leave_open(peer, key);
+        }
+        true
+    }
+
+    /// Adds `op` to the last record in the link, if that is like it and has room. Returns whether it
+    /// did. The planner's answer for that record holds for this one, which costs only its offset and
+    /// its bytes.
+    #[inline(always)]
+    pub fn join_record(&mut self, op: SmallOp) -> bool {
+        let (SmallOp { verb, source, sink, displacement, len }, key) = (op, self.likeness(&op));
+        let link = &mut self.links[self.state.spec.peer];
+        if !(key.is_some_and(|key| link.is_open_under(key)) && self.state.is_open) {
+            return false;
+        }
+        let Some(offset) =
+            self.state.spec.extent.and_then(|extent| extent.block(displacement, len))
+        else {
+            return false;
+        };
+        let mut fetch =
+            verb.fetches().then(|| &mut self.operations[self.state.last_fetch.0 as usize]);
+        if fetch.as_ref().is_some_and(|fetch| {
+            MAX_HEAD + fetch.expected.end + len > link.batch_limit() || !link.may_await(len)
+        }) {
+            return false;
+        }
+        let Some((at, sent)) =
+            link.extend(OFFSET + source.len()).and_then(<[u8]>::split_first_chunk_mut)
+        else {
+            return false;
+        };
+        *at = offset.to_ne_bytes();
+        source.read(sent);
+        if let Some(fetch) = &mut fetch {
+            fetch.expected.end += len;
+            link.expect_longer_reply(len);
+            fetch.sink.push(sink);
+        }
+        self.count(Path::ActiveMessage, len);
+        true
+    }
+
+    /// Sends advice, which no flush waits for. Returns whether there was room.
+    pub fn send_advice(&mut self, head: ToServer) -> bool {
+        let has_room = self.links.has_room(self.peer(), head.size());
+        if has_room {
+            self.links.send(self.peer(), head, false);
+            self.has_unmarked = true;
+        }
+        has_room
+    }
+
+    /// Has the next flush wait even for advice, and for the news of RDMA that has been sent.
+    pub fn mark_everything(&mut self) {
+        if std::mem::take(&mut self.has_unmarked) {
+            self.mark_sent();
+        }
+    }
+
+    /// The kernel is about to copy.
+    #[inline(always)]
+    pub fn note_copy(&mut self) {
+        self.copies = self.copies.saturating_add(1);
+        self.mark_dirty();
+    }
+
+    /// Asks for the lock. The request stays in the batch, for operations to join it.
+    pub fn request_lock(&mut self, kind: LockKind, demand: Demand) {
+        (self.locking, self.is_passive) = (Locking::Requested(0), true);
+        self.send_marked(ToServer::Lock { window: self.spec.window, kind, demand });
+    }
+
+    /// Gives up the lock, if it has been asked for. Every operation [is issued](TargetState::is_issued).
+    pub fn unlock(&mut self) {
+        self.locking = match self.locking {
+            Locking::Requested(_) => Locking::Leaving,
+            Locking::Granted => Locking::None,
+            Locking::None | Locking::Leaving => return,
+        };
+        self.send_marked(ToServer::Unlock { window: self.spec.window });
+    }
+
+    /// Asks for the descriptor if need be, and returns whether it is here.
+    #[inline]
+    pub fn pursue_descriptor(&mut self) -> bool {
+        if let Described::NotAsked = self.described {
+            self.described = Described::Coming(Vec::new());
+            self.links.send(self.peer(), ToServer::Describe { window: self.spec.window }, true);
+        }
+        matches!(self.described, Described::Known(_))
+    }
+
+    /// Works towards touching its memory past the link, and returns whether that is safe: the lock
+    /// is held, and all that earlier epochs sent has been applied.
+    #[inline(always)]
+    pub fn pursue_direct_access(&mut self) -> bool {
+        self.links.ask_receipt(self.peer(), self.closing_mark);
+        !self.awaits_grant() && self.link().has_applied(self.closing_mark)
+    }
+
+    /// Notes that an epoch ends with a signal behind its operations, rather than with a flush.
+    /// Returns whether some of them may still be unapplied.
+    pub fn close_unflushed(&mut self) -> bool {
+        self.closing_mark = self.mark;
+        !self.link().has_applied(self.mark)
+    }
+
+    /// Whether every operation so far is known to be complete at the target.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.generations.is_empty() && self.is_confirmed(self.mark, self.links)
+    }
+
+    /// Starts to wait for the operations so far: for their buffers, or for their effect if `remote`.
+    #[inline]
+    pub fn begin_flush(&mut self, remote: bool) -> Flush {
+        self.copies = 0;
+        let generation = self.generations.close();
+        let mark = (remote && self.is_issued()).then(|| self.ask_confirmation());
+        if !self.generations.is_empty() {
+            self.links.seal(self.peer(), false);
+        }
+        Flush { target: self.id, generation, remote, mark }
+    }
+
+    /// Stands in for a flush, where all [is complete](Self::is_complete).
+    #[inline]
+    pub fn skip_flush(&mut self) -> Result<()> {
+        self.copies = 0;
+        self.check_fault()
+    }
+
+    /// Whether `flush` is over.
+    #[inline]
+    pub fn poll_flush(&mut self, flush: &mut Flush) -> bool {
+        self.generations.has_reached(flush.generation)
+            && (!flush.remote || {
+                let mark = *flush.mark.get_or_insert_with(|| self.ask_confirmation());
+                self.is_confirmed(mark, self.links)
+            })
+    }
+
+    /// Asks the target to confirm the mark, and returns it. A dynamic target may have faults to
+    /// report, which an acknowledgement could overtake.
+    #[inline]
+    fn ask_confirmation(&mut self) -> u64 {
+        let (peer, mark) = (self.peer(), self.mark);
+        if !self.spec.is_dynamic {
+            self.links.ask_receipt(peer, mark);
+        } else if std::mem::replace(&mut self.sync_sent, mark) < mark {
+            self.links.send(peer, ToServer::Sync { window: self.spec.window, mark }, true);
+            self.links.seal(peer, false);
+        }
+        mark
+    }
+
+    pub(super) fn take_fault(&mut self, error: Error) {
+        self.fault.get_or_insert(error);
+        self.mark_dirty();
+    }
+
+    /// Says what a wait for this target is waiting for.
+    #[cold]
+    pub fn describe(&self) -> String {
+        let rank = self.link().rank();
+        match self.holder {
+            _ if !self.awaits_grant() => format!("rank {rank} to answer"),
+            Some(Some(holder)) => format!("the lock of rank {rank}, which rank {holder} took last"),
+            Some(None) => format!("the lock of rank {rank}, which an epoch of lock_all holds"),
+            None => format!("the lock of rank {rank}"),
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Starts operations that the mapped fast path has turned down: by the other fast path, or else by the
+//! general one, which has every check and names any mistake. Both follow the target's plan.
+
+use super::epochs::Epochs;
+use super::targets::{Targets, bytes};
+use super::{Target, across};
+use crate::error::ensure;
+use crate::memory::{Residence, ValidBuffer};
+use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
+use crate::path::{LocalTarget, copy_block, nic_words};
+use crate::plan::{Demand, Memory, UNBATCHED};
+use crate::progress::{Held, Locked};
+use crate::protocol::{Request, TargetId, TargetMut, fits_cache};
+use crate::{Path, Result};
+
+/// An operation as its caller gave it.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub verb: Verb,
+    pub source: ValidBuffer<'a>,
+    pub sink: ValidBuffer<'a>,
+    pub target: Target<'a>,
+    pub notify: Option<u32>,
+    pub wants_request: bool,
+}
+
+impl<'a> Call<'a> {
+    /// The bytes that it moves, once its sides are known to agree.
+    #[inline]
+    pub fn measure(&self) -> Result<usize> {
+        let len = |side: ValidBuffer<'_>| bytes(side.count(), side.raw().layout);
+        let (source, sink, target) =
+            (len(self.source)?, len(self.sink)?, bytes(self.target.count, self.target.layout)?);
+        let (name, rank) = (self.verb.name(), self.target.rank);
+        if self.verb.fetches() {
+            ensure!(
+                target <= sink,
+                Truncate,
+                "{name} on rank {rank} fetches {target} bytes, but its buffer describes only {sink}"
+            );
+            // An update covers only the elements that its origin has.
+            let updates = matches!(self.verb, Verb::GetAccumulate(_)) && source > 0;
+            return Ok(if updates { source.min(target) } else { target });
+        }
+        ensure!(
+            source <= target,
+            Truncate,
+            "{name} to rank {rank} sends {source} bytes, but its target describes only {target}"
+        );
+        Ok(source)
+    }
+
+    #[inline]
+    fn transfer(&self, place: Place<'a>, len: usize) -> Transfer<'a> {
+        let Self { verb, source, sink, notify, wants_request, .. } = *self;
+        Transfer { verb, source, sink, place, len, notify, wants_request }
+    }
+}
+
+/// Whether a message would have to wake a neighbour that computes, for one operation alone.
+#[inline(always)]
+fn wakes(target: &TargetMut<'_>, local: Option<&LocalTarget>) -> bool {
+    local.is_some_and(|local| {
+        target.is_passive()
+            && target.copies() < UNBATCHED
+            && !target.link().has_batch()
+            && !local.mailbox().bell().is_attended()
+    })
+}
+
+/// What it takes to start an operation.
+#[derive(Clone, Copy)]
+pub struct Issuer<'a> {
+    pub targets: &'a Targets,
+    pub epochs: &'a Epochs,
+}
+
+impl Issuer<'_> {
+    pub fn open(self, call: &str, rank: u32) -> Result<()> {
+        self.epochs.open(self.targets, call, rank)
+    }
+
+    /// The fast path to a target that is not mapped. Returns whether it has started `op`.
+    #[inline(always)]
+    pub fn try_small(self, rank: u32, op: SmallOp) -> bool {
+        let mut held = self.targets.runtime().hold_engine();
+        let Some(id) = held.engine.find_target(self.targets.id(), rank) else { return false };
+        held.engine.target(id).join_record(op) || self.start_small(held, id, rank, op)
+    }
+
+    #[inline(always)]
+    fn start_small(self, held: Held<'_>, id: TargetId, rank: u32, op: SmallOp) -> bool {
+        let (mut engine, local) = (Locked::from(held), self.targets.local(rank));
+        if !engine.target(id).is_open()
+            && engine.unlocked(|| self.open(op.verb.name(), rank)).is_err()
+        {
+            return false;
+        }
+        let mut target = engine.target(id);
+        let Some(offset) =
+            target.spec().extent.and_then(|extent| extent.block(op.displacement, op.len))
+        else {
+            return false;
+        };
+        let demand =
+            Demand { wakes_target: wakes(&target, local), ..Demand::block(op.verb, op.len) };
+        match (target.spec().plan.path(&demand), local) {
+            (Path::CrossMemory, Some(local)) if target.pursue_direct_access() => {
+                target.note_copy();
+                drop(engine);
+                copy_block(local, op, offset).then(|| local.count(op.len)).is_some()
+            }
+            (Path::CrossMemory | Path::Mapped, _) => false,
+            (path, _) => engine.try_small(id, op, offset, path),
+        }
+    }
+
+    /// The general path to a mapped target.
+    #[inline]
+    pub fn mapped(self, call: &Call<'_>, len: usize, local: &LocalTarget) -> Result<()> {
+        let (name, rank, part) = (call.verb.name(), local.rank(), local.part());
+        if !local.is_open_as(rank) {
+            self.open(name, rank)?;
+        }
+        let place =
+            part.extent().place(call.target.displacement, call.target.count, call.target.layout);
+        if len > 0 {
+            let mut engine =
+                self.targets.terms().is_dynamic.then(|| self.targets.runtime().engine());
+            let regions =
+                engine.as_mut().and_then(|engine| engine.server().regions(self.targets.id()));
+            let size = regions.is_none().then_some(part.extent().size);
+            let (site, _attached) = (
+                part.site(place, regions.as_deref()),
+                regions.map(|regions| regions.keep_attached()),
+            );
+            drop(engine);
+            site.ok_or_else(|| out_of_bounds(name, rank, place.span(), size))?
+                .apply(&call.transfer(place, len));
+        }
+        local.count(len);
+        local.notify(call.notify);
+        Ok(())
+    }
+
+    /// The general path to any other. The operation gets a request if it wants one and is not complete.
+    pub fn unmapped(self, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
+        let (Self { targets, .. }, name, rank) = (self, call.verb.name(), call.target.rank);
+        let [source, sink] = [call.source, call.sink].map(|side| side.located(Residence::Any));
+        let mut engine = targets.engine()?;
+        let open = engine.find_target(targets.id(), rank).filter(|&id| engine.target(id).is_open());
+        let (id, extent) = match open.and_then(|id| Some((id, engine.target(id).spec().extent?))) {
+            Some(known) => known,
+            None => {
+                let extent = engine
+                    .unlocked(|| self.open(name, rank).and_then(|()| targets.extent(name, rank)))?;
+                (targets.touch(&mut engine, rank)?, extent)
+            }
+        };
+        let transfer = Transfer {
+            source,
+            sink,
+            ..call.transfer(targets.place(name, call.target, len, extent)?, len)
+        };
+        // A dynamic target checks a whole transfer with each piece, unless it only ever sees slices of
+        // the layout. Then it must have checked them all before the first is applied.
+        if targets.terms().is_dynamic && !fits_cache(transfer.place.layout) {
+            engine.unlocked(|| self.check_attached(name, rank, transfer.place, len))?;
+        }
+        let (origin, local, target) = (transfer.local(), targets.local(rank), engine.target(id));
+        let mut demand = Demand {
+            origin_density: Demand::density(origin.raw().layout, origin.count()),
+            target_density: Demand::density(transfer.place.layout, transfer.place.count),
+            memory: if origin.needs_driver() { Memory::RegistrableDevice } else { Memory::Host },
+            wakes_target: wakes(&target, local),
+            ..Demand::block(call.verb, len)
+        };
+        let plan = target.spec().plan;
+        match (plan.path(&demand), local) {
+            (Path::CrossMemory, Some(local)) => {
+                across::issue(targets, engine, id, local, &transfer, plan.is_tunable(&demand))
+            }
+            (path, _) if path.is_rdma() => {
+                let (packs, writes) = (path == Path::PackRdma, call.verb == Verb::Put);
+                let local = match engine.nics().and_then(|nics| nics.at_once(origin, len, packs)) {
+                    Some(local) => local,
+                    None => engine.with_nics(|nics| nics.prepare(origin, len, packs, writes))??,
+                };
+                if origin.needs_driver() && local.is_staged() {
+                    demand.memory = Memory::Device;
+                }
+                admit(targets, &mut engine, id, &transfer, plan.path(&demand))?;
+                Ok(engine.submit_rdma(id, &transfer, local))
+            }
+            (path, _) => admit(targets, &mut engine, id, &transfer, path)
+                .map(|()| engine.submit(id, &transfer, path)),
+        }
+    }
+
+    /// Fails unless all `len` bytes of `place` are attached at `rank`, which is open.
+    #[cold]
+    pub fn check_attached(self, call: &str, rank: u32, place: Place<'_>, len: usize) -> Result<()> {
+        let (targets, mut engine) = (self.targets, self.targets.engine()?);
+        if rank == targets.comm().rank() {
+            let is_attached =
+                engine.server().regions(targets.id()).is_some_and(|regions| regions.cover(place));
+            return is_attached
+                .then_some(())
+                .ok_or_else(|| out_of_bounds(call, rank, place.span(), None));
+        }
+        let (id, check, path) = (
+            targets.touch(&mut engine, rank)?,
+            Transfer::check(place, len),
+            Path::PackActiveMessage,
+        );
+        targets.until_engine(&mut engine, call, id, |engine| engine.admits(id, &check, path))?;
+        engine.submit(id, &check, path);
+        targets.flush(engine, call, &[id], true)
+    }
+
+    /// Has the NICs apply an atomic operation, word by word.
+    #[inline(never)]
+    pub fn on_nic(self, call: &Call<'_>, len: usize) -> Result<()> {
+        let (targets, name, rank) = (self.targets, call.verb.name(), call.target.rank);
+        self.open(name, rank)?;
+        let (runtime, mut engine) = (targets.runtime(), targets.engine()?);
+        let (node, id) = (runtime.node(), targets.touch(&mut engine, rank)?);
+        let peer = engine.target(id).peer();
+        if !engine.has_cards(peer) {
+            let cards = engine.unlocked(|| node.cards(targets.comm().group().member(rank)))?;
+            engine.add_cards(peer, cards);
+        }
+        targets.until(&mut engine, name, id, |target| {
+            target.pursue_descriptor() & target.pursue_direct_access()
+        })?;
+        drop(engine);
+        let transfer = call.transfer(targets.locate(name, call.target)?, len);
+        for mut word in (len > 0).then(|| nic_words(&transfer)).transpose()?.into_iter().flatten() {
+            let (deadline, mut old) = (node.now() + node.settings.peer_timeout, None);
+            runtime.wait_until(&targets.describe(name, || "a NIC atomic".into()), || {
+                old = runtime
+                    .engine()
+                    .pursue_atomic(id, &mut word, node.now() > deadline)
+                    .transpose();
+                old.is_some()
+            })?;
+            word.store(&transfer, old.expect("the wait ends with an outcome")?);
+        }
+        runtime.engine().target(id).count(Path::Rdma, len);
+        Ok(())
+    }
+}
+
+/// Waits until `transfer` may be submitted on `path`, and counts it.
+#[inline]
+pub fn admit(
+    targets: &Targets,
+    engine: &mut Locked<'_>,
+    id: TargetId,
+    transfer: &Transfer<'_>,
+    path: Path,
+) -> Result<()> {
+    targets.until_engine(engine, transfer.verb.name(), id, |engine| {
+        engine.admits(id, transfer, path)
+    })?;
+    engine.target(id).count(path, transfer.len);
+    Ok(())
+}

@@ -1,0 +1,396 @@
+//! The ranks of a window as targets: where each is, and the waits for those that are not mapped.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use farside_datatype::Layout;
+use smallvec::SmallVec;
+
+use super::Target;
+use crate::comm::Comm;
+use crate::engine::Engine;
+use crate::error::{ensure, error};
+use crate::part::{Extent, Place, out_of_bounds};
+use crate::path::{LocalTarget, Placement, Tally};
+use crate::plan::{Plan, Route};
+use crate::progress::{Described, Locked, Runtime};
+use crate::protocol::{Flush, TargetId, TargetMut, TargetSpec};
+use crate::{Path, Result};
+
+/// A `first` with which the fast path finds no target.
+const NO_FAST_PATH: u32 = 1 << 31;
+
+/// What the ranks have settled about reaching each other.
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    /// The extent of every part, if they agree.
+    pub uniform: Option<Extent>,
+    pub is_dynamic: bool,
+    /// Whether some part is closed to RDMA and to the kernel, so that none is reached that way.
+    pub by_messages: bool,
+    pub threshold: Option<usize>,
+    /// Whether every operation must take the general path.
+    pub no_fast_path: bool,
+}
+
+pub struct Targets {
+    /// In rank order. They are usually consecutive from `first`, which the fast path tries.
+    local: Box<[LocalTarget]>,
+    first: u32,
+    /// This rank's position in `local`.
+    me: usize,
+    /// Whether every target is mapped, so that the engine carries nothing for this window.
+    all_mapped: bool,
+    terms: Terms,
+    tally: Arc<Tally>,
+    /// The window's number, which is its communicator's context.
+    id: u64,
+    comm: Comm,
+    is_freed: AtomicBool,
+}
+
+/// The packed size of `count` copies of `layout`.
+#[inline]
+pub fn bytes(count: usize, layout: &Layout) -> Result<usize> {
+    let len = count.checked_mul(layout.size()).filter(|&len| len <= isize::MAX as usize);
+    let len = len.filter(|_| layout.is_gapless() || layout.span(count).is_some());
+    len.ok_or_else(|| error!(Count, "{count} copies of {layout} overflow 64-bit offsets"))
+}
+
+impl Targets {
+    /// `placements` has one for each of the communicator's neighbours.
+    pub fn new(comm: Comm, placements: Vec<Placement>) -> Self {
+        let ranks = comm.neighbours();
+        let path = |placement: &Placement| {
+            if placement.route == Route::Mapped { Path::Mapped } else { Path::CrossMemory }
+        };
+        let tally = Arc::new(Tally::new(
+            ranks
+                .iter()
+                .map(|&rank| comm.group().member(rank))
+                .zip(placements.iter().map(path))
+                .collect(),
+        ));
+        let local: Box<[_]> = (0..)
+            .zip(placements)
+            .map(|(index, it)| LocalTarget::new(ranks[index], it, &tally, index))
+            .collect();
+        Self {
+            first: ranks[0],
+            me: ranks.binary_search(&comm.rank()).expect("a rank is its own neighbour"),
+            all_mapped: local.len() == comm.size() as usize
+                && local.iter().all(LocalTarget::is_mapped),
+            local,
+            terms: Terms::default(),
+            tally,
+            id: comm.context(),
+            comm,
+            is_freed: false.into(),
+        }
+    }
+
+    pub fn set_terms(&mut self, terms: Terms) {
+        self.terms = terms;
+        if terms.no_fast_path {
+            self.first = NO_FAST_PATH;
+        }
+    }
+
+    #[inline(always)]
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline(always)]
+    pub fn comm(&self) -> &Comm {
+        &self.comm
+    }
+
+    #[inline(always)]
+    pub fn runtime(&self) -> &Runtime {
+        self.comm.runtime()
+    }
+
+    pub fn tally(&self) -> &Arc<Tally> {
+        &self.tally
+    }
+
+    #[inline(always)]
+    pub fn are_all_mapped(&self) -> bool {
+        self.all_mapped
+    }
+
+    #[inline]
+    pub fn span_hosts(&self) -> bool {
+        self.local.len() < self.comm.size() as usize
+    }
+
+    /// Those on this host, and this rank's position among them.
+    #[inline(always)]
+    pub fn all_local(&self) -> &[LocalTarget] {
+        &self.local
+    }
+
+    #[inline(always)]
+    pub fn me(&self) -> usize {
+        self.me
+    }
+
+    #[inline(always)]
+    fn expected(&self, rank: u32) -> Option<&LocalTarget> {
+        self.local.get(rank.wrapping_sub(self.first) as usize)
+    }
+
+    /// The target `rank`, if it is mapped, open and where it is expected.
+    #[inline(always)]
+    pub fn open_and_mapped(&self, rank: u32) -> Option<&LocalTarget> {
+        self.expected(rank).filter(|local| local.is_open_as(rank))
+    }
+
+    /// The target `rank`, if it is mapped and where it is expected.
+    #[inline(always)]
+    pub fn mapped_as_expected(&self, rank: u32) -> Option<&LocalTarget> {
+        self.expected(rank).filter(|local| local.rank() == rank && local.is_mapped())
+    }
+
+    /// The position of `rank`, if it is on this host.
+    #[inline]
+    pub fn position(&self, rank: u32) -> Option<usize> {
+        let guess = rank.wrapping_sub(self.first) as usize;
+        match self.local.get(guess) {
+            Some(local) if local.rank() == rank => Some(guess),
+            _ => self.local.binary_search_by_key(&rank, LocalTarget::rank).ok(),
+        }
+    }
+
+    #[inline]
+    pub fn local(&self, rank: u32) -> Option<&LocalTarget> {
+        self.position(rank).map(|index| &self.local[index])
+    }
+
+    #[inline]
+    pub fn mapped(&self, rank: u32) -> Option<&LocalTarget> {
+        self.local(rank).filter(|local| local.is_mapped())
+    }
+
+    #[inline]
+    pub fn check_rank(&self, rank: u32) -> Result<()> {
+        let size = self.comm.size();
+        ensure!(rank < size, Rank, "the window has {size} ranks, and no rank {rank}");
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn engine(&self) -> Result<Locked<'_>> {
+        let engine = self.runtime().engine();
+        ensure!(!self.is_freed(), RmaSync, "the window has been freed");
+        Ok(engine)
+    }
+
+    #[inline(always)]
+    pub fn is_freed(&self) -> bool {
+        self.is_freed.load(Relaxed)
+    }
+
+    /// The caller has the engine.
+    pub fn set_freed(&self) {
+        self.is_freed.store(true, Relaxed);
+    }
+
+    /// The engine's name for `rank`, which gets its plan when it is first touched.
+    #[inline]
+    pub fn touch(&self, engine: &mut Locked<'_>, rank: u32) -> Result<TargetId> {
+        engine.find_target(self.id, rank).map_or_else(|| self.first_touch(engine, rank), Ok)
+    }
+
+    #[cold]
+    fn first_touch(&self, engine: &mut Locked<'_>, rank: u32) -> Result<TargetId> {
+        let Terms { uniform, is_dynamic, by_messages, threshold, .. } = self.terms;
+        let (peer, local) = (
+            engine.peer(self.comm.group().member(rank))?,
+            self.local(rank).map(LocalTarget::placement),
+        );
+        let route =
+            local.map(|local| local.route).or(engine.net_route(peer)).filter(|_| !by_messages);
+        let (extent, plan) = (
+            local.map(|local| local.part.extent()).or(uniform),
+            Plan::new(route.unwrap_or(Route::Messages), threshold),
+        );
+        Ok(engine.add_target(TargetSpec { window: self.id, rank, peer, extent, is_dynamic, plan }))
+    }
+
+    /// Lets operations through to `rank`. Returns whether it was open already.
+    #[inline(always)]
+    pub fn open(&self, rank: u32, is_passive: bool) -> Result<bool> {
+        if let Some(local) = self.mapped(rank) {
+            let was_open = local.is_open_as(rank);
+            local.set_open(true);
+            return Ok(was_open);
+        }
+        let mut engine = self.runtime().engine();
+        let id = self.touch(&mut engine, rank)?;
+        Ok(engine.target(id).open(is_passive))
+    }
+
+    /// Stops letting operations through to `rank`. Returns it if it was open and is not mapped.
+    #[inline(always)]
+    pub fn close(&self, rank: u32) -> Option<TargetId> {
+        if let Some(local) = self.mapped(rank) {
+            local.set_open(false);
+            return None;
+        }
+        let engine = &mut self.runtime().hold_engine().engine;
+        engine.find_target(self.id, rank).filter(|&id| engine.target(id).close())
+    }
+
+    /// The size and the unit of `rank`'s part. It needs no epoch.
+    pub fn extent(&self, call: &str, rank: u32) -> Result<Extent> {
+        let mut engine = self.engine()?;
+        if let Some(local) = self.local(rank) {
+            return Ok(local.part().extent());
+        }
+        let id = self.touch(&mut engine, rank)?;
+        self.until(&mut engine, call, id, |target| {
+            target.spec().extent.is_some() || target.pursue_descriptor()
+        })?;
+        Ok(engine.target(id).spec().extent.expect("a descriptor gives the extent"))
+    }
+
+    /// The bytes of `target`, which are in bounds unless the window is dynamic. It needs no epoch.
+    pub fn locate<'a>(&self, call: &str, target: Target<'a>) -> Result<Place<'a>> {
+        self.check_rank(target.rank)?;
+        let len = bytes(target.count, target.layout)?;
+        self.place(call, target, len, self.extent(call, target.rank)?)
+    }
+
+    /// Where `target` lies in a part with `extent`. Unless no byte moves, it must lie inside. Of a dynamic
+    /// window, only the target knows that.
+    #[inline]
+    pub fn place<'a>(
+        &self,
+        call: &str,
+        target: Target<'a>,
+        len: usize,
+        extent: Extent,
+    ) -> Result<Place<'a>> {
+        let (place, is_dynamic) =
+            (extent.place(target.displacement, target.count, target.layout), self.terms.is_dynamic);
+        let may_fit = if is_dynamic {
+            place.span().is_some_and(|span| span.start >= 0)
+        } else {
+            extent.holds(place)
+        };
+        if len > 0 && !may_fit {
+            return Err(out_of_bounds(
+                call,
+                target.rank,
+                place.span(),
+                (!is_dynamic).then_some(extent.size),
+            ));
+        }
+        Ok(place)
+    }
+
+    /// Returns once `ready` holds of a target.
+    #[inline]
+    pub fn until(
+        &self,
+        engine: &mut Locked<'_>,
+        call: &str,
+        id: TargetId,
+        ready: impl Fn(&mut TargetMut<'_>) -> bool,
+    ) -> Result<()> {
+        self.until_engine(engine, call, id, |engine| ready(&mut engine.target(id)))
+    }
+
+    /// As [`until`](Self::until), for a condition on more than the target.
+    #[inline]
+    pub fn until_engine(
+        &self,
+        engine: &mut Locked<'_>,
+        call: &str,
+        id: TargetId,
+        ready: impl Fn(&mut Engine) -> bool,
+    ) -> Result<()> {
+        while !ready(engine) {
+            let what = self.describe(call, || self.describe_targets(&[id]));
+            engine.unlocked(|| self.runtime().wait_for_engine(&what, &ready))?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the operations so far on every target: for their buffers, or if `remote` for their
+    /// effect.
+    #[inline]
+    pub fn flush_dirty(&self, call: &str, remote: bool) -> Result<()> {
+        if self.all_mapped {
+            return Ok(());
+        }
+        let mut engine = self.runtime().engine();
+        let dirty = engine.dirty_targets(self.id, remote);
+        if dirty.is_empty() { Ok(()) } else { self.flush(engine, call, &dirty, remote) }
+    }
+
+    /// As [`flush_dirty`](Self::flush_dirty), for `targets`. A fault that one has reported is returned
+    /// only after all of them are complete.
+    pub fn flush(
+        &self,
+        mut engine: Locked<'_>,
+        call: &str,
+        targets: &[TargetId],
+        remote: bool,
+    ) -> Result<()> {
+        let mut several = SmallVec::<[_; 4]>::new();
+        let flushes: &mut [Flush] = match *targets {
+            [id] => &mut [engine.target(id).begin_flush(remote)],
+            _ => {
+                targets.iter().for_each(|&id| several.push(engine.target(id).begin_flush(remote)));
+                &mut several
+            }
+        };
+        let (mut pending, mut fault) = (flushes.len(), Ok(()));
+        let mut poll = |engine: &mut Engine| {
+            for index in (0..pending).rev() {
+                let mut target = engine.target(flushes[index].target);
+                if target.poll_flush(&mut flushes[index]) {
+                    if fault.is_ok() {
+                        fault = target.check_fault();
+                    }
+                    pending -= 1;
+                    flushes[index] = flushes[pending];
+                }
+            }
+            pending == 0
+        };
+        if !poll(&mut engine) {
+            drop(engine);
+            self.runtime()
+                .wait_for_engine(&self.describe(call, || self.describe_targets(targets)), poll)?;
+        }
+        fault
+    }
+
+    #[cold]
+    fn describe_targets(&self, targets: &[TargetId]) -> String {
+        let mut engine = self.runtime().engine();
+        targets
+            .iter()
+            .take(8)
+            .map(|&id| engine.target(id).describe())
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+
+    /// Names a wait of `call` on this window, for `detail` to explain.
+    #[inline(always)]
+    pub fn describe(&self, call: &str, detail: impl Fn() -> String) -> impl Display {
+        Described(move || format!("{call} on window {:#x}, for {}", self.id, detail()))
+    }
+}
