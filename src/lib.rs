@@ -81,6 +81,7 @@ pub use farside_datatype::{
     Datatype, Distribution, Element, Error as DatatypeError, Integer, Layout, Op, Order, Primitive,
 };
 pub use group::Group;
+pub use memory::DeviceTraffic;
 pub use plan::Path;
 #[cfg(feature = "ndarray")]
 pub use safe::datatype_of_view;
@@ -88,7 +89,7 @@ pub use safe::{
     Active, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Passive, Request, Shareable,
     Sink, Source, Target, Typed, View, Window, WindowBuilder, run,
 };
-pub use stats::{DeviceTraffic, NicTraffic, Stats, Traffic};
+pub use stats::{NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};
 
 /// The untyped layer under the safe API, for Farside's own C library, tools and tests.

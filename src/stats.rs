@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use crate::Path;
+use crate::memory::Count;
+use crate::{DeviceTraffic, Path};
 
 /// A number of operations, and the bytes that they moved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -42,29 +41,6 @@ pub struct NicTraffic {
     pub bytes_out: u64,
     /// Bytes that reached this rank.
     pub bytes_in: u64,
-}
-
-/// The copies that Farside gave a GPU's driver, and an estimate of what the driver moved by itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct DeviceTraffic {
-    /// 1-D, 2-D and 3-D copies. These are counted, as are the next three.
-    pub copies: u64,
-    /// Bytes from the host to device or managed memory.
-    pub bytes_in: u64,
-    /// Bytes from device or managed memory to the host, with the narrow gaps that were read too.
-    pub bytes_out: u64,
-    /// Bytes between two ranges of device or managed memory.
-    pub bytes_within: u64,
-    /// The bytes of managed pages that declarations asked the driver to move, in either direction.
-    /// It does not tell which were there already, or which it has moved on a fault.
-    pub estimated_bytes_migrated: u64,
-}
-
-impl DeviceTraffic {
-    pub(crate) fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
 }
 
 /// The counters of a window or of a whole rank.
@@ -114,24 +90,6 @@ impl Stats {
             *self.paths.entry(path).or_default() += traffic;
             *self.peers.entry(peer).or_default() += traffic;
         }
-    }
-}
-
-/// A number that any thread may add to.
-#[derive(Debug, Default)]
-pub(crate) struct Count(AtomicU64);
-
-impl Count {
-    pub const fn new() -> Self {
-        Self(AtomicU64::new(0))
-    }
-
-    pub fn add(&self, amount: usize) {
-        self.0.fetch_add(amount as u64, Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
     }
 }
 

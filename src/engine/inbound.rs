@@ -32,7 +32,7 @@ impl Engine {
             self.links.receive_letter(peer, Stamp(stamp));
             self.apply_frames(peer, frame);
             inbox.pop();
-            self.links.flush(&mut self.rails);
+            self.flush_links();
         }
         self.inbox = Some(inbox);
         true
@@ -60,7 +60,7 @@ impl Engine {
                 None => return handled > 0,
                 Some(RailEvent::Received(message)) => {
                     self.receive(rail, message.bytes());
-                    self.links.flush(&mut self.rails);
+                    self.flush_links();
                     self.rails.recycle(rail, message);
                     break;
                 }
@@ -145,12 +145,13 @@ impl Engine {
     /// Returns false if it has paused. A malformed record is dropped, with the rest of its frame.
     fn apply_records(&mut self, peer: PeerId, mut records: &[u8]) -> bool {
         while !records.is_empty() {
-            match wire::take_record(&mut records)
-                .and_then(|(head, payload)| self.apply(peer, head, payload))
-            {
-                Ok(None) if self.links.has_news() && !records.is_empty() => {
-                    self.links.flush(&mut self.rails)
-                }
+            let handled = wire::take_record(
+                &mut records,
+                #[inline(always)]
+                |head, payload| self.apply(peer, head, payload),
+            );
+            match handled {
+                Ok(None) if !records.is_empty() => self.flush_links(),
                 Ok(None) => {}
                 Ok(Some(slow)) => {
                     self.pause_for_handler(peer, slow, Some(records.to_vec()));
@@ -165,7 +166,8 @@ impl Engine {
         true
     }
 
-    #[inline(always)]
+    /// Unoptimised, a copy for each kind of record would take much stack.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn apply(&mut self, peer: PeerId, record: Record, payload: &[u8]) -> Handled {
         match record {
             Record::Server(head) => {

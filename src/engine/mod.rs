@@ -160,6 +160,14 @@ impl Engine {
         !self.links.active().is_empty() && self.pump_active()
     }
 
+    /// Rings the doorbells and sends the packets that the links have ready.
+    #[inline(always)]
+    fn flush_links(&mut self) {
+        if self.links.has_news() {
+            self.links.flush(&mut self.rails);
+        }
+    }
+
     fn pump_active(&mut self) -> bool {
         let (mut worked, mut index) = (false, 0);
         while let Some(&peer) = self.links.active().get(index) {
@@ -167,7 +175,7 @@ impl Engine {
             self.links.seal(peer, false);
             if self.is_idle(peer) { self.links.deactivate(index) } else { index += 1 }
         }
-        self.links.flush(&mut self.rails);
+        self.flush_links();
         worked
     }
 
@@ -189,7 +197,7 @@ impl Engine {
         loop {
             let (mut sender, streams) = self.sender();
             let advanced = sender.advance(streams, peer);
-            self.links.flush(&mut self.rails);
+            self.flush_links();
             match advanced {
                 Ok(true) => moved = true,
                 Ok(false) => break,
@@ -257,13 +265,20 @@ impl Engine {
     /// whether the owner must look at the [errands](Self::take_errands) and the [failure](Self::failure).
     #[inline(always)]
     pub fn settle(&mut self) -> bool {
-        self.links.flush(&mut self.rails);
-        if let Some(&last) = self.links.active().last()
-            && self.is_idle(last)
-        {
-            self.links.deactivate(self.links.active().len() - 1);
+        self.flush_links();
+        if self.links.active().last().is_some_and(|&last| !self.links[last].has_batch()) {
+            self.release_last_peer();
         }
         !self.errands.is_empty() || self.rdma.has_chores() || self.has_failed()
+    }
+
+    /// Spares the next wait a step, if a call has left its peer with nothing to do.
+    #[inline(never)]
+    fn release_last_peer(&mut self) {
+        let last = self.links.active().len() - 1;
+        if self.is_idle(self.links.active()[last]) {
+            self.links.deactivate(last);
+        }
     }
 
     /// Whether there is work that no incoming message will trigger.

@@ -232,18 +232,19 @@ impl Links {
     ) {
         let len = head.size() + payload;
         debug_assert!(len <= self[peer].capacity());
-        let mut fill = |record: &mut [u8]| fill(head.write(record, len));
         if !self[peer].joins(len) {
             if self[peer].has_batch() && !self[peer].takes_batch_along(len) {
                 self.seal_frame(peer, false, None);
             }
-            match self[peer].send_in_place(len, fill) {
-                Ok(()) => return self.count_frame(peer, len),
-                Err(unused) => fill = unused,
+            if let Some((mut draft, stamp)) = self[peer].draft(len) {
+                fill(head.write(draft.bytes(), len));
+                draft.publish(stamp.0);
+                self[peer].sent_in_place(len);
+                return self.count_frame(peer, len);
             }
             self.activate(peer);
         }
-        fill(self.links[peer.index()].append(len, urgent, &mut self.pool));
+        fill(head.write(self.links[peer.index()].append(len, urgent, &mut self.pool), len));
     }
 
     /// Appends a record that has no payload.
@@ -350,7 +351,7 @@ impl Links {
     }
 
     /// Gives `outlet` what has become ready since the last call.
-    #[inline(always)]
+    #[inline(never)]
     pub fn flush(&mut self, outlet: &mut impl Outlet) {
         while let Some(last) = self.ready.list.len().checked_sub(1) {
             let peer = self.ready.swap_remove(last);

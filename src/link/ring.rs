@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use farside_fabric::shm::Mailbox;
+use farside_fabric::shm::{Draft, Mailbox};
 
 use super::BULK;
 use super::buffer::{FrameBuffer, Pool};
@@ -119,20 +119,20 @@ impl RingLink {
         self.ring(if presses { Doorbell::AnyThread } else { Doorbell::Sleepers });
     }
 
-    /// Has `fill` write an awaited frame of `len` bytes straight into the ring. If there is no room,
-    /// `fill` is handed back. A receipt costs little beside so long a frame, and spares a flush a
-    /// letter of its own.
-    #[inline(always)]
-    pub fn send_in_place<F: FnOnce(&mut [u8])>(&mut self, len: usize, fill: F) -> Result<(), F> {
-        let draft = if self.is_backed_up() { None } else { self.theirs.mailbox.draft(len) };
-        let Some(mut draft) = draft else { return Err(fill) };
-        fill(draft.bytes());
-        draft.publish(self.ours.index as u32 | AWAITED);
+    /// A place for a frame of `len` bytes, if there is room. It is awaited: a receipt costs little beside
+    /// so long a frame, and spares a flush a letter of its own.
+    #[inline(never)]
+    pub fn draft(&self, len: usize) -> Option<(Draft<'_>, Stamp)> {
+        let draft = if self.is_backed_up() { None } else { self.mailbox().draft(len) };
+        draft.map(|draft| (draft, Stamp(self.ours.index as u32 | AWAITED)))
+    }
+
+    /// Rings for such a frame.
+    pub fn announce(&mut self, len: usize) {
         let unannounced = self.unannounced.map(|bytes| bytes + len);
         let is_quiet = unannounced.is_some_and(|bytes| bytes < UNANNOUNCED);
         self.unannounced = unannounced.map(|bytes| if is_quiet { bytes } else { 0 });
         self.ring(if is_quiet { Doorbell::Sleepers } else { Doorbell::AnyThread });
-        Ok(())
     }
 
     /// Starts or ends a spell in which long frames follow each other closely.

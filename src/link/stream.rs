@@ -1,8 +1,10 @@
 //! One link: gathers records in a batch, and seals batches into frames for its carrier.
 
+use farside_fabric::shm::Draft;
+
 use super::buffer::{FrameBuffer, Pool};
 use super::channel::Channel;
-use super::ring::{self, RingLink};
+use super::ring::{self, RingLink, Stamp};
 use super::{BULK, Tail, frame_capacity, preferred_chunk, window};
 use crate::wire::{self, FRAME_HEADER};
 
@@ -231,21 +233,21 @@ impl Link {
         &mut self.batch.append(header + len, pool)[header..]
     }
 
-    /// Makes a record of `len` bytes a frame of its own, which `fill` writes into the peer's ring.
-    /// That saves a copy. `fill` is handed back if this cannot be done, or is not worth it.
+    /// A place in the peer's ring for a record of `len` bytes, as a frame of its own, if there is one
+    /// and that saves enough of a copy.
     #[inline(always)]
-    pub(super) fn send_in_place<F: FnOnce(&mut [u8])>(
-        &mut self,
-        len: usize,
-        fill: F,
-    ) -> Result<(), F> {
-        match &mut self.carrier {
-            Carrier::Ring(ring) if len > self.batch_limit => ring.send_in_place(len, fill)?,
-            _ => return Err(fill),
-        }
+    pub(super) fn draft(&self, len: usize) -> Option<(Draft<'_>, Stamp)> {
+        self.ring().filter(|_| len > self.batch_limit)?.draft(len)
+    }
+
+    /// A [draft](Self::draft) of `len` bytes has been published.
+    #[inline]
+    pub(super) fn sent_in_place(&mut self, len: usize) {
         self.sealed += 1;
         self.awaited = self.sealed;
-        Ok(())
+        if let Carrier::Ring(ring) = &mut self.carrier {
+            ring.announce(len);
+        }
     }
 
     /// Makes a frame of the batch, even an empty one, and of `tail`. Returns its length.

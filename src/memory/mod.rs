@@ -25,7 +25,8 @@ mod valid;
 
 pub use allocation::alloc_kinds;
 pub(crate) use allocation::{Allocation, DriverRequest};
-pub(crate) use counters::COUNTERS;
+pub use counters::DeviceTraffic;
+pub(crate) use counters::{COUNTERS, Count};
 use mover::Stream;
 pub(crate) use nic::NicView;
 pub(crate) use pinned::PinnedBuffer;

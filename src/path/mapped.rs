@@ -25,16 +25,29 @@ const ROWS: usize = 16;
 
 /// Where the part of a rank on this host lies.
 pub struct Placement {
-    /// Its base is null unless the route is [`Route::Mapped`].
+    /// Its base is null unless it is mapped.
     pub part: Part,
-    pub route: Route,
+    pub is_mapped: bool,
+    /// Whether the kernel is worth asking to copy to it.
+    pub is_in_reach: bool,
     /// The base in the rank's own process.
     pub address: usize,
     pub is_file: bool,
     pub mailbox: Arc<Mailbox>,
 }
 
-/// One of the window's ranks on this host.
+impl Placement {
+    pub fn route(&self) -> Route {
+        match (self.is_mapped, self.is_in_reach) {
+            (true, _) => Route::Mapped,
+            (false, true) => Route::CrossMemory,
+            (false, false) => Route::Messages,
+        }
+    }
+}
+
+/// One of the window's ranks on this host. Its size is a power of two, which makes it quick to find.
+#[repr(align(64))]
 pub struct LocalTarget {
     /// The rank itself while it is mapped and open, so that one comparison checks all three.
     open_for: AtomicU32,
@@ -92,7 +105,7 @@ impl LocalTarget {
 
     #[inline(always)]
     pub fn is_mapped(&self) -> bool {
-        matches!(self.placement.route, Route::Mapped)
+        self.placement.is_mapped
     }
 
     /// Whether this is `rank`, and is mapped and open.

@@ -132,7 +132,7 @@ mod tests {
     use std::sync::Arc;
 
     use crate::progress::Simulation;
-    use crate::raw::run_on;
+    use crate::safe::run_on;
     use crate::{Active, Op, Window};
 
     #[test]

@@ -20,7 +20,7 @@ use crate::memory::{self, DriverRequest, HostBlock, Residence};
 use crate::mutex::lock;
 use crate::part::{Control, Extent, Part};
 use crate::path::{LocalTarget, Placement};
-use crate::plan::{BATCHED, Route};
+use crate::plan::BATCHED;
 use crate::protocol::{Declare, Descriptor, Exposure, Neighbour, parent_of};
 use crate::storage::{MappedFile, Pager};
 use crate::{Error, ErrorClass, Result, trace};
@@ -213,11 +213,6 @@ impl Draft {
                 false if card.size == 0 && flavor != Flavor::Dynamic => Some(std::ptr::null_mut()),
                 false => backing.imports.open(mailbox.owner(), &card.device, card.address, own),
             };
-            let route = match base {
-                Some(_) => Route::Mapped,
-                None if card.device.is_some() || mailbox.pid().is_none() => Route::Messages,
-                None => Route::CrossMemory,
-            };
             let is_on_device = card.device.is_some()
                 || (is_own
                     && (backing.is_on_device
@@ -236,7 +231,8 @@ impl Draft {
             };
             Ok(Placement {
                 part,
-                route,
+                is_mapped: base.is_some(),
+                is_in_reach: !card.device.is_some() && mailbox.pid().is_some(),
                 address: card.address,
                 is_file: card.is_file != 0,
                 mailbox: Arc::clone(mailbox),

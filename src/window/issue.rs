@@ -60,12 +60,11 @@ impl<'a> Call<'a> {
 /// Whether a message would have to wake a neighbour that computes, for one operation alone.
 #[inline(always)]
 fn wakes(target: &TargetMut<'_>, local: Option<&LocalTarget>) -> bool {
-    local.is_some_and(|local| {
-        target.is_passive()
-            && target.copies() < UNBATCHED
-            && !target.link().has_batch()
-            && !local.mailbox().bell().is_attended()
-    })
+    let Some(local) = local else { return false };
+    target.is_passive()
+        && target.copies() < UNBATCHED
+        && !target.link().has_batch()
+        && !local.mailbox().bell().is_attended()
 }
 
 /// What it takes to start an operation.
@@ -90,10 +89,9 @@ impl Issuer<'_> {
 
     #[inline(always)]
     fn start_small(self, held: Held<'_>, id: TargetId, rank: u32, op: SmallOp) -> bool {
-        let (mut engine, local) = (Locked::from(held), self.targets.local(rank));
-        if !engine.target(id).is_open()
-            && engine.unlocked(|| self.open(op.verb.name(), rank)).is_err()
-        {
+        let (mut engine, local, name) =
+            (Locked::from(held), self.targets.local(rank), op.verb.name());
+        if !engine.target(id).is_open() && engine.unlocked(move || self.open(name, rank)).is_err() {
             return false;
         }
         let mut target = engine.target(id);

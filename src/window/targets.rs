@@ -64,7 +64,7 @@ impl Targets {
     pub fn new(comm: Comm, placements: Vec<Placement>) -> Self {
         let ranks = comm.neighbours();
         let path = |placement: &Placement| {
-            if placement.route == Route::Mapped { Path::Mapped } else { Path::CrossMemory }
+            if placement.is_mapped { Path::Mapped } else { Path::CrossMemory }
         };
         let tally = Arc::new(Tally::new(
             ranks
@@ -161,16 +161,22 @@ impl Targets {
     }
 
     /// The position of `rank`, if it is on this host.
-    #[inline]
+    #[inline(always)]
     pub fn position(&self, rank: u32) -> Option<usize> {
         let guess = rank.wrapping_sub(self.first) as usize;
-        match self.local.get(guess) {
-            Some(local) if local.rank() == rank => Some(guess),
-            _ => self.local.binary_search_by_key(&rank, LocalTarget::rank).ok(),
+        if self.local.get(guess).is_some_and(|local| local.rank() == rank) {
+            Some(guess)
+        } else {
+            self.search(rank)
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn search(&self, rank: u32) -> Option<usize> {
+        self.local.binary_search_by_key(&rank, LocalTarget::rank).ok()
+    }
+
+    #[inline(always)]
     pub fn local(&self, rank: u32) -> Option<&LocalTarget> {
         self.position(rank).map(|index| &self.local[index])
     }
@@ -217,8 +223,7 @@ impl Targets {
             engine.peer(self.comm.group().member(rank))?,
             self.local(rank).map(LocalTarget::placement),
         );
-        let route =
-            local.map(|local| local.route).or(engine.net_route(peer)).filter(|_| !by_messages);
+        let route = local.map(Placement::route).or(engine.net_route(peer)).filter(|_| !by_messages);
         let (extent, plan) = (
             local.map(|local| local.part.extent()).or(uniform),
             Plan::new(route.unwrap_or(Route::Messages), threshold),

@@ -130,6 +130,12 @@ fn reduction(op: u8, primitive: u8) -> Option<Reduction> {
     op.fits(primitive).then_some(Reduction { op, primitive })
 }
 
+/// The bytes of a head whose fields have so many. Padding keeps long payloads aligned.
+#[inline(always)]
+pub const fn head_size(fields: usize) -> usize {
+    (super::LENGTH + 1 + fields).next_multiple_of(16)
+}
+
 /// Defines the enums of records, one for each part that receives them, and [`Record`](super::Record)
 /// over them all. Each kind of record is given with its code.
 macro_rules! records {
@@ -143,18 +149,19 @@ macro_rules! records {
         }
 
         impl Record {
-            /// Splits a record, less its length, into its head and its payload.
+            /// Gives `take` the head and the payload of a record, less its length. Each kind has a call
+            /// of its own, so once that is inlined, no head is built or matched at run time.
             #[inline(always)]
-            fn decode(record: &[u8]) -> Result<(Self, &[u8]), Malformed> {
-                let fields = &mut { record };
-                let (head, size) = match codec::take::<u8>(fields)? {
-                    $($($code => {
-                        let head = $group::$kind { $($field: codec::take(fields)?),* };
-                        (Self::$receiver(head), head.size())
+            fn decode<R>(record: &[u8], mut take: impl FnMut(Self, &[u8]) -> Result<R, Malformed>) -> Result<R, Malformed> {
+                match record.first() {
+                    $($(Some($code) => {
+                        let size = codec::head_size(0 $(+ size_of::<<$type as Field>::Raw>())*);
+                        let (head, payload) = record.split_at_checked(size - LENGTH).ok_or(Malformed("cut short"))?;
+                        let _fields = &mut &head[1..];
+                        take(Self::$receiver($group::$kind { $($field: codec::take(_fields)?),* }), payload)
                     })+)+
-                    _ => return Err(Malformed("an unknown record")),
-                };
-                Ok((head, record.get(size - LENGTH..).ok_or(Malformed("cut short"))?))
+                    _ => Err(Malformed("an unknown record")),
+                }
             }
         }
 
@@ -168,10 +175,9 @@ macro_rules! records {
             impl Head for $group {
                 #[inline(always)]
                 fn size(&self) -> usize {
-                    let fields = match self {
+                    codec::head_size(match self {
                         $(Self::$kind { .. } => 0 $(+ size_of::<<$type as Field>::Raw>())*,)+
-                    };
-                    (LENGTH + 1 + fields).next_multiple_of(HEAD_ALIGNMENT)
+                    })
                 }
 
                 #[inline(always)]

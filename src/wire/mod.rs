@@ -17,8 +17,6 @@ use codec::records;
 
 /// The bytes in which a record gives its length.
 const LENGTH: usize = size_of::<u32>();
-/// Heads are padded to a multiple of this, which keeps long payloads aligned.
-const HEAD_ALIGNMENT: usize = 16;
 /// The most bytes before the payload of a record.
 pub const MAX_HEAD: usize = 64;
 /// The bytes of a [`FrameHeader`].
@@ -164,11 +162,14 @@ pub fn set_length(mut bytes: &mut [u8], len: usize) {
     codec::put(&mut bytes, (len - LENGTH) as u32);
 }
 
-/// Takes the first record off `frame`, and returns its head and its payload.
+/// Takes the first record off `frame`, and gives `take` its head and its payload.
 #[inline(always)]
-pub fn take_record<'a>(frame: &mut &'a [u8]) -> Result<(Record, &'a [u8]), Malformed> {
+pub fn take_record<R>(
+    frame: &mut &[u8],
+    take: impl FnMut(Record, &[u8]) -> Result<R, Malformed>,
+) -> Result<R, Malformed> {
     let len = codec::take::<u32>(frame)? as usize;
-    Record::decode(frame.split_off(..len).ok_or(Malformed("a record longer than its frame"))?)
+    Record::decode(frame.split_off(..len).ok_or(Malformed("a record longer than its frame"))?, take)
 }
 
 /// What a message on a rail is.
@@ -249,6 +250,10 @@ mod tests {
         bytes
     }
 
+    fn decoded(mut bytes: &[u8]) -> Result<(Record, Vec<u8>), Malformed> {
+        take_record(&mut bytes, |record, payload| Ok((record, payload.to_vec())))
+    }
+
     /// Random bytes find every kind of record, and each must survive the way there and back.
     #[test]
     fn whatever_decodes_encodes_to_the_same_record() {
@@ -257,14 +262,14 @@ mod tests {
             let mut bytes: Vec<u8> = (0..80).map(|_| rng.u8(..3)).collect();
             set_length(&mut bytes, 80);
             bytes[LENGTH] = rng.u8(..50);
-            let Ok((record, payload)) = take_record(&mut &bytes[..]) else { continue };
+            let Ok((record, payload)) = decoded(&bytes) else { continue };
             let again = match record {
-                Record::Server(head) => encoded(head, payload),
-                Record::Origin(head) => encoded(head, payload),
-                Record::Matcher(head) => encoded(head, payload),
-                Record::Path(head) => encoded(head, payload),
+                Record::Server(head) => encoded(head, &payload),
+                Record::Origin(head) => encoded(head, &payload),
+                Record::Matcher(head) => encoded(head, &payload),
+                Record::Path(head) => encoded(head, &payload),
             };
-            assert_eq!(take_record(&mut &again[..]), Ok((record, payload)));
+            assert_eq!(decoded(&again), Ok((record, payload.clone())));
             assert!(again.len() == 80 && again.len() - payload.len() <= MAX_HEAD);
             kinds.insert(bytes[LENGTH]);
         }

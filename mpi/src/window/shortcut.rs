@@ -13,7 +13,7 @@ use crate::handle::Handle;
 
 /// Defines a module with a put, a get and an accumulate that hand their block to the window.
 macro_rules! ways {
-    ($($module:ident |$window:ident, $rank:ident, $op:ident| $attempt:expr;)+) => {$(
+    ($($module:ident $checks:literal |$window:ident, $rank:ident, $op:ident| $attempt:expr;)+) => {$(
         #[allow(clippy::too_many_arguments, reason = "those of MPI, for every way alike")]
         pub mod $module {
             use std::ffi::{c_int, c_void};
@@ -78,7 +78,7 @@ macro_rules! ways {
                 let target = (rank, displacement, target_count, target_type);
                 let sum = |primitive| {
                     let how = Update { op: farside::Op::Sum, primitive };
-                    how.op.fits(primitive).then_some(Verb::Accumulate(how))
+                    (!$checks || how.op.fits(primitive)).then_some(Verb::Accumulate(how))
                 };
                 // SAFETY: the caller's promise.
                 op == SUM && unsafe { alike((address, count, datatype), target, win, sum) }
@@ -88,8 +88,9 @@ macro_rules! ways {
 }
 
 ways! {
-    leaf |window, rank, op| window.try_mapped::<true>(rank, op);
-    block |window, rank, op| window.try_mapped::<false>(rank, op) || window.try_unmapped(rank, op);
+    // It takes only the sums of a few common numbers, so it needs no check of the operation.
+    leaf false |window, rank, op| window.try_mapped::<true>(rank, op);
+    block true |window, rank, op| window.try_mapped::<false>(rank, op) || window.try_unmapped(rank, op);
 }
 
 #[inline(always)]

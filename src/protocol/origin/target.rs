@@ -396,7 +396,7 @@ impl<'a> TargetMut<'a> {
 
     /// What the blocks of one record have in common. Only short blocks share a record.
     #[inline(always)]
-    fn likeness(&self, op: &SmallOp) -> Option<u64> {
+    fn likeness(&self, op: SmallOp) -> Option<u64> {
         let [verb, how, primitive] = op.verb.to_raw();
         let what = u32::from_le_bytes([u8::try_from(op.len).ok()?, verb, how, primitive]);
         Some(u64::from(self.id.0) << 32 | u64::from(what))
@@ -427,10 +427,16 @@ impl<'a> TargetMut<'a> {
             window: self.spec.window,
             offset: offset as isize,
         };
-        self.links
-            .write(peer, head, source.len(), self.is_passive || fetches, |sent| source.read(sent));
+        self.links.write(
+            peer,
+            head,
+            source.len(),
+            self.is_passive || fetches,
+            #[inline(always)]
+            |sent| source.read(sent),
+        );
         self.note_record(fetches, len);
-        if let Some(key) = self.likeness(&op).filter(|_| !self.awaits_grant()) {
+        if let Some(key) = self.likeness(op).filter(|_| !self.awaits_grant()) {
             self.links.leave_open(peer, key);
         }
         true
@@ -441,7 +447,7 @@ impl<'a> TargetMut<'a> {
     /// its bytes.
     #[inline(always)]
     pub fn join_record(&mut self, op: SmallOp) -> bool {
-        let (SmallOp { verb, source, sink, displacement, len }, key) = (op, self.likeness(&op));
+        let (SmallOp { verb, source, sink, displacement, len }, key) = (op, self.likeness(op));
         let link = &mut self.links[self.state.spec.peer];
         if !(key.is_some_and(|key| link.is_open_under(key)) && self.state.is_open) {
             return false;

@@ -107,7 +107,7 @@ impl ServedPart {
         links: &mut Links,
     ) -> Handled {
         const REFUSED: Malformed = Malformed("blocks that do not fit their window");
-        let (Blocks { verb, len, .. }, part) = (blocks, self.exposure.part);
+        let (Blocks { verb, len, .. }, part) = (blocks, &self.exposure.part);
         let further = payload
             .len()
             .checked_sub(verb.bytes_sent(len))
@@ -118,7 +118,7 @@ impl ServedPart {
         };
         check_reply(links, peer, fetched)?;
         if part.needs_driver() {
-            let payload = payload.to_vec();
+            let (part, payload) = (*part, payload.to_vec());
             let apply = move || {
                 Outcome::replying(op, fetched, |bytes| _ = blocks.apply(&part, &payload, bytes))
             };
@@ -126,10 +126,10 @@ impl ServedPart {
         }
         let mut fitted = false;
         match op {
-            None => fitted = blocks.apply(&part, payload, &mut []),
-            Some(op) => reply(links, peer, op, fetched, |bytes| {
-                fitted = blocks.apply(&part, payload, bytes)
-            }),
+            None => fitted = blocks.apply(part, payload, &mut []),
+            Some(op) => {
+                reply(links, peer, op, fetched, |bytes| fitted = blocks.apply(part, payload, bytes))
+            }
         }
         fitted.then_some(None).ok_or(REFUSED)
     }
