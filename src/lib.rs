@@ -68,6 +68,8 @@ mod path;
 mod plan;
 mod progress;
 mod protocol;
+#[cfg(any(test, fuzzing))]
+mod replay;
 mod safe;
 mod settings;
 mod stats;
@@ -108,6 +110,8 @@ pub mod raw {
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};
     pub use crate::progress::{Runtime, Simulation};
     pub use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
+    #[cfg(fuzzing)]
+    pub use crate::replay::fuzz_message;
     pub use crate::safe::run_on;
     pub use crate::settings::Settings;
     pub use crate::storage::Need;

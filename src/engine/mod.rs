@@ -26,6 +26,8 @@ mod errands;
 mod inbound;
 
 use errands::Errand;
+#[cfg(any(test, fuzzing))]
+pub use errands::Errands;
 
 /// The shortest turn of a recall between hosts, in ticks.
 const TURN_TICKS: u32 = 8;

@@ -14,6 +14,8 @@ mod lock;
 mod memory;
 mod regions;
 mod stripes;
+#[cfg(any(test, fuzzing))]
+pub mod testing;
 mod transfer;
 mod verb;
 mod word;

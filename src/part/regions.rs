@@ -139,7 +139,7 @@ impl Regions {
 
     /// Whether every block of `place` is attached. Its gaps need not be.
     pub fn cover(&self, place: Place<'_>) -> bool {
-        let Some(span) = place.span() else { return false };
+        let Some(span) = place.span().filter(|span| span.start >= 0) else { return false };
         if self.contains(span) {
             return true;
         }

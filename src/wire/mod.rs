@@ -239,16 +239,18 @@ impl FrameHeader {
     }
 }
 
+/// A whole record.
+#[cfg(test)]
+pub fn encoded(head: impl Head, payload: &[u8]) -> Vec<u8> {
+    let len = head.size() + payload.len();
+    let mut bytes = vec![0; len];
+    head.write(&mut bytes, len).copy_from_slice(payload);
+    bytes
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn encoded(head: impl Head, payload: &[u8]) -> Vec<u8> {
-        let len = head.size() + payload.len();
-        let mut bytes = vec![0; len];
-        head.write(&mut bytes, len).copy_from_slice(payload);
-        bytes
-    }
 
     fn decoded(mut bytes: &[u8]) -> Result<(Record, Vec<u8>), Malformed> {
         take_record(&mut bytes, |record, payload| Ok((record, payload.to_vec())))

@@ -1,7 +1,7 @@
 //! Who reads a letter: a thread that polls, one that sleeps, or the progress thread.
 //!
-//! Each side takes the steps that the engine takes. In every interleaving, the letter is seen by a
-//! thread that looks for it, or else somebody is woken for it.
+//! These test the bell alone: the letter is seen by a thread that looks for it, or else somebody is
+//! woken for it.
 
 use std::sync::Arc;
 

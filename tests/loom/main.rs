@@ -1,6 +1,8 @@
-//! Checks every interleaving of the lock-free parts, whose sources are built here on loom's atomics.
+//! Checks the lock-free parts, whose sources are built here on loom's atomics. Each test tries the
+//! interleavings that have up to a stated number of preemptions.
 #![allow(unsafe_code, missing_docs)]
 
+use bell::Bell;
 use loom::sync::atomic;
 
 #[path = "../../fabric/src/shm/bell.rs"]
@@ -13,6 +15,8 @@ pub mod gate;
 pub mod insistence;
 #[path = "../../src/part/lock.rs"]
 pub mod lock;
+#[path = "../../src/progress/wakeups.rs"]
+pub mod machine;
 #[path = "../../fabric/src/shm/ring.rs"]
 pub mod ring;
 #[path = "../../src/part/stripes.rs"]
@@ -23,6 +27,7 @@ pub mod word;
 mod handoff;
 mod locks;
 mod rings;
+mod wakeups;
 
 /// Stands in for crossbeam's, so that loom knows of the spinning.
 struct Backoff;

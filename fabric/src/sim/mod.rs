@@ -1,4 +1,4 @@
-//! A strict transport for tests, whose ranks are threads of one process.
+//! A strict transport for tests, whose ranks are all in one process.
 //!
 //! It does the worst that [`Transport`](crate::transport::Transport) allows: it delays, reorders
 //! and refuses work, reads buffers late, and fails every operation that breaks a rule. Time is
@@ -32,6 +32,10 @@ pub struct Config {
     pub reorder: bool,
     /// The probability that an operation is refused with `WouldBlock`.
     pub refuse: f64,
+    /// The probability that a message is lost without a word.
+    pub lose: f64,
+    /// The probability that a message arrives once more, perhaps much later.
+    pub repeat: f64,
     /// Whether the rails have NIC atomics.
     pub atomics: bool,
     /// The most bytes that one registration may pin.
@@ -47,6 +51,8 @@ impl Default for Config {
             emulated: true,
             reorder: true,
             refuse: 0.05,
+            lose: 0.0,
+            repeat: 0.0,
             atomics: false,
             max_region: usize::MAX,
         }
@@ -98,6 +104,11 @@ impl Network {
     /// lands late, at any time until either end drops its rail.
     pub fn cut(&self, index: u32) {
         self.cut_flag(index).store(true, Ordering::SeqCst);
+    }
+
+    /// As [`cut`](Self::cut), for the rail at `address` alone.
+    pub fn unplug(&self, address: &[u8]) -> Result<()> {
+        self.port(address).map(|port| port.unplug())
     }
 
     /// Every breach of the transport's rules so far.

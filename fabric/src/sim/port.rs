@@ -48,7 +48,9 @@ pub(super) struct Port {
     pub index: u32,
     /// The number of messages that this rail has accepted for sending.
     pub sent: AtomicU64,
+    /// Whether its whole network has failed, and whether its own cable has.
     cut: Arc<AtomicBool>,
+    unplugged: AtomicBool,
     /// Held for reading while one of this rail's requests is served.
     open: RwLock<bool>,
     inbox: Mutex<Inbox>,
@@ -73,6 +75,7 @@ impl Port {
             index,
             sent: AtomicU64::new(0),
             cut,
+            unplugged: false.into(),
             open: RwLock::new(true),
             inbox: Mutex::default(),
             exposed: Mutex::default(),
@@ -85,7 +88,11 @@ impl Port {
     }
 
     pub fn is_cut(&self) -> bool {
-        self.cut.load(SeqCst)
+        self.cut.load(SeqCst) || self.unplugged.load(SeqCst)
+    }
+
+    pub fn unplug(&self) {
+        self.unplugged.store(true, SeqCst);
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -39,7 +39,7 @@ pub struct Rail {
     peers: Vec<Peer>,
     operations: Slab<Operation>,
     steps: Agenda<Step>,
-    /// Packets that a cut has delayed. They do not keep the rail awake.
+    /// Packets that a cut has delayed, and repeated ones. They do not keep the rail awake.
     stragglers: Agenda<Packet>,
     received: Slab<Vec<u8>>,
     /// Whether work was refused since the last `arm`, and so how long the caller may sleep.
@@ -169,7 +169,7 @@ impl Rail {
             return Ok(Posted::WouldBlock);
         }
         let at_once = self.random.u8(..4) == 0;
-        let cut = self.port.is_cut();
+        let cut = self.port.is_cut() || peer.is_cut();
         if let Work::Send(_) = work {
             self.port.sent.fetch_add(1, Relaxed);
             if at_once {
@@ -219,7 +219,9 @@ impl Rail {
         let Operation { to, work, .. } = self.operations[slot];
         let peer = &self.peers[to.0 as usize].port;
         match self.packet(slot, work) {
-            Packet::Request(request) if !self.config().emulated && !self.port.is_cut() => {
+            Packet::Request(request)
+                if !(self.config().emulated || self.port.is_cut() || peer.is_cut()) =>
+            {
                 let outcome = peer.serve(&request, &self.network);
                 self.schedule(Step::Complete(slot, outcome));
             }
@@ -272,6 +274,12 @@ impl Rail {
                 if self.random.bool() {
                     self.stragglers.add(self.random.u64(..LATEST), packet);
                 }
+            }
+            Step::Arrive(Packet::Message(_)) if self.random.f64() < self.config().lose => {}
+            Step::Arrive(Packet::Message(bytes)) if self.random.f64() < self.config().repeat => {
+                let latest = LATEST >> self.random.u8(..12);
+                self.stragglers.add(self.random.u64(..latest), Packet::Message(bytes.clone()));
+                return self.arrive(Packet::Message(bytes));
             }
             Step::Arrive(packet) => return self.arrive(packet),
             Step::Complete(slot, outcome) => return Some(self.complete(slot, outcome)),
@@ -430,7 +438,8 @@ impl Transport for Rail {
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
-        let reaches = self.peer(endpoint).ok()?.index == self.port.index;
+        let peer = self.peer(endpoint).ok()?;
+        let reaches = peer.index == self.port.index && !peer.is_cut();
         let probing = &mut self.peers[endpoint.0 as usize].probing;
         *probing = !*probing;
         (!*probing).then(|| reaches && !self.port.is_cut())

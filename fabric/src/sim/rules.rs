@@ -50,7 +50,10 @@ impl Books {
 
     pub fn export(&self, region: Region) -> Checked<Vec<u8>> {
         match self.region(region)? {
-            (span, Access::Remote) => Ok(bytemuck::bytes_of(&span).to_vec()),
+            // It tells only the alignment, so that a run does not depend on where memory lies.
+            (span, Access::Remote) => {
+                Ok(bytemuck::bytes_of(&Span { base: span.base % 8, ..span }).to_vec())
+            }
             (_, access) => Err(format!("{region:?} has {access:?} access, so it has no key")),
         }
     }

@@ -15,6 +15,8 @@ pub const HARDWARE: Config = Config {
     emulated: false,
     reorder: true,
     refuse: 0.3,
+    lose: 0.0,
+    repeat: 0.0,
     atomics: true,
 };
 

@@ -1,0 +1,44 @@
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::job::{Job, Outcome};
+use crate::Path;
+
+fn tuning(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().expect(name))
+}
+
+fn run(seed: u64) -> Outcome {
+    let job = Job::new(seed);
+    catch_unwind(AssertUnwindSafe(|| job.run()))
+        .unwrap_or_else(|_| panic!("{}\nTEST_SEED={seed} repeats this failure", job.trace()))
+}
+
+/// Runs `TEST_SEEDS` seeds, or else prints the trace of `TEST_SEED`.
+#[test]
+fn every_seed_ends_with_exact_data() {
+    if let Some(seed) = tuning("TEST_SEED") {
+        return print!("{}", run(seed).trace);
+    }
+    let seeds = tuning("TEST_SEEDS").unwrap_or(300);
+    let (mut paths, mut frames, mut with_failover) = (BTreeSet::new(), 0, 0);
+    for Outcome { stats, rails_taken_out, .. } in (0..seeds).map(run) {
+        paths.extend(stats.iter().flat_map(|stats| stats.paths.keys().copied()));
+        frames += stats.iter().map(|stats| stats.messages_out).sum::<u64>();
+        with_failover += u64::from(rails_taken_out > 0);
+    }
+    println!(
+        "{seeds} seeds passed, with {frames} frames; in {with_failover}, a rail was taken out"
+    );
+    assert!(paths.contains(&Path::Rdma) && paths.contains(&Path::ActiveMessage));
+    assert!(with_failover > seeds / 10);
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_twice_and_another_does_not() {
+    for seed in 0..10 {
+        // Another thread's memory lies elsewhere.
+        assert_eq!(run(seed), std::thread::spawn(move || run(seed)).join().unwrap());
+    }
+    assert_ne!(run(0).trace, run(1).trace);
+}
