@@ -18,7 +18,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test test-scale soak install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
+.PHONY: demo test test-replay test-scale soak install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -27,7 +27,11 @@ demo: halo
 test: test-packages
 	$(TESTS) -- --skip 4096_ranks
 
-# Thousands of simulated ranks take minutes.
+# Thousands of seeds of the replayed jobs take minutes, as do thousands of simulated ranks.
+SEEDS ?= 10000
+test-replay: test-packages
+	TEST_SEEDS=$(SEEDS) $(TESTS) --lib every_seed -- --show-output
+
 test-scale: test-packages
 	$(TESTS) --test engine scaling -- --show-output --test-threads 1
 

@@ -3,8 +3,10 @@
 
 use std::process::{Command, Output};
 
-use farside::raw::{Assert, Buffer, Comm, Hints, Simulation, Target, Window};
-use farside::{Datatype, Path};
+use farside::raw::{Assert, Buffer, Comm, Hints, Simulation, Target, Window, sim};
+use farside::{Datatype, Op, Path};
+
+use crate::support::{Job, Words, all_gather};
 
 const DENSE: &str = "vector(2,32768,40000,f64)";
 const SPARSE: &str = "vector(65536,1,2,f64)";
@@ -51,6 +53,124 @@ fn the_path_and_the_messages_are_those_of_a_real_put() {
         let (paths, messages) = &counted[0];
         assert_eq!([paths[0].name(), &messages.to_string()], words[..2], "{text}");
     }
+}
+
+/// The bytes of a word, and those on both sides of each size at which some plan changes.
+const SIZES: [usize; 8] =
+    [8, 8 << 10, (8 << 10) + 8, 16 << 10, 32 << 10, (32 << 10) + 8, 256 << 10, 1 << 20];
+const WORDS: usize = 2 * SIZES[7] / 8;
+
+/// Each verb and size, with one block or with short or long rows on each side.
+fn cases() -> impl Iterator<Item = (&'static str, [String; 2])> {
+    let shapes = |size: usize| {
+        let rows = move |row: usize| format!("vector({},{},{},u64)", size / row, row / 8, row / 4);
+        let pairs = [[size, size], [8, size], [size, 8], [4096, 4096], [size / 4, size / 4]];
+        let fits = move |row: &usize| row.is_multiple_of(8) && size.is_multiple_of(*row);
+        pairs.into_iter().filter(move |pair| pair.iter().all(fits)).map(move |pair| pair.map(rows))
+    };
+    let verbs = ["put", "get", "accumulate", "get-accumulate"].into_iter();
+    verbs.flat_map(move |verb| SIZES.into_iter().flat_map(shapes).map(move |types| (verb, types)))
+}
+
+/// Rank 0 issues every case twice to `displacement` of rank 1, and then calls `complete`, as rank 1 does.
+fn check_row(route: &str, window: &Window, displacement: isize, complete: impl Fn()) {
+    let [mut data, mut result] = [(); 2].map(|()| vec![1_u64; WORDS]);
+    for (verb, types) in cases() {
+        if window.comm().rank() != 0 {
+            complete();
+            continue;
+        }
+        let [ours, layout] =
+            &types.each_ref().map(|text| text.parse::<Datatype>().unwrap().commit());
+        let [origin, result] =
+            [&mut data, &mut result].map(|it| Buffer::new(it.as_mut_ptr().cast(), 1, ours));
+        let (target, before) = (Target { rank: 1, displacement, count: 1, layout }, window.stats());
+        // SAFETY: both buffers hold any of the layouts, and outlive the operations.
+        let issue = |_| unsafe {
+            match verb {
+                "put" => window.put(origin, target),
+                "get" => window.get(origin, target),
+                "accumulate" => window.accumulate(origin, target, Op::Sum),
+                _ => window.get_accumulate(origin, result, target, Op::Sum),
+            }
+        };
+        (0..2).try_for_each(issue).unwrap();
+        complete();
+
+        let text =
+            String::from_utf8(explain(&[&types[0], &types[1], "--verb", verb]).stdout).unwrap();
+        let row = text.lines().find_map(|line| line.strip_prefix(route)).unwrap();
+        let is_named = |path: &&Path| {
+            row.split_whitespace().next() == Some(path.name())
+                || (**path == Path::ActiveMessage
+                    && row.ends_with("if those are timed to be faster"))
+        };
+        let after = window.stats();
+        let gained = |&path| after.path(path).operations - before.path(path).operations;
+        let counted = [
+            Path::ALL.iter().filter(is_named).map(gained).sum::<u64>(),
+            Path::ALL.iter().map(gained).sum(),
+        ];
+        assert_eq!(counted, [2, 2], "{verb} of {types:?}, {route}: {row}\n{before:?}\n{after:?}");
+    }
+}
+
+fn check_in_fences(route: &str, window: &Window, displacement: isize) {
+    let fence = || window.fence(Assert::default()).unwrap();
+    fence();
+    check_row(route, window, displacement, fence);
+}
+
+fn check_dynamic(route: &str, world: &Comm) {
+    let (window, mut memory) =
+        (Window::create_dynamic(world, &Hints::new()).unwrap(), vec![0_u64; WORDS]);
+    // SAFETY: the memory outlives the window.
+    unsafe { window.attach(memory.as_mut_ptr().cast(), 8 * WORDS) }.unwrap();
+    check_in_fences(route, &window, all_gather(world, memory.as_ptr() as u64)[1] as isize);
+    window.free().unwrap();
+}
+
+#[test]
+fn every_verb_and_size_takes_the_path_that_is_named_on_one_host() {
+    Job::on_hosts(&[2]).run(|world| {
+        check_in_fences("same host, allocated", &Words::allocate(world, WORDS), 0);
+        check_in_fences("same host, own memory", &Words::create(world, WORDS), 0);
+        check_dynamic("same host, dynamic", world);
+
+        let (window, stage) = (Words::create(world, WORDS), Words::allocate(world, 1));
+        [&window, &stage].iter().for_each(|window| window.lock_all(Assert::default()).unwrap());
+        if world.rank() == 0 {
+            while stage.fetch(Op::NoOp, 0, 1, 0) == 0 {}
+            check_row("same host, computing", &window, 0, || window.flush(1).unwrap());
+            stage.fetch(Op::Replace, 2, 1, 0);
+        } else {
+            stage.store(0, 1);
+            while stage.load(0) == 1 {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        }
+        [&window, &stage].iter().for_each(|window| window.unlock_all().unwrap());
+    });
+}
+
+#[test]
+fn every_verb_and_size_takes_the_path_that_is_named_on_libfabric() {
+    Job::on_hosts(&[1, 1]).run(|world| {
+        check_in_fences("other host, tcp", &Words::allocate(world, WORDS), 0);
+        check_dynamic("other host, dynamic", world);
+    });
+}
+
+#[test]
+fn every_verb_and_size_takes_the_path_that_is_named_on_ucx() {
+    let job = Job::on_hosts(&[1, 1]).setting("FARSIDE_FABRIC", "ucx");
+    job.run(|world| check_in_fences("other host, UCX tcp", &Words::allocate(world, WORDS), 0));
+}
+
+#[test]
+fn every_verb_and_size_takes_the_path_that_is_named_on_rdma_hardware() {
+    let job = Job::simulated(&[1, 1], sim::Config { emulated: false, ..Default::default() });
+    job.run(|world| check_in_fences("other host, RDMA", &Words::create(world, WORDS), 0));
 }
 
 #[test]

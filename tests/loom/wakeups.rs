@@ -186,6 +186,10 @@ impl Worker for ProgressThread<'_> {
                 return [true, false];
             };
             assert!(due <= 5 * TICK, "the progress thread is late, or never rests");
+            assert!(
+                !kernel.has_sleeper || due <= kernel.now + TICK / 2,
+                "nobody watches the rails"
+            );
             kernel.now = due;
         }
         let now = kernel.now;
