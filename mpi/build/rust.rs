@@ -34,20 +34,16 @@ pub fn exports(table: &Table) -> String {
         let (returns, mut body) = (scalar(function.returns.unwrap_or("int")), body(function));
         let names: Vec<_> = function.parameters.iter().map(|p| p.name).collect();
         let names = names.join(", ");
-        let shortcuts =
-            function.implementation.into_iter().flat_map(|ways| ways.rsplit(" or ").skip(1));
-        for (index, shortcut) in shortcuts.enumerate() {
-            let next = format!("{}_{index}", function.name.to_lowercase());
+        if let Some((shortcut, _)) =
+            function.implementation.and_then(|ways| ways.split_once(" or "))
+        {
+            let general = function.name.to_lowercase();
             text += &format!(
-                "#[inline(never)]\nunsafe extern \"C\" fn {next}({parameters}) -> {returns} {{\n    {body}\n}}\n"
+                "#[inline(never)]\nunsafe extern \"C\" fn {general}({parameters}) -> {returns} {{\n    {body}\n}}\n"
             );
-            let attempt = format!(
-                "attempt({:?}, {}, move || unsafe {{ crate::{shortcut}({names}) }})",
-                function.name,
-                scope(function)
+            body = format!(
+                "{SAFETY}\n    unsafe {{ crate::{shortcut}({names}, |{names}| {general}({names})) }}"
             );
-            body =
-                format!("{SAFETY}\n    {attempt}.unwrap_or_else(|| unsafe {{ {next}({names}) }})");
         }
         // The twins do not call each other, so that either can be replaced. The compiler folds them into one.
         for name in [&function.name, &format!("P{}", function.name)] {

@@ -24,7 +24,11 @@ fn guard(function: &'static str, scope: Scope, work: impl FnOnce() -> Result) ->
 
 /// Runs a shortcut of `function`, and returns the call's result unless the next way must be tried.
 #[inline(always)]
-fn attempt(function: &'static str, scope: Scope, shortcut: impl FnOnce() -> bool) -> Option<c_int> {
+pub fn attempt(
+    function: &'static str,
+    scope: Scope,
+    shortcut: impl FnOnce() -> bool,
+) -> Option<c_int> {
     match catch_unwind(AssertUnwindSafe(shortcut)) {
         Ok(done) => done.then_some(SUCCESS),
         Err(panic) => Some(panicked(function, scope, panic)),

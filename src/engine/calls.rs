@@ -100,6 +100,12 @@ impl Engine {
         self.rails.nics()
     }
 
+    /// Has a small operation [join](crate::protocol::Origin::join_record) a record, if it can.
+    #[inline(always)]
+    pub fn try_join(&mut self, window: u64, rank: u32, op: SmallOp) -> bool {
+        self.origin.join_record(window, rank, op, &mut self.links)
+    }
+
     /// Starts a small operation that is in bounds at `offset`, unless that needs a wait. Returns
     /// whether it did.
     #[inline(always)]
@@ -107,7 +113,7 @@ impl Engine {
         let started = if path.is_rdma() {
             self.try_small_rdma(id, &op.at(offset), path)
         } else {
-            self.target(id).begin_record(op, offset)
+            self.origin.begin_record(id, op, offset, &mut self.links)
         };
         if started {
             self.target(id).count(path, op.len);

@@ -153,35 +153,57 @@ impl Part {
         true
     }
 
-    /// Applies `verb` to blocks of `len` bytes, each given by its offset and the bytes that the verb
-    /// sends. What they fetch fills `reply`. Returns false, and stops, at one that does not fit.
+    /// Applies `verb` to blocks of `len` bytes: to the one at `offset`, for which it sends the first
+    /// bytes of `payload`, and to those whose offsets and bytes follow. What they fetch fills `reply`.
+    /// Returns false, and stops, at one that does not fit.
     #[inline(always)]
-    pub fn apply_blocks<'a>(
+    pub fn apply_blocks(
         &self,
         verb: Verb,
         len: usize,
-        mut blocks: impl Iterator<Item = (isize, &'a [u8])>,
+        offset: isize,
+        payload: &[u8],
+        reply: &mut [u8],
+    ) -> bool {
+        // The commonest blocks get loops of their own.
+        match (verb, len) {
+            (Verb::Put, 8) => self.apply_each(Verb::Put, 8, offset, payload, reply),
+            (Verb::Get, 8) => self.apply_each(Verb::Get, 8, offset, payload, reply),
+            (Verb::Accumulate(how), _) if suits(verb, &(0..len)) => {
+                self.apply_each(Verb::Accumulate(how), len, offset, payload, reply)
+            }
+            _ => suits(verb, &(0..len)) && self.apply_each(verb, len, offset, payload, reply),
+        }
+    }
+
+    #[inline(always)]
+    fn apply_each(
+        self,
+        verb: Verb,
+        len: usize,
+        mut offset: isize,
+        mut payload: &[u8],
         mut reply: &mut [u8],
     ) -> bool {
-        let mut apply = |verb: Verb| {
-            blocks.all(|(offset, sent)| {
-                let fetched = reply.split_off_mut(..verb.bytes_fetched(len));
-                let fits = self.extent.contains(offset, len) && sent.len() == verb.bytes_sent(len);
-                let Some(fetched) = fetched.filter(|_| fits) else { return false };
-                let (source, sink) = (sent.as_ptr(), fetched.as_mut_ptr());
-                // SAFETY: the block is in bounds, and both slices have the verb's lengths.
-                unsafe { self.apply_at(verb, offset as usize, len, source, sink, self.residence) };
-                true
-            })
-        };
-        // Each of the common verbs gets a loop of its own.
-        match verb {
-            _ if !suits(verb, &(0..len)) => false,
-            Verb::Put => apply(Verb::Put),
-            Verb::Get => apply(Verb::Get),
-            Verb::Accumulate(how) => apply(Verb::Accumulate(how)),
-            _ => apply(verb),
+        while let Some(sent) = payload.split_off(..verb.bytes_sent(len))
+            && let Some(fetched) = reply.split_off_mut(..verb.bytes_fetched(len))
+            && self.extent.contains(offset, len)
+        {
+            // SAFETY: the block is in bounds and suits the verb, and both slices have the verb's lengths.
+            unsafe {
+                self.apply_at(
+                    verb,
+                    offset as usize,
+                    len,
+                    sent.as_ptr(),
+                    fetched.as_mut_ptr(),
+                    self.residence,
+                )
+            };
+            let Some((next, rest)) = payload.split_first_chunk() else { return payload.is_empty() };
+            (offset, payload) = (isize::from_ne_bytes(*next), rest);
         }
+        false
     }
 
     /// # Safety

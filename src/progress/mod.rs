@@ -113,6 +113,11 @@ impl Runtime {
     }
 
     #[inline(always)]
+    pub(crate) fn try_hold_engine(&self) -> Option<Held<'_>> {
+        self.0.engine.try_hold()
+    }
+
+    #[inline(always)]
     pub(crate) fn deferred_lock(&self) -> &DeferredLock {
         &self.0.deferred
     }

@@ -281,7 +281,7 @@ impl<'a> Program<'a> {
         let (path, op) =
             (plan.path(&demand), SmallOp { verb, source, sink, displacement: place.offset, len });
         let fast = |engine: &mut Engine| {
-            engine.target(id).join_record(op)
+            engine.try_join(WINDOW, target, op)
                 || engine.try_small(id, op, place.offset as usize, path)
         };
         if place.layout.is_gapless()

@@ -81,14 +81,16 @@ impl Issuer<'_> {
 
     /// The fast path to a target that is not mapped. Returns whether it has started `op`.
     #[inline(always)]
-    pub fn try_small(self, rank: u32, op: SmallOp) -> bool {
-        let mut held = self.targets.runtime().hold_engine();
-        let Some(id) = held.engine.find_target(self.targets.id(), rank) else { return false };
-        held.engine.target(id).join_record(op) || self.start_small(held, id, rank, op)
+    pub fn try_small<const LEAF: bool>(self, rank: u32, op: SmallOp) -> bool {
+        let (runtime, window) = (self.targets.runtime(), self.targets.id());
+        let held = if LEAF { runtime.try_hold_engine() } else { Some(runtime.hold_engine()) };
+        let Some(mut held) = held else { return false };
+        held.engine.try_join(window, rank, op) || (!LEAF && self.start_small(held, rank, op))
     }
 
     #[inline(always)]
-    fn start_small(self, held: Held<'_>, id: TargetId, rank: u32, op: SmallOp) -> bool {
+    fn start_small(self, held: Held<'_>, rank: u32, op: SmallOp) -> bool {
+        let Some(id) = held.engine.find_target(self.targets.id(), rank) else { return false };
         let (mut engine, local, name) =
             (Locked::from(held), self.targets.local(rank), op.verb.name());
         if !engine.target(id).is_open() && engine.unlocked(move || self.open(name, rank)).is_err() {

@@ -15,7 +15,7 @@ use super::{Target, Window};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::ValidBuffer;
-use crate::part::{BlockOp, MAX_SWAPPED, Reduction, Verb};
+use crate::part::{BlockOp, INLINE_LIMIT, MAX_SWAPPED, Reduction, Verb};
 use crate::protocol::{Request, Status};
 
 /// An operation and its buffers: the source, and then the sink.
@@ -84,10 +84,12 @@ impl Window {
     }
 
     /// The fast path to any other target. Returns whether it has started `op`.
+    ///
+    /// A `LEAF` call takes only a few bytes, which can join the last record to that target.
     #[inline(always)]
-    pub fn try_unmapped(&self, rank: u32, op: BlockOp) -> bool {
-        op.small(self.most_small, self.residence)
-            .is_some_and(|op| self.issuer().try_small(rank, op))
+    pub fn try_unmapped<const LEAF: bool>(&self, rank: u32, op: BlockOp) -> bool {
+        let most = if LEAF { self.most_small.min(INLINE_LIMIT) } else { self.most_small };
+        matches!(op.small(most, self.residence), Some(op) if self.issuer().try_small::<LEAF>(rank, op))
     }
 
     /// # Safety
@@ -114,8 +116,8 @@ impl Window {
     unsafe fn unmapped_or_general(&self, parts: Parts<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            let is_started =
-                as_block(parts, target).is_some_and(|op| self.try_unmapped(target.rank, op));
+            let is_started = as_block(parts, target)
+                .is_some_and(|op| self.try_unmapped::<false>(target.rank, op));
             if is_started { Ok(()) } else { self.issue(&self.call(parts, target)).map(drop) }
         }
     }

@@ -48,6 +48,8 @@ pub struct Targets {
     /// The window's number, which is its communicator's context.
     id: u64,
     comm: Comm,
+    /// That of the communicator, two loads nearer.
+    runtime: Runtime,
     is_freed: AtomicBool,
 }
 
@@ -86,6 +88,7 @@ impl Targets {
             terms: Terms::default(),
             tally,
             id: comm.context(),
+            runtime: comm.runtime().clone(),
             comm,
             is_freed: false.into(),
         }
@@ -115,7 +118,7 @@ impl Targets {
 
     #[inline(always)]
     pub fn runtime(&self) -> &Runtime {
-        self.comm.runtime()
+        &self.runtime
     }
 
     pub fn tally(&self) -> &Arc<Tally> {

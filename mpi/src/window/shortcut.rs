@@ -1,99 +1,140 @@
 //! Shortcuts to the window's fast paths, for the commonest calls: elements of one predefined type.
 //!
-//! Each does the whole call or nothing, and raises no error; whatever they all turn down takes the
-//! general way, which has all the checks. Each is a function of its own, so that one that calls
-//! nothing needs no stack frame. A negative rank or count becomes one that no fast path takes,
-//! and none takes 0 bytes.
+//! Each attempt does the whole call or nothing, and raises no error; whatever they all turn down takes
+//! the `general` way, which has all the checks. A negative rank or count becomes one that no fast path
+//! takes, and none takes 0 bytes.
+//!
+//! Each is a function of its own, so that one that calls nothing needs no stack frame. Their arguments
+//! fit the registers, so that one jumps to the next.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+
+use farside::Primitive;
+use farside::raw::{BlockOp, Update, Verb, Window};
 
 use crate::abi::*;
+use crate::argument::Integer;
+use crate::datatype::FIRST_PAGE;
+use crate::errhandler::Scope;
+use crate::exports::attempt;
 use crate::handle::Handle;
 
-/// Defines a module with a put, a get and an accumulate that hand their block to the window.
-macro_rules! ways {
-    ($($module:ident $checks:literal |$window:ident, $rank:ident, $op:ident| $attempt:expr;)+) => {$(
-        #[allow(clippy::too_many_arguments, reason = "those of MPI, for every way alike")]
-        pub mod $module {
-            use std::ffi::{c_int, c_void};
+/// A C function that has shortcuts.
+trait Function {
+    const NAME: &str;
+    fn verb(primitive: Primitive) -> Verb;
+}
 
-            use farside::Primitive;
-            use farside::raw::{BlockOp, Update, Verb};
+/// A rank and a predefined datatype, in one register.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Small(c_int, u32);
 
-            use crate::abi::*;
-            use crate::argument::Integer;
-            use crate::datatype::FIRST_PAGE;
-            use crate::handle::Handle;
+/// The operation, if its datatype is predefined.
+#[inline(always)]
+unsafe fn block<F: Function>(
+    address: *mut u8,
+    count: impl Integer,
+    datatype: Datatype,
+    displacement: Aint,
+) -> Option<(BlockOp, Verb)> {
+    let ((primitive, size), count) = (datatype.unpadded()?, count.unsigned()?);
+    let (verb, len) = (F::verb(primitive), usize::from(size) * count as usize);
+    // SAFETY: the caller's promise.
+    Some((unsafe { BlockOp::new(verb, address, address, displacement, len) }, verb))
+}
 
-            /// Tries the `verb` that suits the elements, if both sides have the same.
-            #[inline(always)]
-            unsafe fn alike<N: Integer>(
-                (address, count, datatype): (*const c_void, N, Datatype),
-                (rank, displacement, target_count, target_type): (c_int, Aint, N, Datatype),
-                win: Win,
-                verb: impl FnOnce(Primitive) -> Option<Verb>,
-            ) -> bool {
-                if datatype == target_type
-                    && count.wide() == target_count.wide()
-                    && address.addr() >= FIRST_PAGE
-                    && let (Some((primitive, size)), Some(count)) = (datatype.unpadded(), count.unsigned())
-                    && let Some(object) = win.find()
-                    && let Some(verb) = verb(primitive)
-                {
-                    let len = usize::from(size) * count as usize;
-                    // SAFETY: the caller's promise.
-                    let $op = unsafe { BlockOp::new(verb, address.cast(), address.cast_mut().cast(), displacement, len) };
-                    let ($window, $rank) = (&object.window, rank as u32);
-                    return $attempt;
+/// The attempts after the first: to join a record, and then both fast paths in full.
+#[inline(never)]
+unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
+    address: *mut u8,
+    count: N,
+    window: &Window,
+    small @ Small(rank, datatype): Small,
+    displacement: Aint,
+    win: Win,
+    general: impl Fn(*mut u8, N, Datatype, c_int, Aint, Win) -> c_int,
+) -> c_int {
+    let datatype = Datatype(datatype as usize);
+    // SAFETY: the caller's promise.
+    let op = unsafe { block::<F>(address, count, datatype, displacement) };
+    let done = attempt(
+        F::NAME,
+        Scope::Win(win),
+        #[inline(always)]
+        || match op {
+            Some((_, Verb::Accumulate(how))) if !how.op.fits(how.primitive) => false,
+            Some((op, _)) => {
+                (!LEAF && window.try_mapped::<false>(rank as u32, op))
+                    || window.try_unmapped::<LEAF>(rank as u32, op)
+            }
+            None => false,
+        },
+    );
+    match done {
+        Some(code) => code,
+        // SAFETY: the caller's promise.
+        None if LEAF => unsafe {
+            next::<false, F, N>(address, count, window, small, displacement, win, general)
+        },
+        None => general(address, count, datatype, rank, displacement, win),
+    }
+}
+
+macro_rules! shortcuts {
+    ($($name:ident $function:literal ($address:ty $(, $op:ident: $op_type:ty = $sum:ident)?) $verb:expr;)+) => {$(
+        #[inline(always)]
+        #[allow(clippy::too_many_arguments, reason = "those of MPI")]
+        pub unsafe fn $name<N: Integer>(
+            address: $address, count: N, datatype: Datatype,
+            rank: c_int, displacement: Aint, target_count: N, target_type: Datatype,
+            $($op: $op_type,)? win: Win,
+            general: impl Fn($address, N, Datatype, c_int, Aint, N, Datatype, $($op_type,)? Win) -> c_int,
+        ) -> c_int {
+            struct This;
+
+            impl Function for This {
+                const NAME: &str = $function;
+
+                #[inline(always)]
+                fn verb(primitive: Primitive) -> Verb {
+                    $verb(primitive)
                 }
-                false
             }
 
-            #[inline(always)]
-            pub unsafe fn put<N: Integer>(
-                address: *const c_void, count: N, datatype: Datatype,
-                rank: c_int, displacement: Aint, target_count: N, target_type: Datatype, win: Win,
-            ) -> bool {
-                let target = (rank, displacement, target_count, target_type);
+            if $($op == $sum &&)? datatype == target_type
+                && count.wide() == target_count.wide()
+                && address.addr() >= FIRST_PAGE
                 // SAFETY: the caller's promise.
-                unsafe { alike((address, count, datatype), target, win, |_| Some(Verb::Put)) }
-            }
-
-            #[inline(always)]
-            pub unsafe fn get<N: Integer>(
-                address: *mut c_void, count: N, datatype: Datatype,
-                rank: c_int, displacement: Aint, target_count: N, target_type: Datatype, win: Win,
-            ) -> bool {
-                let target = (rank, displacement, target_count, target_type);
-                // SAFETY: the caller's promise.
-                unsafe { alike((address, count, datatype), target, win, |_| Some(Verb::Get)) }
-            }
-
-            #[inline(always)]
-            pub unsafe fn accumulate<N: Integer>(
-                address: *const c_void, count: N, datatype: Datatype,
-                rank: c_int, displacement: Aint, target_count: N, target_type: Datatype, op: Op, win: Win,
-            ) -> bool {
-                let target = (rank, displacement, target_count, target_type);
-                let sum = |primitive| {
-                    let how = Update { op: farside::Op::Sum, primitive };
-                    (!$checks || how.op.fits(primitive)).then_some(Verb::Accumulate(how))
+                && let Some((op, _)) = unsafe { block::<This>(address as _, count, datatype, displacement) }
+                && let Some(super::WindowObject { window, .. }) = win.find()
+            {
+                // It takes only the sums of a few common numbers, so it needs no check of the operation.
+                if let Some(code) = attempt($function, Scope::Win(win), || window.try_mapped::<true>(rank as u32, op)) {
+                    return code;
+                }
+                let general = move |address: *mut u8, count, datatype, rank, displacement, win| {
+                    general(address.cast(), count, datatype, rank, displacement, count, datatype, $($sum,)? win)
                 };
+                let small = Small(rank, datatype.0 as u32);
                 // SAFETY: the caller's promise.
-                op == SUM && unsafe { alike((address, count, datatype), target, win, sum) }
+                return unsafe { next::<true, This, N>(address as _, count, window, small, displacement, win, general) };
             }
+            general(address, count, datatype, rank, displacement, target_count, target_type, $($op,)? win)
         }
     )+};
 }
 
-ways! {
-    // It takes only the sums of a few common numbers, so it needs no check of the operation.
-    leaf false |window, rank, op| window.try_mapped::<true>(rank, op);
-    block true |window, rank, op| window.try_mapped::<false>(rank, op) || window.try_unmapped(rank, op);
+shortcuts! {
+    put "MPI_Put" (*const c_void) |_| Verb::Put;
+    get "MPI_Get" (*mut c_void) |_| Verb::Get;
+    accumulate "MPI_Accumulate" (*const c_void, op: Op = SUM) |primitive| Verb::Accumulate(Update { op: farside::Op::Sum, primitive });
 }
 
 #[inline(always)]
-pub fn flush(rank: c_int, win: Win) -> bool {
-    !crate::op::is_in_use() && win.find().is_some_and(|object| object.window.try_flush(rank as u32))
+pub unsafe fn flush(rank: c_int, win: Win, general: impl Fn(c_int, Win) -> c_int) -> c_int {
+    let is_flushed = !crate::op::is_in_use()
+        && win.find().is_some_and(|object| object.window.try_flush(rank as u32));
+    if is_flushed { SUCCESS } else { general(rank, win) }
 }

@@ -9,16 +9,18 @@ use smallvec::SmallVec;
 
 use super::{Handled, Outcome, Slow};
 use crate::link::{Links, PeerId, PerPeer};
-use crate::part::{Extent, out_of_bounds};
+use crate::part::{Extent, SmallOp, out_of_bounds};
 use crate::plan::{LaneCosts, PathTuners, Plan};
 use crate::wire::{Malformed, OpId, ToOrigin};
-use crate::{Error, Stats};
+use crate::{Error, Path, Stats};
 
+mod burst;
 mod operations;
 mod target;
 #[cfg(test)]
 mod tests;
 
+use burst::Bursts;
 use operations::Operation;
 pub use operations::{Completion, Sink};
 use target::TargetState;
@@ -71,6 +73,7 @@ pub struct Origin {
     windows: FxHashMap<u64, WindowTargets>,
     peers: PerPeer<PeerTargets>,
     operations: Slab<Operation>,
+    bursts: Bursts,
 }
 
 impl Origin {
@@ -114,6 +117,33 @@ impl Origin {
         )
     }
 
+    /// Writes `op`, which is in bounds at `offset`, as a record. Returns whether there was room.
+    #[inline(always)]
+    pub fn begin_record(
+        &mut self,
+        id: TargetId,
+        op: SmallOp,
+        offset: usize,
+        links: &mut Links,
+    ) -> bool {
+        let mut target = self.target(id, links);
+        let Some(fetch) = target.write_block(op, offset) else { return false };
+        // Behind a lock request, each operation must be measured against what may be parked.
+        if let (false, &spec) = (target.awaits_grant(), target.spec())
+            && let Some((ended, traffic)) = self.bursts.begin(id, spec, op, fetch, links)
+        {
+            self.targets[ended.0 as usize].add_traffic(Path::ActiveMessage, traffic);
+        }
+        true
+    }
+
+    /// Adds `op` to such a record, if that is the last in its link, is like it and has room. Returns
+    /// whether it did.
+    #[inline(always)]
+    pub fn join_record(&mut self, window: u64, rank: u32, op: SmallOp, links: &mut Links) -> bool {
+        self.bursts.join(window, rank, op, &mut self.operations, links).is_some()
+    }
+
     pub fn targets_of(&self, window: u64) -> &[TargetId] {
         self.windows.get(&window).map_or(&[], |targets| &targets.all)
     }
@@ -145,6 +175,7 @@ impl Origin {
             self.peers.entry(peer).by_window.remove(&window);
         }
         self.last.set(None);
+        self.bursts.remove_window(window);
         all
     }
 
@@ -164,6 +195,13 @@ impl Origin {
         self.targets_of(window)
             .iter()
             .for_each(|id| self.targets[id.0 as usize].add_stats(links, stats));
+        for (id, traffic) in self.bursts.traffic(window) {
+            stats.add(
+                Path::ActiveMessage,
+                links[self.targets[id.0 as usize].spec().peer].rank(),
+                traffic,
+            );
+        }
     }
 
     pub fn has_operations(&self) -> bool {

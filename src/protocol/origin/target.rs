@@ -16,7 +16,7 @@ use crate::part::{LockKind, SmallOp};
 use crate::plan::{LaneCosts, Route};
 use crate::protocol::{MAX_PARKED, Request, Status};
 use crate::stats::Traffic;
-use crate::wire::{Field, Head, MAX_HEAD, Malformed, OFFSET, OpId, ToServer};
+use crate::wire::{Head, MAX_HEAD, Malformed, OpId, ToServer};
 use crate::{Error, Path, Result, Stats};
 
 const MAX_DESCRIPTOR: usize = 128 << 10;
@@ -70,8 +70,6 @@ pub struct TargetState {
     sync_sent: u64,
     synced: u64,
     generations: Generations,
-    /// The operation that awaits the reply to the last `Blocks`.
-    last_fetch: OpId,
     /// Transfers by messages that are not wholly issued, and by RDMA that are not complete.
     streams: u32,
     in_rdma: u32,
@@ -98,7 +96,6 @@ impl TargetState {
             sync_sent: 0,
             synced: 0,
             generations: Generations::default(),
-            last_fetch: OpId(0),
             streams: 0,
             in_rdma: 0,
             copies: 0,
@@ -129,12 +126,6 @@ impl TargetState {
     pub fn open(&mut self, is_passive: bool) -> bool {
         self.is_passive = is_passive;
         std::mem::replace(&mut self.is_open, true)
-    }
-
-    /// Returns whether it was open.
-    #[inline]
-    pub fn close(&mut self) -> bool {
-        std::mem::take(&mut self.is_open)
     }
 
     #[inline(always)]
@@ -180,7 +171,12 @@ impl TargetState {
     /// Counts an operation.
     #[inline(always)]
     pub fn count(&mut self, path: Path, len: usize) {
-        self.traffic[path as usize] += Traffic::one(len);
+        self.add_traffic(path, Traffic::one(len));
+    }
+
+    #[inline(always)]
+    pub(super) fn add_traffic(&mut self, path: Path, traffic: Traffic) {
+        self.traffic[path as usize] += traffic;
     }
 
     /// Counts a write, a read or an atomic of a NIC, which the target will be told about.
@@ -394,18 +390,10 @@ impl<'a> TargetMut<'a> {
         }
     }
 
-    /// What the blocks of one record have in common. Only short blocks share a record.
+    /// Writes `op`, which is in bounds at `offset`, as a record, if there is room. Returns the operation
+    /// that awaits its reply, which means nothing unless it fetches.
     #[inline(always)]
-    fn likeness(&self, op: SmallOp) -> Option<u64> {
-        let [verb, how, primitive] = op.verb.to_raw();
-        let what = u32::from_le_bytes([u8::try_from(op.len).ok()?, verb, how, primitive]);
-        Some(u64::from(self.id.0) << 32 | u64::from(what))
-    }
-
-    /// Writes `op`, which is in bounds at `offset`, as a record that others like it can
-    /// [join](Self::join_record). Returns whether there was room.
-    #[inline(always)]
-    pub fn begin_record(&mut self, op: SmallOp, offset: usize) -> bool {
+    pub(super) fn write_block(&mut self, op: SmallOp, offset: usize) -> Option<OpId> {
         let (SmallOp { verb, source, sink, len, .. }, peer) = (op, self.peer());
         let (size, fetches) = (MAX_HEAD + source.len(), verb.fetches());
         if !self.takes_record(verb.is_atomic())
@@ -413,13 +401,12 @@ impl<'a> TargetMut<'a> {
             || !(self.link().joins(size) || self.links.has_room(peer, size))
             || (fetches && !self.link().may_await(len))
         {
-            return false;
+            return None;
         }
-        if fetches {
-            self.last_fetch = self.insert(0, len, Sink::Block(sink), None);
+        let reply = fetches.then(|| {
             self.links[peer].expect_reply(len);
-        }
-        let reply = fetches.then_some(self.last_fetch);
+            self.insert(0, len, Sink::Block(sink), None)
+        });
         let head = ToServer::Blocks {
             verb,
             len: len as u32,
@@ -436,48 +423,14 @@ impl<'a> TargetMut<'a> {
             |sent| source.read(sent),
         );
         self.note_record(fetches, len);
-        if let Some(key) = self.likeness(op).filter(|_| !self.awaits_grant()) {
-            self.links.leave_open(peer, key);
-        }
-        true
+        Some(reply.unwrap_or(OpId(0)))
     }
 
-    /// Adds `op` to the last record in the link, if that is like it and has room. Returns whether it
-    /// did. The planner's answer for that record holds for this one, which costs only its offset and
-    /// its bytes.
-    #[inline(always)]
-    pub fn join_record(&mut self, op: SmallOp) -> bool {
-        let (SmallOp { verb, source, sink, displacement, len }, key) = (op, self.likeness(op));
-        let link = &mut self.links[self.state.spec.peer];
-        if !(key.is_some_and(|key| link.is_open_under(key)) && self.state.is_open) {
-            return false;
-        }
-        let Some(offset) =
-            self.state.spec.extent.and_then(|extent| extent.block(displacement, len))
-        else {
-            return false;
-        };
-        let mut fetch =
-            verb.fetches().then(|| &mut self.operations[self.state.last_fetch.0 as usize]);
-        if fetch.as_ref().is_some_and(|fetch| {
-            MAX_HEAD + fetch.expected.end + len > link.batch_limit() || !link.may_await(len)
-        }) {
-            return false;
-        }
-        let Some((at, sent)) =
-            link.extend(OFFSET + source.len()).and_then(<[u8]>::split_first_chunk_mut)
-        else {
-            return false;
-        };
-        *at = offset.to_ne_bytes();
-        source.read(sent);
-        if let Some(fetch) = &mut fetch {
-            fetch.expected.end += len;
-            link.expect_longer_reply(len);
-            fetch.sink.push(sink);
-        }
-        self.count(Path::ActiveMessage, len);
-        true
+    /// Stops letting operations through. Returns whether it was open.
+    #[inline]
+    pub fn close(&mut self) -> bool {
+        self.links.close_record(self.peer());
+        std::mem::take(&mut self.is_open)
     }
 
     /// Sends advice, which no flush waits for. Returns whether there was room.

@@ -39,8 +39,13 @@ impl Rig {
 
     /// Starts a put or a get of two bytes, if there is room. Returns its buffer.
     fn start(&mut self, rank: u32, verb: Verb, offset: usize) -> Option<HostBlock> {
-        let (op, mut target) = (small(verb, offset), self.target(rank));
-        (target.join_record(op) || target.begin_record(op, offset)).then_some(op.sink)
+        let (op, id) = (small(verb, offset), self.origin.find(WINDOW, rank).unwrap());
+        (self.join(rank, op) || self.origin.begin_record(id, op, offset, &mut self.star.links))
+            .then_some(op.sink)
+    }
+
+    fn join(&mut self, rank: u32, op: SmallOp) -> bool {
+        self.origin.join_record(WINDOW, rank, op, &mut self.star.links)
     }
 
     /// Returns whether the record, from the first target, was well formed.
@@ -76,6 +81,10 @@ fn a_burst_shares_records_although_its_targets_alternate() {
         );
         assert_eq!(lengths.iter().map(|len| (8 + len) / (8 + 2)).sum::<usize>(), 100);
     }
+    // Whoever begins a record counts that operation.
+    let mut stats = Stats::default();
+    rig.origin.add_stats(WINDOW, &rig.star.links, &mut stats);
+    assert_eq!(stats.path(Path::ActiveMessage).operations, 200 - 4);
 }
 
 #[test]
@@ -83,12 +92,9 @@ fn only_a_like_block_that_is_in_bounds_joins_a_record_of_an_open_target() {
     let mut rig = Rig::new(false);
     rig.start(0, Verb::Put, 0).unwrap();
     let tries = [(Verb::Get, 0), (Verb::Put, 4095), (Verb::Put, 4094)];
-    assert_eq!(
-        tries.map(|(verb, offset)| rig.target(0).join_record(small(verb, offset))),
-        [false, false, true]
-    );
+    assert_eq!(tries.map(|(verb, offset)| rig.join(0, small(verb, offset))), [false, false, true]);
     rig.target(0).close();
-    assert!(!rig.target(0).join_record(small(Verb::Put, 0)));
+    assert!(!rig.join(0, small(Verb::Put, 0)));
 }
 
 #[test]

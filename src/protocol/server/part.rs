@@ -203,16 +203,7 @@ impl Blocks {
     /// Returns whether they all fitted. If not, `fetched` is cleared, since it holds old frames.
     #[inline(never)]
     fn apply(self, part: &Part, payload: &[u8], fetched: &mut [u8]) -> bool {
-        let sent = self.verb.bytes_sent(self.len);
-        let (first, mut rest) = payload.split_at(sent);
-        let mut next = Some((self.offset, first));
-        let blocks = std::iter::from_fn(|| {
-            next.take().or_else(|| {
-                let (offset, bytes) = rest.split_off(..OFFSET + sent)?.split_first_chunk()?;
-                Some((isize::from_ne_bytes(*offset), bytes))
-            })
-        });
-        let fitted = part.apply_blocks(self.verb, self.len, blocks, fetched) && rest.is_empty();
+        let fitted = part.apply_blocks(self.verb, self.len, self.offset, payload, fetched);
         if !fitted {
             fetched.fill(0);
         }
