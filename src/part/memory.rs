@@ -45,6 +45,12 @@ impl BlockOp {
         Self { verb, source, sink, displacement, len }
     }
 
+    /// What it does.
+    #[inline(always)]
+    pub fn verb(&self) -> Verb {
+        self.verb
+    }
+
     /// The bytes of the target that it reads or writes.
     #[inline(always)]
     pub fn size(&self) -> usize {

@@ -74,7 +74,7 @@ pub struct Issuer<'a> {
     pub epochs: &'a Epochs,
 }
 
-impl Issuer<'_> {
+impl<'a> Issuer<'a> {
     pub fn open(self, call: &str, rank: u32) -> Result<()> {
         self.epochs.open(self.targets, call, rank)
     }
@@ -89,13 +89,14 @@ impl Issuer<'_> {
     }
 
     #[inline(always)]
-    fn start_small(self, held: Held<'_>, rank: u32, op: SmallOp) -> bool {
+    fn start_small(self, mut held: Held<'a>, rank: u32, op: SmallOp) -> bool {
         let Some(id) = held.engine.find_target(self.targets.id(), rank) else { return false };
-        let (mut engine, local, name) =
-            (Locked::from(held), self.targets.local(rank), op.verb.name());
-        if !engine.target(id).is_open() && engine.unlocked(move || self.open(name, rank)).is_err() {
-            return false;
+        if !held.engine.target(id).is_open() {
+            drop(held);
+            let Ok(()) = self.open(op.verb.name(), rank) else { return false };
+            held = self.targets.runtime().hold_engine();
         }
+        let (mut engine, local) = (Locked::from(held), self.targets.local(rank));
         let mut target = engine.target(id);
         let Some(offset) =
             target.spec().extent.and_then(|extent| extent.block(op.displacement, op.len))

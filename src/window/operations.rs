@@ -92,6 +92,18 @@ impl Window {
         matches!(op.small(most, self.residence), Some(op) if self.issuer().try_small::<LEAF>(rank, op))
     }
 
+    /// Whichever fast path leads to `rank`, also for the first operation of an epoch.
+    #[inline(always)]
+    pub fn try_block(&self, rank: u32, op: BlockOp) -> bool {
+        match self.targets.mapped_as_expected(rank) {
+            Some(local) => {
+                (local.is_open_as(rank) || self.issuer().open(op.verb().name(), rank).is_ok())
+                    && local.try_block::<false>(op, self.residence)
+            }
+            None => self.try_unmapped::<false>(rank, op),
+        }
+    }
+
     /// # Safety
     /// The buffers stay valid until the operation is locally complete.
     #[inline(always)]
@@ -113,11 +125,11 @@ impl Window {
     /// # Safety
     /// As for [`mapped_or`](Self::mapped_or).
     #[inline(always)]
-    unsafe fn unmapped_or_general(&self, parts: Parts<'_>, target: Target<'_>) -> Result<()> {
+    unsafe fn fast_or_general(&self, parts: Parts<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            let is_started = as_block(parts, target)
-                .is_some_and(|op| self.try_unmapped::<false>(target.rank, op));
+            let is_started =
+                as_block(parts, target).is_some_and(|op| self.try_block(target.rank, op));
             if is_started { Ok(()) } else { self.issue(&self.call(parts, target)).map(drop) }
         }
     }
@@ -162,7 +174,7 @@ impl Window {
         #[inline(never)]
         unsafe fn elsewhere(window: &Window, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
             // SAFETY: as the caller promises.
-            unsafe { window.unmapped_or_general((Verb::Put, origin, nothing()), target) }
+            unsafe { window.fast_or_general((Verb::Put, origin, nothing()), target) }
         }
         // SAFETY: as the caller promises.
         unsafe {
@@ -181,7 +193,7 @@ impl Window {
         #[inline(never)]
         unsafe fn elsewhere(window: &Window, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
             // SAFETY: as the caller promises.
-            unsafe { window.unmapped_or_general((Verb::Get, nothing(), origin), target) }
+            unsafe { window.fast_or_general((Verb::Get, nothing(), origin), target) }
         }
         // SAFETY: as the caller promises.
         unsafe {
@@ -206,7 +218,7 @@ impl Window {
         ) -> Result<()> {
             // SAFETY: as the caller promises.
             unsafe {
-                window.unmapped_or_general(
+                window.fast_or_general(
                     (Verb::Accumulate(accumulation(origin, target, op)?), origin, nothing()),
                     target,
                 )
@@ -245,7 +257,7 @@ impl Window {
         // SAFETY: as the caller promises.
         unsafe {
             let parts = self.begin_get_accumulate(origin, result, target, op)?;
-            self.mapped_or(parts, target, || self.unmapped_or_general(parts, target))
+            self.mapped_or(parts, target, || self.fast_or_general(parts, target))
         }
     }
 
@@ -359,7 +371,7 @@ impl Window {
         unsafe {
             self.residence.copy_bytes(source, origin, len);
             self.residence.copy_bytes(source.add(len), compare, len);
-            self.mapped_or(parts, target, || self.unmapped_or_general(parts, target))
+            self.mapped_or(parts, target, || self.fast_or_general(parts, target))
         }
     }
 

@@ -242,9 +242,12 @@ impl Targets {
             local.set_open(true);
             return Ok(was_open);
         }
-        let mut engine = self.runtime().engine();
-        let id = self.touch(&mut engine, rank)?;
-        Ok(engine.target(id).open(is_passive))
+        let mut held = self.runtime().hold_engine();
+        if let Some(id) = held.engine.find_target(self.id, rank) {
+            return Ok(held.engine.target(id).open(is_passive));
+        }
+        let mut engine = Locked::from(held);
+        self.first_touch(&mut engine, rank).map(|id| engine.target(id).open(is_passive))
     }
 
     /// Stops letting operations through to `rank`. Returns it if it was open and is not mapped.
@@ -341,9 +344,9 @@ impl Targets {
         if self.all_mapped {
             return Ok(());
         }
-        let mut engine = self.runtime().engine();
-        let dirty = engine.dirty_targets(self.id, remote);
-        if dirty.is_empty() { Ok(()) } else { self.flush(engine, call, &dirty, remote) }
+        let mut held = self.runtime().hold_engine();
+        let dirty = held.engine.dirty_targets(self.id, remote);
+        if dirty.is_empty() { Ok(()) } else { self.flush(held.into(), call, &dirty, remote) }
     }
 
     /// As [`flush_dirty`](Self::flush_dirty), for `targets`. A fault that one has reported is returned

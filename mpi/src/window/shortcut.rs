@@ -38,11 +38,11 @@ unsafe fn block<F: Function>(
     count: impl Integer,
     datatype: Datatype,
     displacement: Aint,
-) -> Option<(BlockOp, Verb)> {
+) -> Option<BlockOp> {
     let ((primitive, size), count) = (datatype.unpadded()?, count.unsigned()?);
     let (verb, len) = (F::verb(primitive), usize::from(size) * count as usize);
     // SAFETY: the caller's promise.
-    Some((unsafe { BlockOp::new(verb, address, address, displacement, len) }, verb))
+    Some(unsafe { BlockOp::new(verb, address, address, displacement, len) })
 }
 
 /// The attempts after the first: to join a record, and then both fast paths in full.
@@ -64,11 +64,11 @@ unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
         Scope::Win(win),
         #[inline(always)]
         || match op {
-            Some((_, Verb::Accumulate(how))) if !how.op.fits(how.primitive) => false,
-            Some((op, _)) => {
-                (!LEAF && window.try_mapped::<false>(rank as u32, op))
-                    || window.try_unmapped::<LEAF>(rank as u32, op)
+            Some(op) if matches!(op.verb(), Verb::Accumulate(how) if !how.op.fits(how.primitive)) => {
+                false
             }
+            Some(op) if LEAF => window.try_unmapped::<true>(rank as u32, op),
+            Some(op) => window.try_block(rank as u32, op),
             None => false,
         },
     );
@@ -107,7 +107,7 @@ macro_rules! shortcuts {
                 && count.wide() == target_count.wide()
                 && address.addr() >= FIRST_PAGE
                 // SAFETY: the caller's promise.
-                && let Some((op, _)) = unsafe { block::<This>(address as _, count, datatype, displacement) }
+                && let Some(op) = unsafe { block::<This>(address as _, count, datatype, displacement) }
                 && let Some(super::WindowObject { window, .. }) = win.find()
             {
                 // It takes only the sums of a few common numbers, so it needs no check of the operation.
