@@ -198,7 +198,8 @@ impl Engine {
 
     /// The network over which this rank can use NIC atomics, if any.
     pub fn atomic_network(&self) -> Option<u64> {
-        NicAtomic::rail(self.rails.infos()).map(|(_, network)| network)
+        let (rail, network) = NicAtomic::rail(self.rails.infos())?;
+        self.rails.closed().iter().all(|&(closed, _)| closed != rail).then_some(network)
     }
 
     /// Whether the rails of `peer` are known. Those of a neighbour matter only to NIC atomics.

@@ -300,7 +300,7 @@ impl Engine {
     }
 
     /// Has `peer` close its ends of the lanes of `rail`, and sends again what was lost on them.
-    fn fail_over(&mut self, peer: PeerId, rail: u16, cause: &str) {
+    pub(super) fn fail_over(&mut self, peer: PeerId, rail: u16, cause: &str) {
         if self.links[peer].channel().is_none() {
             return;
         }

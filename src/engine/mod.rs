@@ -135,6 +135,9 @@ impl Engine {
                 let specs: Vec<_> = cards.iter().map(|card| card.spec).collect();
                 let peer = self.links.add_remote(rank, self.rails.infos(), &specs);
                 self.rails.introduce(peer, cards);
+                for (rail, cause) in self.rails.closed().to_vec() {
+                    self.fail_over(peer, rail, &cause);
+                }
                 self.surroundings.met_remote();
                 peer
             }

@@ -432,9 +432,12 @@ impl Links {
     /// the replies, which carry the acknowledgement.
     #[inline(always)]
     pub fn end_frame(&mut self, peer: PeerId) -> Option<Vec<u8>> {
-        let (next, has_news) = match &mut self[peer].carrier {
+        let (next, has_news) = match &mut self.links[peer.index()].carrier {
             Carrier::Ring(ring) => (None, ring.end_letter()),
-            Carrier::Rails(channel) => (channel.end_frame(), true),
+            Carrier::Rails(channel) => {
+                self.active.insert(peer);
+                (channel.end_frame(), true)
+            }
         };
         if has_news {
             self.ready.insert(peer);

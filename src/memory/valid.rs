@@ -39,12 +39,11 @@ impl<'a> ValidBuffer<'a> {
         Self { residence, ..self }
     }
 
-    /// Asks the drivers where it lies, unless it is `known` to be on the host. This comes before
-    /// the engine is locked.
+    /// Asks the drivers where it lies, unless it is known to be on the host. This comes before the
+    /// engine is locked.
     #[inline(always)]
-    pub fn located(self, known: Residence) -> Self {
-        let on_device =
-            known.needs_driver() && self.needs_driver() && mover::is_on_device(self.buffer);
+    pub fn located(self) -> Self {
+        let on_device = self.needs_driver() && mover::is_on_device(self.buffer);
         self.residing(if on_device { Residence::Any } else { Residence::Host })
     }
 

@@ -72,8 +72,9 @@ pub struct Rails {
     remotes: PerPeer<Remote>,
     imported: FxHashMap<TargetId, SmallVec<[(Lane, RemoteRegion); 2]>>,
     in_flight: Slab<InFlight>,
-    /// The rails on which something has failed, and why. They are still to be closed.
+    /// The rails on which something has failed, and why: those still to be closed, and the others.
     broken: Vec<(u16, String)>,
+    closed: Vec<(u16, String)>,
     has_message_out: bool,
 }
 
@@ -90,8 +91,18 @@ impl Rails {
             Some(Box::new(Nics::new(transports, takes_devices))),
             vec![NicTraffic::default(); infos.len()],
         );
-        let (remotes, imported, in_flight, broken) = Default::default();
-        Self { nics, infos, traffic, remotes, imported, in_flight, broken, has_message_out: false }
+        let (remotes, imported, in_flight, broken, closed) = Default::default();
+        Self {
+            nics,
+            infos,
+            traffic,
+            remotes,
+            imported,
+            in_flight,
+            broken,
+            closed,
+            has_message_out: false,
+        }
     }
 
     #[inline(always)]
@@ -290,6 +301,7 @@ impl Rails {
         let nics = self.nics.as_mut()?;
         let (rail, cause) =
             std::iter::from_fn(|| self.broken.pop()).find(|&(rail, _)| nics.close(rail))?;
+        self.closed.push((rail, cause.clone()));
         let tokens: Vec<_> = self
             .in_flight
             .iter()
@@ -301,6 +313,11 @@ impl Rails {
             cause,
             tokens.into_iter().map(|token| self.in_flight.remove(token).end(None)).collect(),
         ))
+    }
+
+    /// The rails that have been closed for a failure, each with its cause.
+    pub fn closed(&self) -> &[(u16, String)] {
+        &self.closed
     }
 
     /// Closes them all, unless they are lent.

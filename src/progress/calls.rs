@@ -10,7 +10,7 @@ use farside_fabric::shm::{Block, Share};
 use super::Runtime;
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::memory::{AllocRequest, Allocation, Residence, ValidBuffer};
+use crate::memory::{AllocRequest, Allocation, ValidBuffer};
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
 #[inline]
@@ -21,7 +21,7 @@ fn checked(buffer: ValidBuffer<'_>) -> Result<ValidBuffer<'_>> {
         Count,
         "{count} copies of {layout} overflow 64-bit offsets"
     );
-    Ok(buffer.located(Residence::Any))
+    Ok(buffer.located())
 }
 
 impl Runtime {

@@ -44,6 +44,7 @@ impl EngineLock {
         &self.node
     }
 
+    /// Whether a thread has panicked with the engine [`Locked`].
     pub fn is_poisoned(&self) -> bool {
         self.is_poisoned.load(Relaxed)
     }
@@ -159,6 +160,7 @@ impl Locked<'_> {
             if let Some(mut loan) = self.lend_nics() {
                 let result = self.unlocked(|| work(&mut loan));
                 self.take_back(loan);
+                self.lock.node.inbox.wake_sleepers();
                 return Ok(result);
             }
             self.lock.node.health()?;

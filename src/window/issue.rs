@@ -5,7 +5,7 @@ use super::epochs::Epochs;
 use super::targets::{Targets, bytes};
 use super::{Target, across};
 use crate::error::ensure;
-use crate::memory::{Residence, ValidBuffer};
+use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
 use crate::path::{LocalTarget, copy_block, nic_words};
 use crate::plan::{Demand, Memory, UNBATCHED};
@@ -95,6 +95,10 @@ impl<'a> Issuer<'a> {
             drop(held);
             let Ok(()) = self.open(op.verb.name(), rank) else { return false };
             held = self.targets.runtime().hold_engine();
+            // A mapped target is open elsewhere, and another thread may have ended the epoch.
+            if !held.engine.target(id).is_open() {
+                return false;
+            }
         }
         let (mut engine, local) = (Locked::from(held), self.targets.local(rank));
         let mut target = engine.target(id);
@@ -147,7 +151,7 @@ impl<'a> Issuer<'a> {
     /// The general path to any other. The operation gets a request if it wants one and is not complete.
     pub fn unmapped(self, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
         let (Self { targets, .. }, name, rank) = (self, call.verb.name(), call.target.rank);
-        let [source, sink] = [call.source, call.sink].map(|side| side.located(Residence::Any));
+        let [source, sink] = [call.source, call.sink].map(ValidBuffer::located);
         let mut engine = targets.engine()?;
         let open = engine.find_target(targets.id(), rank).filter(|&id| engine.target(id).is_open());
         let (id, extent) = match open.and_then(|id| Some((id, engine.target(id).spec().extent?))) {
@@ -235,7 +239,8 @@ impl<'a> Issuer<'a> {
             target.pursue_descriptor() & target.pursue_direct_access()
         })?;
         drop(engine);
-        let transfer = call.transfer(targets.locate(name, call.target)?, len);
+        let place = targets.place(name, call.target, len, targets.extent(name, rank)?)?;
+        let transfer = call.transfer(place, len);
         for mut word in (len > 0).then(|| nic_words(&transfer)).transpose()?.into_iter().flatten() {
             let (deadline, mut old) = (node.now() + node.settings.peer_timeout, None);
             runtime.wait_until(&targets.describe(name, || "a NIC atomic".into()), || {

@@ -92,13 +92,14 @@ impl Window {
         matches!(op.small(most, self.residence), Some(op) if self.issuer().try_small::<LEAF>(rank, op))
     }
 
-    /// Whichever fast path leads to `rank`, also for the first operation of an epoch.
+    /// Whichever fast path leads to `rank`, also for the first operation of an epoch. It may open the
+    /// target and still turn `op` down, as the general path does before it checks the bounds.
     #[inline(always)]
     pub fn try_block(&self, rank: u32, op: BlockOp) -> bool {
         match self.targets.mapped_as_expected(rank) {
             Some(local) => {
-                (local.is_open_as(rank) || self.issuer().open(op.verb().name(), rank).is_ok())
-                    && local.try_block::<false>(op, self.residence)
+                let open = || op.size() > 0 && self.issuer().open(op.verb().name(), rank).is_ok();
+                (local.is_open_as(rank) || open()) && local.try_block::<false>(op, self.residence)
             }
             None => self.try_unmapped::<false>(rank, op),
         }

@@ -135,12 +135,13 @@ impl Targets {
         self.local.len() < self.comm.size() as usize
     }
 
-    /// Those on this host, and this rank's position among them.
+    /// Those on this host.
     #[inline(always)]
     pub fn all_local(&self) -> &[LocalTarget] {
         &self.local
     }
 
+    /// This rank's position among them.
     #[inline(always)]
     pub fn me(&self) -> usize {
         self.me
@@ -226,7 +227,8 @@ impl Targets {
             engine.peer(self.comm.group().member(rank))?,
             self.local(rank).map(LocalTarget::placement),
         );
-        let route = local.map(Placement::route).or(engine.net_route(peer)).filter(|_| !by_messages);
+        let route = local.map(Placement::route).or(engine.net_route(peer));
+        let route = route.filter(|&route| route == Route::Mapped || !by_messages);
         let (extent, plan) = (
             local.map(|local| local.part.extent()).or(uniform),
             Plan::new(route.unwrap_or(Route::Messages), threshold),

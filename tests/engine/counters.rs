@@ -3,7 +3,7 @@
 
 use farside::Path::{self, *};
 use farside::raw::sim;
-use farside::raw::{Assert, Buffer, Comm, Target, Window};
+use farside::raw::{Assert, Buffer, Comm, Hints, Need, Simulation, Target, Window};
 use farside::{Datatype, Layout, Op, Primitive, Stats};
 
 use crate::support::{Job, Words, all_gather, require, word_at};
@@ -257,5 +257,29 @@ fn many_dense_transfers_to_a_waiting_neighbour_try_both_ways() {
             );
         }
         world.barrier().unwrap();
+    });
+}
+
+/// The other host makes the files go by messages, and a declaration has the engine meet the neighbour,
+/// whose rank is not where the fast path looks.
+#[test]
+fn a_neighbour_that_has_been_sent_advice_stays_mapped() {
+    let mut simulation = Simulation::new(vec![0, 1, 0]);
+    simulation.config.emulated = false;
+    simulation.run(|runtime, _| {
+        let (world, file) = (Comm::world(&runtime), tempfile::NamedTempFile::new().unwrap());
+        let hints = Hints::from([("farside_file".into(), file.path().to_str().unwrap().into())]);
+        let (window, word) =
+            (Window::allocate(&world, 8, 8, &hints).unwrap(), Layout::of(Primitive::U64));
+        if world.rank() == 0 {
+            window.declare(word_at(2, 0, 1), Need::Soon).unwrap();
+            window.lock_all(Assert::default()).unwrap();
+            [true, false]
+                .into_iter()
+                .for_each(|put| transfer(&window, put, &mut [7], [word; 2], 2));
+            window.unlock_all().unwrap();
+            assert_eq!(by_path(&window.stats()), [(Mapped, 2, 16)]);
+        }
+        window.free().unwrap();
     });
 }

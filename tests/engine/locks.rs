@@ -481,3 +481,29 @@ fn gets_that_wait_for_a_lock_leave_room_for_other_replies() {
         });
     });
 }
+
+/// They carry no data, but the target must keep each until it grants the lock.
+#[test]
+fn no_notification_is_lost_behind_a_deferred_lock() {
+    const NOTIFICATIONS: u64 = 20_000;
+    Job::on_hosts(&[1, 1]).run(|world| {
+        let window = Words::allocate(world, 1);
+        if world.rank() == 0 {
+            hold(&window, Exclusive, 0);
+            world.barrier().unwrap();
+            sleep(4 * PAUSE);
+            window.unlock(0).unwrap();
+            world.barrier().unwrap();
+            return assert_eq!(window.notify_test(0).unwrap(), NOTIFICATIONS);
+        }
+        world.barrier().unwrap();
+        let nothing = Buffer::new(std::ptr::dangling_mut(), 0, Layout::of(Primitive::U64));
+        within(&window, Some(Shared), || {
+            for _ in 0..NOTIFICATIONS {
+                // SAFETY: no byte is read.
+                unsafe { window.put_notify(nothing, word_at(0, 0, 0), 0) }.unwrap();
+            }
+        });
+        world.barrier().unwrap();
+    });
+}

@@ -1,7 +1,9 @@
 //! Windows whose atomics are applied by the NIC.
 #![allow(unsafe_code)]
 
-use farside::raw::{Assert, Buffer, Comm, Hints, Target, Window, sim};
+use std::time::Duration;
+
+use farside::raw::{Assert, Buffer, Comm, Hints, Simulation, Target, Window, sim};
 use farside::{Datatype, ErrorClass, Layout, Op, Path, Primitive};
 
 use crate::support::{Job, word_at};
@@ -75,4 +77,20 @@ fn without_them_the_hint_is_ignored() {
 fn a_real_provider_applies_them() {
     let job = Job::on_hosts(&[2, 1]).setting("FARSIDE_FABRIC", "ofi:tcp;ofi_rxm");
     job.run(|comm| contend(comm, true));
+}
+
+#[test]
+fn once_their_rail_is_lost_a_new_window_ignores_the_hint() {
+    let mut simulation = Simulation::new(vec![0, 1]);
+    simulation.config = sim::Config { atomics: true, emulated: false, ..sim::Config::default() };
+    (simulation.rails, simulation.settings.rail_timeout) = (2, Duration::from_millis(200));
+    simulation.run(|runtime, network| {
+        let (comm, mut words) = (Comm::world(&runtime), vec![0_u64; 1 << 16]);
+        // Each of these uses both rails.
+        comm.allreduce_pod(&mut words, Op::Sum).unwrap();
+        comm.barrier().unwrap();
+        network.cut(0);
+        (0..4).for_each(|_| comm.allreduce_pod(&mut words, Op::Sum).unwrap());
+        contend(&comm, false);
+    });
 }

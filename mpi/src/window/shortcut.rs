@@ -1,8 +1,8 @@
 //! Shortcuts to the window's fast paths, for the commonest calls: elements of one predefined type.
 //!
-//! Each attempt does the whole call or nothing, and raises no error; whatever they all turn down takes
-//! the `general` way, which has all the checks. A negative rank or count becomes one that no fast path
-//! takes, and none takes 0 bytes.
+//! An attempt starts the whole operation or moves no byte, and raises no error; whatever they all turn
+//! down takes the `general` way, which has all the checks. A negative rank becomes one that no fast
+//! path takes, and a negative count one that no `LEAF` attempt does. None takes 0 bytes.
 //!
 //! Each is a function of its own, so that one that calls nothing needs no stack frame. Their arguments
 //! fit the registers, so that one jumps to the next.
@@ -68,7 +68,7 @@ unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
                 false
             }
             Some(op) if LEAF => window.try_unmapped::<true>(rank as u32, op),
-            Some(op) => window.try_block(rank as u32, op),
+            Some(op) => count.wide() > 0 && window.try_block(rank as u32, op),
             None => false,
         },
     );

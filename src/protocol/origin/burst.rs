@@ -83,13 +83,14 @@ impl Bursts {
         if verb.fetches() && MAX_HEAD + (burst.joined as usize + 2) * len > link.batch_limit() {
             return None;
         }
+        let fetch =
+            if verb.fetches() { Some(operations.get_mut(burst.fetch.0 as usize)?) } else { None };
         let (at, sent) = link.extend(OFFSET + source.len())?.split_first_chunk_mut()?;
         *at = offset.to_ne_bytes();
         source.read(sent);
         burst.joined += 1;
-        if verb.fetches() {
+        if let Some(fetch) = fetch {
             link.expect_longer_reply(len);
-            let fetch = &mut operations[burst.fetch.0 as usize];
             fetch.expected.end += len;
             fetch.sink.push(sink);
         }

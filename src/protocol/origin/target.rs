@@ -386,7 +386,9 @@ impl<'a> TargetMut<'a> {
     #[inline]
     pub fn notify(&mut self, counter: Option<u32>, follows_data: bool) {
         if let Some(counter) = counter {
-            self.send_marked(ToServer::Notify { window: self.spec.window, counter, follows_data });
+            let head = ToServer::Notify { window: self.spec.window, counter, follows_data };
+            self.links.send(self.peer(), head, self.is_passive);
+            self.note_record(false, 0);
         }
     }
 

@@ -18,7 +18,8 @@ pub use state::{EpochState, Held, Hold};
 
 #[derive(Default)]
 pub struct Epochs {
-    /// Held only briefly, and never across a wait. Unlike a futex, it unlocks with a plain store.
+    /// Held briefly, and at worst while the launcher looks up a new peer. Unlike a futex, it unlocks
+    /// with a plain store.
     state: SpinMutex<EpochState, spin::relax::Yield>,
     /// Whether a passive-target epoch is open.
     is_passive: AtomicBool,

@@ -1,4 +1,7 @@
 /* Each mistake gets its class and a message with the values, changes no byte, and leaves the window usable. */
+#include <limits.h>
+#include <sys/mman.h>
+
 #include "flavours.h"
 
 static long data[2 * WORDS], result[2 * WORDS];
@@ -157,8 +160,24 @@ static void one_rank_cannot_make_its_part(void) {
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
 }
 
+/* Read as unsigned, the count would fit this window, none of whose bytes may be touched. */
+static void a_negative_count_on_a_huge_window(void) {
+    MPI_Aint bytes = (MPI_Aint)1 << 32;
+    void *base = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    CHECK(base != MAP_FAILED);
+    MPI_Win_create(base, bytes, 1, MPI_INFO_NULL, MPI_COMM_SELF, &win);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    MPI_Win_lock_all(0, win);
+    REFUSED(MPI_ERR_COUNT, "negative", MPI_Put(data, INT_MIN, MPI_BYTE, 0, 0, INT_MIN, MPI_BYTE, win));
+    REFUSED(MPI_ERR_COUNT, "negative", MPI_Get(result, -1, MPI_BYTE, 0, 0, -1, MPI_BYTE, win));
+    MPI_Win_unlock_all(win);
+    MPI_Win_free(&win);
+    munmap(base, bytes);
+}
+
 int main(void) {
     begin();
+    a_negative_count_on_a_huge_window();
     one_rank_cannot_make_its_part();
     on_each_flavour(every_mistake);
     return end();
