@@ -8,7 +8,7 @@ RELEASE := $(CARGO_TARGET_DIR)/release
 BUILD_PACKAGES := gcc libc6-dev pkg-config libhwloc-dev libudev-dev libfabric1 libucx0
 TEST_PACKAGES := g++ cmake iproute2 procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
-LINT_PACKAGES := git shellcheck python3-venv
+LINT_PACKAGES := g++ git shellcheck python3-venv
 
 # Every selection of tests starts from this, so that they all share one build.
 TESTS := cargo test --workspace --all-features

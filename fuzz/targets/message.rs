@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|message: &[u8]| _ = farside::raw::fuzz_message(message));
+libfuzzer_sys::fuzz_target!(|message: &[u8]| {
+    farside::raw::fuzz_message(message);
+});
