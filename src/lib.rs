@@ -91,7 +91,7 @@ pub use safe::{
     Active, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Passive, Request, Shareable,
     Sink, Source, Target, Typed, View, Window, WindowBuilder, run,
 };
-pub use stats::{NicTraffic, Stats, Traffic};
+pub use stats::{Fallback, NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};
 
 /// The untyped layer under the safe API, for Farside's own C library, tools and tests.

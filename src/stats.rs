@@ -1,6 +1,6 @@
 //! Counters: what moved, by which path, and over which NIC.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
 use serde::Serialize;
@@ -43,6 +43,16 @@ pub struct NicTraffic {
     pub bytes_in: u64,
 }
 
+/// Traffic that went over tcp, although this rank's host has RDMA devices.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Fallback {
+    /// Why, in the first case.
+    pub reason: String,
+    /// The ranks in the job whose traffic did. It is empty if this rank could use no RDMA device at all.
+    pub peers: BTreeSet<u32>,
+}
+
 /// The counters of a window or of a whole rank.
 ///
 /// Operations are counted at their origin. A target cannot see RDMA, so origins tell it about
@@ -64,6 +74,11 @@ pub struct Stats {
     pub messages_out: u64,
     /// The bytes in the largest message, write or read. Only a whole rank has this.
     pub largest_message: u64,
+    /// The times that a lane was taken out, even briefly. Only a whole rank has these.
+    pub failovers: u64,
+    /// What fell back from RDMA to tcp, if anything. Only a whole rank has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Fallback>,
     /// Pages that were fetched into the cache of a migrating window.
     pub pages_migrated: u64,
     /// Gets that the cache of a migrating window served. They took no path.

@@ -3,6 +3,7 @@
 //! This is an internal layer of the `farside` crate, and its items may change in any release.
 
 pub mod bootstrap;
+pub mod descriptors;
 pub mod device;
 pub mod ofi;
 pub mod rails;
@@ -16,7 +17,7 @@ pub mod ucx;
 mod environment;
 mod error;
 mod hash;
-mod pacing;
 mod probe;
+mod sockets;
 
 pub use error::{Error, Result};

@@ -1,9 +1,9 @@
 //! Finds out whether a peer's host answers, without the help of the peer's process.
 //!
-//! Each rail keeps a TCP port bound and never listens on it, so the kernel refuses every
-//! connection there, and a refusal proves that the host is alive. The provider's own port is only
-//! the fallback, for firewalls that open nothing else: probes would fill the backlog of a process
-//! that is stopped in a debugger.
+//! Each rail keeps a TCP port bound and never listens on it, so the kernel refuses every connection
+//! there, and a refusal proves that the host is alive. Over tcp the provider's own port must accept
+//! too: a firewall, or another host with the same address, refuses as well. That port is tried
+//! seldom, since probes fill the backlog of a process that is stopped in a debugger.
 #![allow(unsafe_code)]
 
 use std::net::{IpAddr, SocketAddr};
@@ -13,12 +13,17 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
+use crate::topology::{Kind, Nic};
+use crate::{Error, Result, descriptors};
+
 /// How long the beacon has to answer before the provider's port is tried too.
 const BEACON_PATIENCE: Duration = Duration::from_millis(500);
-/// How long the provider's port then has. TCP repeats a lost request after a second.
-const PORT_PATIENCE: Duration = Duration::from_millis(1500);
+/// How long the last port that is tried has. TCP repeats a lost request after a second.
+const PATIENCE: Duration = Duration::from_millis(1500);
+/// For so many probes after the provider's port has accepted one, the beacon's answer is enough.
+const CREDIT: u32 = 8;
 
-/// The port that answers this rail's peers, and the NIC that this rail's probes leave from.
+/// The port that answers this rail's peers, and the interface that this rail's probes leave from.
 pub(crate) struct Beacon {
     socket: OwnedFd,
     nic: String,
@@ -26,13 +31,21 @@ pub(crate) struct Beacon {
 }
 
 impl Beacon {
-    pub fn new(nic: &str, ip: IpAddr) -> Result<Self, Errno> {
-        let socket = bound_socket(ip)?;
-        Ok(Self { address: net::getsockname(&socket)?.try_into()?, nic: nic.to_owned(), socket })
+    /// On the interface that has `ip`. A rail that has none gets the host's best interface.
+    pub fn new(ip: Option<IpAddr>) -> Option<Self> {
+        let interfaces = if_addrs::get_if_addrs().ok()?.into_iter();
+        let chosen = interfaces.filter(|it| ip.is_none_or(|ip| it.ip() == ip));
+        let chosen = chosen.min_by_key(|interface| {
+            let Nic { up, kind, .. } = Nic::interface(&interface.name);
+            (kind == Kind::Loopback || !up, interface.ip().is_ipv6(), kind)
+        })?;
+        let socket = bound_socket(chosen.ip()).ok()?;
+        let address = net::getsockname(&socket).ok()?.try_into().ok()?;
+        Some(Self { address, nic: chosen.name, socket })
     }
 
     /// Whether the NIC is down, has no carrier, or is gone.
-    pub fn is_down(&self) -> bool {
+    fn is_down(&self) -> bool {
         // SAFETY: zeros are a valid `ifreq`, the name keeps its terminator, and this request
         // stores the flags in it.
         unsafe {
@@ -47,16 +60,12 @@ impl Beacon {
         }
     }
 
-    /// Starts to connect to `to`, unless this process is out of sockets.
-    pub fn knock(&self, to: SocketAddr) -> Option<Knock> {
-        let mut knock = Knock {
-            socket: bound_socket(self.address.ip()).ok()?,
-            to,
-            started: Instant::now(),
-            answer: None,
-        };
+    /// Starts to connect to `to`.
+    pub fn knock(&self, to: SocketAddr) -> Knock {
+        let socket = bound_socket(self.address.ip());
+        let mut knock = Knock { socket, to, started: Instant::now(), answer: None };
         knock.answer();
-        Some(knock)
+        knock
     }
 }
 
@@ -74,7 +83,7 @@ fn bound_socket(ip: IpAddr) -> Result<OwnedFd, Errno> {
 
 /// One attempt to connect, which never waits.
 pub(crate) struct Knock {
-    socket: OwnedFd,
+    socket: Result<OwnedFd, Errno>,
     to: SocketAddr,
     started: Instant,
     answer: Option<Result<(), Errno>>,
@@ -85,7 +94,8 @@ impl Knock {
     pub fn answer(&mut self) -> Option<Result<(), Errno>> {
         if self.answer.is_none() {
             // Connecting again reports on the attempt that is under way.
-            self.answer = match net::connect(&self.socket, &self.to) {
+            let socket = self.socket.as_ref().map_err(|&error| error);
+            self.answer = match socket.and_then(|socket| net::connect(socket, &self.to)) {
                 Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => None,
                 Err(Errno::ISCONN) => Some(Ok(())),
                 answer => Some(answer),
@@ -98,60 +108,97 @@ impl Knock {
         matches!(self.answer(), Some(Ok(()) | Err(Errno::CONNREFUSED)))
     }
 
-    fn is_over(&self, patience: Duration) -> bool {
-        self.answer.is_some() || self.started.elapsed() > patience
+    /// As [`answer`](Self::answer), and a time-out once `patience` is up.
+    fn outcome(&mut self, patience: Duration) -> Option<Result<(), Errno>> {
+        self.answer().or((self.started.elapsed() > patience).then_some(Err(Errno::TIMEDOUT)))
+    }
+
+    fn failure(&self, error: Errno) -> Error {
+        match error {
+            Errno::MFILE => descriptors::exhausted(),
+            Errno::TIMEDOUT => Error::Link(format!("{} does not answer", self.to.ip())),
+            _ => Error::Link(format!("cannot connect to {}: {error}", self.to)),
+        }
     }
 }
 
 /// The probes of one peer.
 pub(crate) struct Probe {
-    /// The provider's listening socket.
-    pub listener: SocketAddr,
     beacon: SocketAddr,
+    /// The provider's listening socket, over tcp.
+    listener: Option<SocketAddr>,
     at_beacon: Option<Knock>,
     at_listener: Option<Knock>,
+    /// What is left of the [`CREDIT`], once the listener has accepted.
+    credit: Option<u32>,
 }
 
 impl Probe {
-    pub fn new(listener: SocketAddr, beacon_port: u16) -> Self {
-        Self {
-            listener,
-            beacon: SocketAddr::new(listener.ip(), beacon_port),
-            at_beacon: None,
-            at_listener: None,
-        }
+    pub fn new(beacon: SocketAddr, listener: Option<SocketAddr>) -> Self {
+        Self { beacon, listener, at_beacon: None, at_listener: None, credit: None }
     }
 
     /// Starts a probe, or returns the verdict of the one under way if there is one yet.
-    pub fn verdict(&mut self, from: &Beacon) -> Option<bool> {
+    pub fn verdict(&mut self, from: &Beacon) -> Option<Result<()>> {
         let verdict = match from.is_down() {
-            true => false,
+            true => Err(Error::Link(format!("{} is down", from.nic))),
             false => self.advance(from)?,
         };
-        self.end();
+        (self.at_beacon, self.at_listener) = (None, None);
         Some(verdict)
     }
 
-    /// Closes the sockets of the probe under way.
+    /// Closes the sockets of the probe under way, and forgets the earlier ones.
     pub fn end(&mut self) {
-        (self.at_beacon, self.at_listener) = (None, None);
+        *self = Self::new(self.beacon, self.listener);
     }
 
-    fn advance(&mut self, from: &Beacon) -> Option<bool> {
+    fn advance(&mut self, from: &Beacon) -> Option<Result<()>> {
         let Some(first) = &mut self.at_beacon else {
-            self.at_beacon = from.knock(self.beacon);
+            self.at_beacon = Some(from.knock(self.beacon));
             return None;
         };
-        if first.host_answered() {
-            return Some(true);
+        let host_answered = first.host_answered();
+        let Some(listener) = self.listener else {
+            let outcome = first.outcome(PATIENCE)?;
+            return Some(
+                outcome.or_else(|error| host_answered.then_some(()).ok_or(first.failure(error))),
+            );
+        };
+        if let Some(credit @ 1..) = &mut self.credit {
+            if host_answered {
+                *credit -= 1;
+                return Some(Ok(()));
+            }
+            let _not_by_the_beacon = first.outcome(BEACON_PATIENCE)?;
         }
-        if self.at_listener.is_none() && first.is_over(BEACON_PATIENCE) {
-            self.at_listener = from.knock(self.listener);
+        let second = self.at_listener.get_or_insert_with(|| from.knock(listener));
+        match second.outcome(PATIENCE)? {
+            Ok(()) => {}
+            // Its backlog is full.
+            Err(Errno::TIMEDOUT) if host_answered && self.credit.is_some() => {}
+            Err(error) => return Some(Err(second.failure(error))),
         }
-        let second = self.at_listener.as_mut()?;
-        match second.host_answered() {
-            true => Some(true),
-            false => second.is_over(PORT_PATIENCE).then_some(false),
-        }
+        self.credit = Some(CREDIT);
+        Some(Ok(()))
     }
+}
+
+/// The bytes in which a rail's address gives a socket's, if it has one.
+pub(crate) const ADDRESS: usize = 18;
+
+pub(crate) fn encode(address: Option<SocketAddr>) -> [u8; ADDRESS] {
+    let (ip, port) = address.map_or((0, 0), |address| match address.ip() {
+        IpAddr::V4(ip) => (ip.to_ipv6_mapped().to_bits(), address.port()),
+        IpAddr::V6(ip) => (ip.to_bits(), address.port()),
+    });
+    let mut bytes = [0; ADDRESS];
+    bytes[..2].copy_from_slice(&port.to_be_bytes());
+    bytes[2..].copy_from_slice(&ip.to_be_bytes());
+    bytes
+}
+
+pub(crate) fn decode([high, low, ip @ ..]: [u8; ADDRESS]) -> Option<SocketAddr> {
+    let address = SocketAddr::new(IpAddr::from(ip).to_canonical(), u16::from_be_bytes([high, low]));
+    (address.port() != 0).then_some(address)
 }

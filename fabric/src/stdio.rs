@@ -9,6 +9,8 @@ use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use rustix::fs::{Mode, OFlags};
 use smallvec::SmallVec;
 
+use crate::sockets::Socket;
+
 const STREAMS: [libc::c_int; 3] = [libc::STDIN_FILENO, libc::STDOUT_FILENO, libc::STDERR_FILENO];
 
 /// Puts a stand-in at each standard stream that is closed. It comes before whatever may open a
@@ -32,15 +34,20 @@ pub struct Listeners(Vec<RawFd>);
 impl Listeners {
     /// Those that the process has now.
     pub fn find() -> Self {
-        Self(crate::pacing::listening_sockets().into_iter().map(|(fd, _)| fd).collect())
+        Self(Socket::listeners().map(|socket| socket.as_raw_fd()).collect())
     }
 
     /// As [`occupy_closed`], if a connection is waiting. It is for a thread of Farside's, which must
     /// otherwise leave the program to close a stream and open another in its place.
     pub fn prepare_to_accept(&self) {
-        if count_with(libc::POLLIN, self.0.iter().copied()) > 0 {
+        if self.has_connection_waiting() {
             occupy_closed();
         }
+    }
+
+    /// Whether any has a connection to accept.
+    pub fn has_connection_waiting(&self) -> bool {
+        count_with(libc::POLLIN, self.0.iter().copied()) > 0
     }
 }
 

@@ -2,9 +2,11 @@
 //!
 //! A transport promises little. Nothing is ordered, no call waits or spins, and nothing moves
 //! unless both ends poll. What it does promise: a message arrives whole or not at all, and a
-//! completed write is in the target's memory. Dropping a transport closes its endpoint, after
-//! which it touches no memory of the caller's and no late write lands there. Writes that it sent
-//! may still land at a peer until the peer's rail is dropped too.
+//! completed write is in the target's memory. After a failure, it connects again when it is next used.
+//!
+//! A write that has failed, or has not completed, may still land until its connection has been
+//! [severed](Transport::sever) at both ends, or the target's transport is dropped. A dropped transport
+//! touches no memory of the caller's.
 #![allow(unsafe_code)]
 
 use std::os::fd::BorrowedFd;
@@ -60,9 +62,9 @@ pub struct Eager {
 impl Eager {
     /// Measured on libfabric's `tcp`.
     pub const OFI_TCP: Self = Self { write: 32 << 10, read: 32 << 10 };
-    /// Measured on UCX's `tcp`, where a write takes a second round trip to be confirmed, and is no
-    /// faster than messages at any length.
-    pub const UCX_TCP: Self = Self { write: usize::MAX, read: 8 << 10 };
+    /// UCX aborts a process whose answer to an emulated write or read meets a closed connection. Such
+    /// a write also takes a second round trip, and is no faster than messages at any length.
+    pub const UCX_TCP: Self = Self { write: usize::MAX, read: usize::MAX };
 
     /// These limits if RDMA is `emulated`. On hardware, none.
     pub fn if_emulated(self, emulated: bool) -> Self {
@@ -73,6 +75,10 @@ impl Eager {
 /// A remote rail, as [`Transport::connect`] names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint(pub u32);
+
+/// What [`Transport::sever`] has ended, as the other end must know it. The default names nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Severed(pub u32);
 
 /// Local memory, as [`Transport::register`] names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -294,13 +300,23 @@ pub trait Transport: Send {
     /// The descriptor to sleep on. A rail without one never returns [`Armed::Sleep`].
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Whether the peer's *host* answers on this rail, even if its process is stopped, or `None`
-    /// while that is not known. The first call starts a probe, a later one returns its verdict,
-    /// and the one after that starts the next. `Some(false)` if the local NIC is down.
-    fn host_answers(&mut self, _endpoint: Endpoint) -> Option<bool> {
-        None
+    /// Gives up on all that is in flight to the peer. Once the peer has severed too, and each end has
+    /// [shut out](Self::shut_out) what the other's call returned, every operation from before gets its
+    /// event, and then has no further effect. An RDMA NIC may first use up its retries.
+    ///
+    /// `None` means that nothing was done, since only dropping the transports would achieve that.
+    fn sever(&mut self, endpoint: Endpoint) -> Option<Severed>;
+
+    /// Stops what the peer has `severed` from landing here. It is called until it returns true.
+    fn shut_out(&mut self, _endpoint: Endpoint, _severed: Severed) -> bool {
+        true
     }
 
-    /// Gives up the probe that [`host_answers`](Self::host_answers) has started, if there is one.
+    /// Whether the peer would answer on this rail if its process ran: its *host* does, and nothing shows
+    /// the rail to be broken. The error says why not. The first call starts a probe, a later one returns
+    /// its verdict, and the one after that starts the next.
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>>;
+
+    /// Gives up the probe that [`host_answers`](Self::host_answers) has started, and forgets the earlier ones.
     fn end_probe(&mut self, _endpoint: Endpoint) {}
 }

@@ -196,10 +196,11 @@ impl Engine {
         Some(request)
     }
 
-    /// The network over which this rank can use NIC atomics, if any.
-    pub fn atomic_network(&self) -> Option<u64> {
+    /// The network over which this rank can use NIC atomics, if any, which it is about to do.
+    pub fn atomic_network(&mut self) -> Option<u64> {
         let (rail, network) = NicAtomic::rail(self.rails.infos())?;
-        self.rails.closed().iter().all(|&(closed, _)| closed != rail).then_some(network)
+        self.recovery.atomic_rail = Some(rail);
+        self.rails.why_closed(rail).is_none().then_some(network)
     }
 
     /// Whether the rails of `peer` are known. Those of a neighbour matter only to NIC atomics.

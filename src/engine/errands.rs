@@ -145,7 +145,7 @@ impl Engine {
                 sequel(self);
             }
         }
-        self.close_broken_rails();
+        self.recover();
         self.pump();
     }
 }

@@ -48,8 +48,11 @@ impl Engine {
     #[inline(always)]
     pub(super) fn poll_rails(&mut self) -> bool {
         let rails = 0..self.rails.infos().len() as u16;
-        rails.fold(false, |worked, rail| worked | self.poll_rail(rail))
-            | (self.rails.has_broken() && self.close_broken_rails())
+        let worked = rails.fold(false, |worked, rail| worked | self.poll_rail(rail));
+        if self.recovery.has_work() {
+            self.recover();
+        }
+        worked | (self.rails.has_faults() && self.recover())
     }
 
     /// Stops at the first message or completion that a caller may be waiting for, since a poll that
@@ -77,6 +80,9 @@ impl Engine {
                 Some(RailEvent::Released(peer, packet)) => {
                     self.links.release(peer, packet);
                     self.retire_frames(peer);
+                }
+                Some(RailEvent::Abandoned(lane, piece)) => {
+                    self.rdma.take_back(lane, piece, &mut self.links)
                 }
                 Some(RailEvent::Fetched) => break,
                 Some(RailEvent::Other) => {}
@@ -231,11 +237,17 @@ impl Engine {
             (ToPath::RailRdma { rail, written, read }, _) if usize::from(rail) < rails => {
                 self.rails.count(rail, read, written)
             }
-            (ToPath::RailDown { rail }, None) if usize::from(rail) < rails => {
-                self.rails.fail(rail, format!("rank {} has lost it", link.rank()));
-                self.owed_closings.push(peer);
+            (ToPath::LaneSilent { rail, peer_rail }, None) => {
+                let lane = self.links.channel(peer).lane(rail, peer_rail)?;
+                self.repair(|repair| {
+                    repair.take_out(peer, lane, false);
+                    Ok(())
+                });
             }
-            (ToPath::RailClosed {}, None) => self.links.channel(peer).confirm_closing(),
+            (ToPath::Sever { rail, peer_rail, step, severed }, None) => {
+                let lane = self.links.channel(peer).lane(rail, peer_rail)?;
+                self.recovery.take_step(peer, lane, step, severed);
+            }
             _ => return Err(Malformed("not for this kind of link")),
         }
         Ok(None)
@@ -270,55 +282,5 @@ impl Engine {
             }
         }
         worked
-    }
-
-    /// Closes the rails that have failed, and moves their work to the others. Returns whether it could.
-    #[inline(never)]
-    pub(super) fn close_broken_rails(&mut self) -> bool {
-        while let Some((rail, cause, in_flight)) = self.rails.close_broken() {
-            for event in in_flight {
-                match event {
-                    RailEvent::Released(peer, packet) => self.links.release(peer, packet),
-                    RailEvent::Piece(lane, piece) => {
-                        self.rdma.take_back(lane, piece, &mut self.links)
-                    }
-                    _ => {}
-                }
-            }
-            self.links.peers().for_each(|peer| self.fail_over(peer, rail, &cause));
-            if !self.expects_losses && !self.has_failed() {
-                let nic = &self.rails.infos()[usize::from(rail)].nic;
-                self.surroundings
-                    .warn(format_args!("{nic} is taken out, and its work moves on: {cause}"));
-            }
-        }
-        let are_closed = !self.rails.has_broken();
-        while let Some(peer) = self.owed_closings.pop_if(|_| are_closed) {
-            self.links.send(peer, ToPath::RailClosed {}, true);
-        }
-        are_closed
-    }
-
-    /// Has `peer` close its ends of the lanes of `rail`, and sends again what was lost on them.
-    pub(super) fn fail_over(&mut self, peer: PeerId, rail: u16, cause: &str) {
-        if self.links[peer].channel().is_none() {
-            return;
-        }
-        for rail in self.following_lanes(peer, |engine| engine.links.channel(peer).close_rail(rail))
-        {
-            self.links.send(peer, ToPath::RailDown { rail }, true);
-        }
-        // Its acknowledgement makes up for any that were lost.
-        self.links.seal(peer, true);
-        self.retire_frames(peer);
-        if self.links.channel(peer).has_no_lane_left() && !self.expects_losses {
-            self.lose(peer, cause);
-        }
-    }
-
-    pub(super) fn lose(&mut self, peer: PeerId, cause: &str) {
-        let nics: Vec<_> = self.rails.infos().iter().map(|info| &*info.nic).collect();
-        let (rank, nics) = (self.links[peer].rank(), nics.join(", "));
-        self.fail(error!(PeerLost, "rank {rank} cannot be reached over {nics}: {cause}"));
     }
 }

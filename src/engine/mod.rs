@@ -16,8 +16,8 @@ use farside_fabric::shm::Reader;
 use farside_fabric::transport::Armed;
 use rustc_hash::FxHashMap;
 
-use crate::link::{Health, LinkConfig, Links, PeerId, Seat};
-use crate::path::{Card, Rails, Rdma, Sender, Streams, Tally};
+use crate::link::{LinkConfig, Links, PeerId, Seat};
+use crate::path::{Card, Notices, Rails, Rdma, Recovery, Repair, Sender, Streams, Tally};
 use crate::protocol::{LayoutCache, Matcher, Origin, Server};
 use crate::{Error, Result, Stats};
 
@@ -46,6 +46,9 @@ pub trait Surroundings: Send + Sync {
     fn look_up(&self, rank: u32) -> Result<Contact>;
     /// A rank on another host has got a link, so it will open no further connection unasked.
     fn met_remote(&self);
+    /// Fails if the process has been out of descriptors for a while, and a connection needs one. One of
+    /// this rank's own may if it `is_unanswered`.
+    fn check_descriptors(&self, is_unanswered: bool) -> Result<()>;
     fn warn(&self, message: std::fmt::Arguments<'_>);
 }
 
@@ -56,6 +59,8 @@ pub struct Membership {
     /// The ranks on this host, by seat.
     pub neighbours: Box<[u32]>,
     pub tick: Duration,
+    /// Why it has no rail on its host's RDMA devices, if there are any.
+    pub fallback: Option<String>,
 }
 
 pub struct Engine {
@@ -68,6 +73,7 @@ pub struct Engine {
     layouts: LayoutCache,
     streams: Streams,
     rdma: Rdma,
+    recovery: Recovery,
     /// It is away while a letter is being applied.
     inbox: Option<Reader>,
     membership: Membership,
@@ -80,8 +86,6 @@ pub struct Engine {
     absence: Arc<()>,
     /// Whether an errand must return before anything more is received.
     is_paused: bool,
-    /// The peers to be told once the broken rails have been closed.
-    owed_closings: Vec<PeerId>,
     /// The job is ending, so peers may close their rails at any time.
     expects_losses: bool,
     failure: Option<Error>,
@@ -107,6 +111,10 @@ impl Engine {
             layouts: LayoutCache::default(),
             streams: Streams::default(),
             rdma: Rdma::new(),
+            recovery: Recovery::new(
+                membership.link.timeouts,
+                Notices::new(membership.link.rank, membership.fallback.clone()),
+            ),
             inbox: Some(inbox),
             membership,
             surroundings,
@@ -115,7 +123,6 @@ impl Engine {
             errands: Vec::new(),
             absence: Arc::default(),
             is_paused: false,
-            owed_closings: Vec::new(),
             expects_losses: false,
             failure: None,
         }
@@ -135,8 +142,10 @@ impl Engine {
                 let specs: Vec<_> = cards.iter().map(|card| card.spec).collect();
                 let peer = self.links.add_remote(rank, self.rails.infos(), &specs);
                 self.rails.introduce(peer, cards);
-                for (rail, cause) in self.rails.closed().to_vec() {
-                    self.fail_over(peer, rail, &cause);
+                for rail in 0..self.rails.infos().len() as u16 {
+                    if self.rails.why_closed(rail).is_some() {
+                        self.repair(|repair| repair.close_lanes(peer, rail));
+                    }
                 }
                 self.surroundings.met_remote();
                 peer
@@ -239,31 +248,47 @@ impl Engine {
     /// the engine is busy.
     pub fn tick(&mut self, now: Duration) {
         self.server.tick();
-        // While nothing is received, silence says nothing.
+        let mut is_unanswered = false;
         for index in 0..self.links.active().len() {
             let peer = self.links.active()[index];
+            // While nothing is received, silence says nothing.
             if self.has_failed() || self.is_suspended() {
                 return;
             }
             self.rdma.tick(peer, now, &mut self.links);
-            let (rank, timeout) = (self.links[peer].rank(), self.membership.link.timeouts.peer);
-            match self
-                .links
-                .tick(peer, now, self.rdma.has_transfers(peer), |lane| self.rails.probe(peer, lane))
-            {
-                Health::RailDead(rail) => {
-                    self.rails.fail(rail, format!("rank {rank} answers on other rails only"))
-                }
-                Health::PeerLost => {
-                    self.lose(peer, &format!("its host has not answered for {timeout:?}"))
-                }
-                Health::Heard | Health::Unknown => {}
+            for finding in self.links.tick(peer, now, |lane| self.rails.probe(peer, lane)) {
+                self.repair(|repair| repair.heed(peer, finding));
             }
-            if self.links[peer].channel().is_some_and(|channel| !channel.is_probing()) {
-                self.rails.end_probes(peer);
+            match self.links[peer].channel().is_some_and(|channel| channel.is_silent()) {
+                true => is_unanswered = true,
+                false => self.rails.end_probes(peer),
             }
         }
-        self.close_broken_rails();
+        if !self.rails.infos().is_empty() && self.recover() && self.recovery.begin_audit(now) {
+            let descriptors = self.surroundings.check_descriptors(is_unanswered);
+            self.repair(|repair| descriptors.and_then(|()| repair.audit()));
+        }
+    }
+
+    /// Sees to what has failed on the rails, unless they are lent. Returns whether it could.
+    #[inline(never)]
+    fn recover(&mut self) -> bool {
+        let can = self.rails.nics().is_some() && !self.has_failed();
+        if can {
+            self.repair(|repair| repair.advance());
+        }
+        can
+    }
+
+    fn repair(&mut self, work: impl FnOnce(&mut Repair<'_>) -> Result<()>) {
+        let Self { recovery, links, rails, rdma, origin, .. } = self;
+        let outcome = work(&mut Repair { recovery, links, rails, rdma, origin });
+        let lines = self.recovery.notices.take_lines();
+        match outcome {
+            _ if self.expects_losses => {}
+            Ok(()) => lines.iter().for_each(|line| self.surroundings.warn(format_args!("{line}"))),
+            Err(error) => self.fail(error),
+        }
     }
 
     /// Carries out what the last calls have left to do. It comes before every unlocking, and returns
@@ -331,8 +356,12 @@ impl Engine {
             && self.links.active().iter().all(|&peer| self.links[peer].is_drained())
     }
 
-    /// From now on, a rail that closes is no news.
+    /// Tells of the lanes that are still out. From now on, one that fails is no news.
     pub fn expect_losses(&mut self) {
+        self.repair(|Repair { recovery, links, rails, .. }| {
+            links.peers().for_each(|peer| recovery.notices.review(peer, links, rails));
+            Ok(())
+        });
         self.expects_losses = true;
     }
 
@@ -367,6 +396,7 @@ impl Engine {
         let mut stats = Stats { messages_out, largest_message, ..self.totals.clone() };
         self.tallies.keys().for_each(|&window| self.add_window_stats(window, &mut stats));
         self.rails.add_stats(&mut stats);
+        self.recovery.notices.add_stats(&mut stats);
         stats
     }
 }

@@ -7,7 +7,7 @@ const LARGE: usize = 16 << 10;
 const SPARES: usize = 64;
 
 /// The bytes of a frame. Its spare bytes hold old data, so that appending need not clear them.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct FrameBuffer {
     bytes: Vec<u8>,
     len: usize,

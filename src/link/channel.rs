@@ -1,7 +1,7 @@
 //! Carries a link over the rails, which order nothing, and may lose, repeat or fail.
 //!
-//! A rail fails as a whole, at both ends. Its frames are sent again at once, since the peer drops
-//! duplicates. Its RDMA waits until the peer has closed too, so that no late write lands.
+//! When a lane fails, its frames are sent again at once, since the peer drops duplicates. RDMA has no
+//! such protection, so it is held until both ends have severed the lane.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,15 +10,20 @@ use farside_fabric::transport::RailInfo;
 
 use super::buffer::{FrameBuffer, Pool};
 use super::lanes::{Lane, Lanes, RailSpec, State};
-use super::watchdog::{Health, Timeouts, Watchdog};
+use super::silence::Silence;
+use super::watchdog::{Finding, Findings, Mood, ROUND, Watchdog};
 use super::window::{Arrival, Frame, ReceiveWindow, SendWindow};
-use super::{BULK, Tail};
+use super::{BULK, Tail, Timeouts};
 use crate::memory::HostBlock;
 use crate::plan::LaneCosts;
 use crate::wire::{FRAME_HEADER, FrameHeader, FrameKind, Malformed};
 
 /// Answers beyond these are dropped; any that leaves acknowledges all applied frames.
 const MAX_ANSWERS: usize = 64;
+/// More than the largest packet. A network with a wrong MTU carries shorter hellos, and no data.
+const LONG_HELLO: usize = 16 << 10;
+/// A frame that was lost so often is not merely unlucky.
+const HOPELESS: u8 = 4;
 
 /// One message for a rail.
 pub struct Packet {
@@ -50,6 +55,7 @@ pub struct Channel {
     ends: Ends,
     lanes: Lanes,
     watchdog: Watchdog,
+    silence: Option<Silence>,
     sending: SendWindow,
     receiving: ReceiveWindow,
     /// The lane of the last frame that came in turn, and whether that frame is still being applied.
@@ -60,17 +66,23 @@ pub struct Channel {
     /// The least of the limits of both ends' rails.
     max_send: usize,
     max_rdma: usize,
-    /// The closings of rails that the peer has yet to confirm.
-    unconfirmed: u32,
+    /// The severings that the peer has yet to confirm.
+    holds: u32,
+    /// The frames that had been sealed, and applied, at the last round.
+    traffic: [u64; 2],
+    /// The frame that was awaited at the last round, and since how many rounds.
+    stall: Option<(u64, u32)>,
 }
 
 impl Channel {
     pub fn new(ends: Ends, ours: &[RailInfo], theirs: &[RailSpec]) -> Self {
         let specs = || ours.iter().map(RailSpec::from).chain(theirs.iter().copied());
-        let lanes = Lanes::new(ours, theirs, ends.source as usize + ends.destination as usize - 1);
+        let mut lanes =
+            Lanes::new(ours, theirs, ends.source as usize + ends.destination as usize - 1);
         Self {
             ends,
-            watchdog: Watchdog::new(&lanes),
+            watchdog: Watchdog::new(&mut lanes),
+            silence: None,
             lanes,
             sending: SendWindow::default(),
             receiving: ReceiveWindow::default(),
@@ -79,7 +91,9 @@ impl Channel {
             answers: VecDeque::new(),
             max_send: specs().fold(usize::MAX, |least, spec| least.min(spec.max_send)),
             max_rdma: specs().fold(usize::MAX, |least, spec| least.min(spec.max_rdma)),
-            unconfirmed: 0,
+            holds: 0,
+            traffic: [0; 2],
+            stall: None,
         }
     }
 
@@ -114,7 +128,7 @@ impl Channel {
     pub(super) fn has_output(&self) -> bool {
         self.sending.has_unsent()
             || !self.answers.is_empty()
-            || self.lanes.owes_hellos()
+            || self.watchdog.owes_hellos()
             || self.owes_report()
     }
 
@@ -129,6 +143,16 @@ impl Channel {
             && self.answers.is_empty()
             && self.receiving.is_reported()
             && !self.lanes.is_greeting()
+            && self.holds == 0
+            && match self.watchdog.mood() {
+                Mood::Calm => true,
+                Mood::Hopeful => self.traffic == self.traffic_now(),
+                Mood::Alert => false,
+            }
+    }
+
+    fn traffic_now(&self) -> [u64; 2] {
+        [self.sending.sealed(), self.receiving.applied()]
     }
 
     /// Whether the peer knows of this rank, and has applied every frame.
@@ -166,8 +190,8 @@ impl Channel {
         };
         let mut any_left = false;
         while let Some((sequence, frame)) = self.sending.next_unsent()
-            && let Some(lane) = if frame.len < BULK { self.lanes.for_small() } else { self.lanes.for_bulk() }
-            // The rail of a closed lane may not have let go of it yet.
+            && let Some(lane) =
+                if frame.len < BULK { self.lanes.for_small() } else { self.lanes.for_bulk() }
             && let Some(mut head) = frame.buffer.take()
         {
             // On striped lanes, each chunk makes room for the next by being acknowledged.
@@ -177,13 +201,14 @@ impl Channel {
             let tail = frame.tail.map(|tail| tail.bytes);
             match send(Packet { lane, head, tail, sequence: Some(sequence) }) {
                 Sent::Done(packet) => frame.buffer = Some(packet.head),
-                Sent::Pending => {}
+                Sent::Pending => frame.readers += 1,
                 Sent::Refused(packet) => {
                     frame.buffer = Some(packet.head);
+                    self.lanes.want(lane);
                     break;
                 }
             }
-            self.sending.sent(lane, &mut self.lanes);
+            self.sending.sent(lane, self.watchdog.round(), &mut self.lanes);
             self.receiving.report(!self.is_applying);
             any_left = true;
         }
@@ -194,9 +219,11 @@ impl Channel {
             self.answer(lane, FrameKind::Ack, ack);
             self.receiving.report(true);
         }
-        let mut send_bare = |lane, kind, sequence| {
+        let mut send_bare = |lane, kind, sequence, len| {
             let mut head = FrameBuffer::default();
-            header(lane, kind, sequence).write(head.append(FRAME_HEADER, pool));
+            let bytes = head.append(len, pool);
+            bytes[FRAME_HEADER..].fill(0);
+            header(lane, kind, sequence).write(bytes);
             let sent = send(Packet { lane, head, tail: None, sequence: None });
             let refused = matches!(sent, Sent::Refused(_));
             if let Sent::Done(packet) | Sent::Refused(packet) = sent {
@@ -204,14 +231,19 @@ impl Channel {
             }
             !refused
         };
-        if self.lanes.owes_hellos() {
-            self.lanes.send_hellos(|lane| send_bare(lane, FrameKind::Hello, 0));
+        if self.watchdog.owes_hellos() {
+            let (round, long) = (self.watchdog.round(), LONG_HELLO.min(self.max_send));
+            self.watchdog.send_hellos(&self.lanes, |lane, is_long| {
+                send_bare(lane, FrameKind::Hello, round, if is_long { long } else { FRAME_HEADER })
+            });
         }
         if !self.answers.is_empty() {
-            let lanes = &self.lanes;
+            // The peer asks again for what a lane that is out does not take.
             self.answers.retain(|&(lane, kind, sequence)| {
-                !lanes.is_closed(lane) && !send_bare(lane, kind, sequence)
+                !send_bare(lane, kind, sequence, FRAME_HEADER)
+                    && matches!(self.lanes.state(lane), State::Greeting | State::Up)
             });
+            self.answers.iter().for_each(|&(lane, ..)| self.lanes.want(lane));
         }
         any_left
     }
@@ -223,16 +255,36 @@ impl Channel {
         self.answers.push_back((lane, kind, sequence));
     }
 
-    /// A rail has let go of the `buffer` of frame `sequence`.
-    pub(super) fn restore(&mut self, sequence: u64, buffer: FrameBuffer) {
-        self.sending.frame(sequence).expect("a frame is kept while a rail reads it").buffer =
-            Some(buffer);
+    /// A rail has let go of the `buffer` of frame `sequence`. It is returned if the frame has a copy.
+    pub(super) fn restore(&mut self, sequence: u64, buffer: FrameBuffer) -> Option<FrameBuffer> {
+        let frame = self.sending.frame(sequence).expect("a frame is kept while a rail reads it");
+        frame.readers -= 1;
+        frame.buffer.replace(buffer)
+    }
+
+    /// Copies a `packet` that is stuck on its lane, so that its frame can take another. From then on the
+    /// frame waits for that packet only if it lends it the user's bytes.
+    pub fn reclaim(&mut self, packet: &mut Packet) {
+        if let Some(frame) = packet.sequence.and_then(|sequence| self.sending.frame(sequence)) {
+            frame.buffer.get_or_insert_with(|| packet.head.clone());
+            if packet.tail.is_none() {
+                frame.readers -= 1;
+                packet.sequence = None;
+            }
+        }
     }
 
     /// Takes out the oldest frame, if it is needed no more.
     #[inline]
     pub(super) fn retire(&mut self) -> Option<Frame> {
         self.sending.retire()
+    }
+
+    /// The lane that a message names.
+    #[inline(always)]
+    pub fn lane(&self, rail: u16, peer_rail: u16) -> Result<Lane, Malformed> {
+        let lane = Lane { rail, peer_rail };
+        self.lanes.exists(lane).then_some(lane).ok_or(Malformed("no such lane"))
     }
 
     /// Takes a message that came on `rail`. Returns whether its `records` are to be applied now.
@@ -242,19 +294,26 @@ impl Channel {
         header: &FrameHeader,
         records: &[u8],
     ) -> Result<bool, Malformed> {
-        let lane = Lane { rail, peer_rail: header.rail };
-        if !self.lanes.exists(lane) {
-            return Err(Malformed("from no such rail"));
+        let lane = self.lane(rail, header.rail)?;
+        // Anything else shows only that the lane works towards this rank.
+        if self.sending.acknowledge(header.ack, &mut self.lanes)?
+            || matches!(header.kind, FrameKind::Ack | FrameKind::Welcome)
+        {
+            self.watchdog.hear(self.lanes.index(lane));
         }
-        self.sending.acknowledge(header.ack, &mut self.lanes)?;
-        self.watchdog.hear(self.lanes.index(lane));
-        // The peer sends anything but a hello only on a lane that has carried a message to it.
         if header.kind != FrameKind::Hello {
-            self.lanes.confirm(lane);
+            self.watchdog.confirm(lane, &mut self.lanes);
         }
         match header.kind {
-            FrameKind::Hello => self.answer(lane, FrameKind::Welcome, 0),
-            FrameKind::Welcome => {}
+            FrameKind::Hello => self.answer(lane, FrameKind::Welcome, header.sequence.into()),
+            FrameKind::Welcome => {
+                let round = header.sequence_near(self.watchdog.round());
+                if round > self.watchdog.round() {
+                    return Err(Malformed("answers a hello that was never sent"));
+                }
+                self.watchdog.welcome(lane, round, &mut self.lanes);
+                self.sending.resend_overtaken(lane, round, &mut self.lanes);
+            }
             FrameKind::Ack => {
                 self.sending.arrived(header.sequence_near(header.ack), &mut self.lanes)
             }
@@ -281,52 +340,116 @@ impl Channel {
         next
     }
 
-    /// Does what is due by the clock. `has_rdma` says whether RDMA to the peer is under way.
+    /// Does what is due by the clock. `probe` asks whether the peer's host answers on a lane.
     pub(super) fn tick(
         &mut self,
         now: Duration,
         timeouts: Timeouts,
-        has_rdma: bool,
         probe: impl FnMut(Lane) -> Option<bool>,
-    ) -> Health {
-        self.lanes.tick(now);
+    ) -> Findings {
         if self.receiving.tick()
-            && let Some(lane) = self.lanes.for_small()
+            && let Some(lane) = self.last_lane
         {
             self.answer(lane, FrameKind::Ack, self.receiving.applied());
             self.receiving.report(!self.is_applying);
         }
-        let owes = has_rdma || !self.sending.is_empty();
-        let health = self.watchdog.tick(now, timeouts, &mut self.lanes, owes, probe);
-        health
-            .inspect(|&health| self.sending.end_round(health == Health::Heard, &mut self.lanes))
-            .unwrap_or(Health::Unknown)
+        let Some(elapsed) = self.watchdog.begin_round(now) else { return Findings::new() };
+        let is_undeliverable = self.pursue_oldest_frame(timeouts);
+        let is_vouched_for =
+            self.silence.as_ref().is_some_and(|it| it.is_vouched_for(timeouts.peer));
+        let mut findings = self.watchdog.hold_round(timeouts, is_vouched_for, &mut self.lanes);
+        findings.extend(is_undeliverable.then_some(Finding::Undeliverable));
+        // A peer that sends new frames is alive, however slow the way to it is.
+        let has_sent = self.traffic[1] != self.receiving.applied();
+        self.traffic = self.traffic_now();
+        if !self.watchdog.is_unanswered() || has_sent {
+            self.silence = None;
+        } else if (self.silence)
+            .get_or_insert_with(|| Silence::new(timeouts.peer, &self.lanes))
+            .lengthen(elapsed, timeouts.peer, &self.lanes, probe)
+        {
+            findings.push(Finding::Unreachable);
+        }
+        findings
     }
 
-    /// Whether the peer's host is being probed.
+    /// If the stream has not moved for a round, asks for news, ever less often. A lane that is otherwise
+    /// well may have lost a frame or its acknowledgement. Returns whether there is no hope.
+    fn pursue_oldest_frame(&mut self, timeouts: Timeouts) -> bool {
+        let (acked, oldest) = (self.sending.acked(), self.sending.oldest());
+        let rounds = self.stall.filter(|&(at, _)| at == acked).map_or(0, |(_, rounds)| rounds + 1);
+        self.stall = (oldest.is_some() || self.holds > 0).then_some((acked, rounds));
+        let (lane, losses) = oldest.unwrap_or_default();
+        if let Some(lane) = lane.or(self.lanes.for_small()).filter(|_| self.stall.is_some()) {
+            self.lanes.want(lane);
+            if rounds.is_power_of_two() || rounds % 64 == 63 {
+                self.watchdog.greet(lane);
+            }
+        }
+        losses >= HOPELESS && rounds * ROUND >= timeouts.peer
+    }
+
+    /// Whether the peer is needed, and answers on no lane.
     #[inline]
-    pub fn is_probing(&self) -> bool {
-        self.watchdog.is_probing()
+    pub fn is_silent(&self) -> bool {
+        self.silence.is_some()
     }
 
-    /// Closes the lanes of `rail`, and all to the peer's rails that it reached. Returns those rails.
-    /// No RDMA starts until the peer has [confirmed](Self::confirm_closing) the closing of each.
-    pub fn close_rail(&mut self, rail: u16) -> Vec<u16> {
-        let used =
-            self.lanes.states().filter(|&(lane, state)| lane.rail == rail && state == State::Up);
-        let peer_rails: Vec<_> = used.map(|(lane, _)| lane.peer_rail).collect();
-        self.lanes.close(|lane| lane.rail == rail || peer_rails.contains(&lane.peer_rail));
-        self.unconfirmed += peer_rails.len() as u32;
-        self.sending.resend_from_closed(&mut self.lanes);
-        peer_rails
+    pub fn lanes(&self) -> &Lanes {
+        &self.lanes
     }
 
-    pub fn confirm_closing(&mut self) {
-        self.unconfirmed = self.unconfirmed.saturating_sub(1);
+    /// The lanes that are out and would be used, each with whether it has ever been up.
+    pub fn missed_lanes(&self) -> impl Iterator<Item = (Lane, bool)> {
+        self.watchdog.missed(&self.lanes)
     }
 
-    pub fn has_no_lane_left(&self) -> bool {
-        self.lanes.states().all(|(_, state)| state == State::Closed)
+    /// Greets the peer on `lane`, or where it can be reached if that is out. Returns a round of which
+    /// [`has_welcomed`](Self::has_welcomed) will hold once the peer has answered.
+    pub fn greet(&mut self, lane: Lane) -> u64 {
+        self.watchdog.greet(self.stand_in(lane));
+        self.watchdog.round()
+    }
+
+    pub fn has_welcomed(&self, lane: Lane, round: u64) -> bool {
+        self.watchdog.has_welcomed(self.stand_in(lane), round, &self.lanes)
+    }
+
+    fn stand_in(&self, lane: Lane) -> Lane {
+        self.lanes.for_small().filter(|_| self.lanes.state(lane) != State::Up).unwrap_or(lane)
+    }
+
+    /// Moves the frames of `lane`, which is out until it answers again. Returns whether it was up.
+    pub fn take_out(&mut self, lane: Lane, is_severed: bool) -> bool {
+        self.sending.resend_from(lane, &mut self.lanes);
+        self.watchdog.take_out(lane, is_severed, &mut self.lanes)
+    }
+
+    /// Takes out the lanes of `rail` for good. Returns whether the peer has any other.
+    pub fn close(&mut self, rail: u16) -> bool {
+        let all = self.lanes.all().iter().map(|entry| entry.lane);
+        for lane in Vec::from_iter(all.filter(|lane| lane.rail == rail)) {
+            self.take_out(lane, true);
+            self.lanes.set_state(lane, State::Closed);
+        }
+        if self.lanes.for_small().is_none() && !self.lanes.is_greeting() {
+            self.watchdog.try_next_tier(&mut self.lanes);
+        }
+        self.lanes.all().iter().any(|entry| entry.state != State::Closed)
+    }
+
+    /// Lets no RDMA start until it is [released](Self::release_rdma) as often.
+    pub fn hold_rdma(&mut self) {
+        self.holds += 1;
+    }
+
+    pub fn release_rdma(&mut self) {
+        self.holds = self.holds.saturating_sub(1);
+    }
+
+    #[inline]
+    pub fn holds_rdma(&self) -> bool {
+        self.holds > 0
     }
 
     /// The most bytes in one write or read.
@@ -338,7 +461,12 @@ impl Channel {
     /// The lane for the next write or read, if one may start.
     #[inline]
     pub fn lane_for_rdma(&self) -> Option<Lane> {
-        self.lanes.for_bulk().filter(|_| self.unconfirmed == 0)
+        self.lanes.for_bulk().filter(|_| self.holds == 0)
+    }
+
+    /// A write or read waits for `lane`, which has refused it.
+    pub fn want(&mut self, lane: Lane) {
+        self.lanes.want(lane);
     }
 
     #[inline]

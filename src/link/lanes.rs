@@ -1,21 +1,15 @@
-//! Lanes: the pairs of a local and a remote rail that reach each other, and the load on each.
+//! Lanes: the pairs of a local and a remote rail, which of them carry traffic, and the load on each.
+//! The [watchdog](super::watchdog) says which are up.
 //!
-//! Likely pairs are greeted first, and less likely ones only if none answers. Traffic starts with
-//! the first answer. A lane takes more work when the peer has acknowledged some, so lanes of
-//! unequal speed add up without anyone knowing their speeds.
+//! A lane takes more work when the peer has acknowledged some, so lanes of unequal speed add up
+//! without anyone knowing their speeds.
 
-use std::time::Duration;
-
-use farside_fabric::transport::RailInfo;
+use farside_fabric::transport::{Limits, RailInfo};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::plan::LaneCosts;
 
-/// How long the pairs of one tier get before the next is tried as well.
-const TIER_DELAY: Duration = Duration::from_millis(400);
-/// How long a silent pair is still greeted after another has answered.
-const GRACE: Duration = Duration::from_millis(1500);
 /// Below this, a chunk costs more than it gains in balance.
 const MIN_CHUNK: usize = 32 << 10;
 
@@ -24,13 +18,15 @@ const MIN_CHUNK: usize = 32 << 10;
 pub struct RailSpec {
     pub network: u64,
     pub spare: bool,
+    pub emulated: bool,
     pub max_send: usize,
     pub max_rdma: usize,
 }
 
 impl From<&RailInfo> for RailSpec {
     fn from(&RailInfo { network, spare, limits, .. }: &RailInfo) -> Self {
-        Self { network, spare, max_send: limits.max_send, max_rdma: limits.max_rdma }
+        let Limits { emulated, max_send, max_rdma, .. } = limits;
+        Self { network, spare, emulated, max_send, max_rdma }
     }
 }
 
@@ -43,7 +39,7 @@ pub struct Lane {
 
 /// How unlikely, or how unwelcome, a pair is. Only the lowest tier that answers carries traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Tier {
+pub enum Tier {
     /// Close rails on one network, matched in turn.
     Matched = 1,
     /// Any other pair of close rails.
@@ -54,31 +50,30 @@ enum Tier {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Not greeted, or given up on. It still answers the peer.
+    /// It has not been greeted. It still answers the peer.
     Untried,
+    /// It has just been greeted, and may be up at any moment.
     Greeting,
     Up,
-    /// One of its rails has been taken out.
+    /// It has not answered, or does so no more.
+    Silent,
+    /// Its local rail has been closed.
     Closed,
 }
 
 #[derive(Debug)]
-struct Entry {
-    lane: Lane,
-    tier: Tier,
+pub struct Entry {
+    pub lane: Lane,
+    pub tier: Tier,
+    /// Whether both its rails are on one network.
+    pub is_direct: bool,
+    pub state: State,
     costs: LaneCosts,
-    state: State,
     /// The frames and RDMA that the peer has not acknowledged, and their bytes.
     load: usize,
-    load_bytes: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Greeting {
-    /// A tier has been started, or the first lane has answered. The next tick notes the time.
-    Begun,
-    Since(Duration),
-    Over,
+    pub load_bytes: usize,
+    /// Whether work has waited for it in vain since the watchdog last looked.
+    is_wanted: bool,
 }
 
 #[derive(Debug)]
@@ -90,10 +85,10 @@ pub struct Lanes {
     used: SmallVec<[Lane; 4]>,
     /// Turns `used`, the same way at both ends, so that pairs of ranks spread over the rails.
     turn: usize,
-    /// Those of the lanes in use, or of the likeliest while there are none.
+    /// Those of the lanes in use, or of the likeliest while there have been none.
     costs: LaneCosts,
-    greeting: Greeting,
-    hellos_due: SmallVec<[Lane; 4]>,
+    /// Whether a lane that is being greeted would be used.
+    is_greeting: bool,
 }
 
 impl Lanes {
@@ -104,37 +99,44 @@ impl Lanes {
         let entry = |(rail, peer_rail): (usize, usize)| Entry {
             lane: Lane { rail: rail as u16, peer_rail: peer_rail as u16 },
             tier: tier(&specs, rail, theirs, peer_rail),
-            costs: ours[rail].limits.into(),
+            is_direct: specs[rail].network == theirs[peer_rail].network,
             state: State::Untried,
+            costs: ours[rail].limits.into(),
             load: 0,
             load_bytes: 0,
+            is_wanted: false,
         };
         let all: Vec<_> = pairs.map(entry).collect();
         let costs = all.iter().min_by_key(|entry| entry.tier).expect("there are rails").costs;
-        let (peer_rails, used, hellos_due) = (theirs.len(), SmallVec::new(), SmallVec::new());
-        let mut lanes =
-            Self { all, peer_rails, used, turn, costs, greeting: Greeting::Over, hellos_due };
-        lanes.greet_next_tier();
-        lanes
+        Self {
+            all,
+            peer_rails: theirs.len(),
+            used: SmallVec::new(),
+            turn,
+            costs,
+            is_greeting: false,
+        }
     }
 
-    /// The position of `lane` among [`states`](Self::states).
+    /// The position of `lane` among [`all`](Self::all).
     #[inline(always)]
     pub fn index(&self, lane: Lane) -> usize {
         usize::from(lane.rail) * self.peer_rails + usize::from(lane.peer_rail)
     }
 
-    /// Whether the peer has the rail of `lane`.
+    /// Whether both ends have the rails of `lane`.
     pub fn exists(&self, lane: Lane) -> bool {
-        usize::from(lane.peer_rail) < self.peer_rails
+        usize::from(lane.peer_rail) < self.peer_rails && self.index(lane) < self.all.len()
     }
 
-    pub fn states(&self) -> impl ExactSizeIterator<Item = (Lane, State)> {
-        self.all.iter().map(|entry| (entry.lane, entry.state))
+    #[inline(always)]
+    pub fn all(&self) -> &[Entry] {
+        &self.all
     }
 
-    pub fn is_closed(&self, lane: Lane) -> bool {
-        self.all[self.index(lane)].state == State::Closed
+    #[inline(always)]
+    pub fn state(&self, lane: Lane) -> State {
+        self.all[self.index(lane)].state
     }
 
     #[inline(always)]
@@ -144,79 +146,31 @@ impl Lanes {
 
     #[inline(always)]
     pub fn is_greeting(&self) -> bool {
-        self.greeting != Greeting::Over
+        self.is_greeting
     }
 
-    #[inline(always)]
-    pub fn owes_hellos(&self) -> bool {
-        !self.hellos_due.is_empty()
+    /// The tier of the lanes in use.
+    pub fn tier(&self) -> Option<Tier> {
+        self.for_small().map(|lane| self.all[self.index(lane)].tier)
     }
 
-    /// Has every lane that is in `state` greeted once more.
-    pub fn greet_all(&mut self, state: State) {
-        for entry in self.all.iter().filter(|entry| entry.state == state) {
-            if !self.hellos_due.contains(&entry.lane) {
-                self.hellos_due.push(entry.lane);
-            }
-        }
-    }
-
-    /// Calls `send` for each hello that is due. One stays due if that returns false.
-    pub fn send_hellos(&mut self, mut send: impl FnMut(Lane) -> bool) {
-        self.hellos_due.retain(|&mut lane| !send(lane));
-    }
-
-    fn greet_next_tier(&mut self) {
-        let untried = |entry: &Entry| entry.state == State::Untried;
-        let next = self.all.iter().filter(|entry| untried(entry)).map(|entry| entry.tier).min();
-        for entry in self.all.iter_mut().filter(|entry| untried(entry) && Some(entry.tier) == next)
-        {
-            entry.state = State::Greeting;
-            self.hellos_due.push(entry.lane);
-        }
-        self.greeting = Greeting::Begun;
-    }
-
-    pub fn tick(&mut self, now: Duration) {
-        match self.greeting {
-            Greeting::Begun => self.greeting = Greeting::Since(now),
-            Greeting::Since(start) if self.used.is_empty() && now >= start + TIER_DELAY => {
-                self.greet_next_tier();
-            }
-            Greeting::Since(start) if !self.used.is_empty() && now >= start + GRACE => {
-                self.change(|_, state| state == State::Greeting, State::Untried);
-                self.greeting = Greeting::Over;
-            }
-            _ => {}
-        }
-    }
-
-    fn change(&mut self, which: impl Fn(Lane, State) -> bool, state: State) {
-        for entry in self.all.iter_mut().filter(|entry| which(entry.lane, entry.state)) {
-            entry.state = state;
-            self.hellos_due.retain(|lane| *lane != entry.lane);
-        }
-    }
-
-    /// The peer has answered on `lane`.
-    #[inline]
-    pub fn confirm(&mut self, lane: Lane) {
-        if matches!(self.all[self.index(lane)].state, State::Untried | State::Greeting) {
-            if self.used.is_empty() {
-                self.greeting = Greeting::Begun;
-            }
-            self.change(|other, _| other == lane, State::Up);
-            self.choose();
-        }
-    }
-
-    /// Closes the lanes that `lost` picks. If none is left, the untried ones get their turn.
-    pub fn close(&mut self, lost: impl Fn(Lane) -> bool) {
-        self.change(|lane, _| lost(lane), State::Closed);
+    pub fn set_state(&mut self, lane: Lane, state: State) {
+        let index = self.index(lane);
+        self.all[index].state = state;
         self.choose();
-        if self.used.is_empty() {
-            self.greet_next_tier();
-        }
+        let tier = self.tier().unwrap_or(Tier::Spare);
+        self.is_greeting = self.all.iter().any(|it| it.state == State::Greeting && it.tier <= tier);
+    }
+
+    /// Work waits for `lane`, which has refused it or has not delivered it.
+    pub fn want(&mut self, lane: Lane) {
+        let index = self.index(lane);
+        self.all[index].is_wanted = true;
+    }
+
+    /// Whether the lane at `index` has work, or has been [wanted](Self::want) since the last call.
+    pub fn take_demand(&mut self, index: usize) -> bool {
+        std::mem::take(&mut self.all[index].is_wanted) || self.all[index].load > 0
     }
 
     /// Picks, from the best tier that is up, lanes that each bring in a further rail.
@@ -238,9 +192,6 @@ impl Lanes {
         self.used = used;
         if let Some(first) = self.for_small() {
             self.costs = self.all[self.index(first)].costs;
-            if self.all.iter().all(|entry| entry.state != State::Greeting) {
-                self.greeting = Greeting::Over;
-            }
         }
     }
 
@@ -318,7 +269,13 @@ mod tests {
     use super::*;
 
     fn matched(ours: &[u64], theirs: &[u64]) -> Vec<(usize, usize)> {
-        let spec = |network| RailSpec { network, spare: false, max_send: 256, max_rdma: 256 };
+        let spec = |network| RailSpec {
+            network,
+            spare: false,
+            emulated: false,
+            max_send: 256,
+            max_rdma: 256,
+        };
         let close = |networks: &[u64]| networks.iter().copied().map(spec).collect::<Vec<_>>();
         let pairs = (0..ours.len()).flat_map(|a| (0..theirs.len()).map(move |b| (a, b)));
         pairs.filter(|&(a, b)| tier(&close(ours), a, &close(theirs), b) == Tier::Matched).collect()

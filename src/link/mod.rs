@@ -22,6 +22,7 @@ mod channel;
 mod lanes;
 mod peer;
 mod ring;
+mod silence;
 mod stream;
 #[cfg(test)]
 pub mod testing;
@@ -33,13 +34,13 @@ mod window;
 use buffer::Pool;
 use channel::Ends;
 pub use channel::{Channel, Packet, Sent};
-pub use lanes::{Lane, RailSpec};
+pub use lanes::{Lane, RailSpec, State};
 pub use peer::{PeerId, PerPeer};
 use ring::RingLink;
 pub use ring::{Doorbell, Seat, Stamp};
 use stream::Carrier;
 pub use stream::Link;
-pub use watchdog::{Health, Timeouts};
+pub use watchdog::{Finding, Findings};
 
 /// From this size on, a record is worth a frame of its own.
 pub const BULK: usize = 4 << 10;
@@ -73,6 +74,13 @@ pub struct Tail {
     pub bytes: HostBlock,
     /// It is [handed back](Links::retire) once the bytes are needed no more.
     pub owner: OpId,
+}
+
+/// The longest that a lane may be silent while another answers, and that a host may be out of reach.
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    pub rail: Duration,
+    pub peer: Duration,
 }
 
 /// What all the links of a rank have in common.
@@ -379,10 +387,11 @@ impl Links {
 
     /// A rail has let go of a packet that was [pending](Sent::Pending).
     pub fn release(&mut self, peer: PeerId, packet: Packet) {
-        match packet.sequence {
+        let spare = match packet.sequence {
             Some(sequence) => self.channel(peer).restore(sequence, packet.head),
-            None => self.pool.recycle(packet.head),
-        }
+            None => Some(packet.head),
+        };
+        spare.into_iter().for_each(|buffer| self.pool.recycle(buffer));
     }
 
     /// Forgets the frames to `peer` that are needed no more, and tells `done` whose tails they had.
@@ -448,18 +457,15 @@ impl Links {
         next
     }
 
-    /// Does what is due by the clock. `has_rdma` says whether RDMA to the peer is under way, and
-    /// `probe` asks whether its host answers on a lane.
+    /// Does what is due by the clock. `probe` asks whether the peer's host answers on a lane.
     pub fn tick(
         &mut self,
         peer: PeerId,
         now: Duration,
-        has_rdma: bool,
         probe: impl FnMut(Lane) -> Option<bool>,
-    ) -> Health {
+    ) -> Findings {
         let timeouts = self.config.timeouts;
-        self[peer]
-            .channel_mut()
-            .map_or(Health::Unknown, |channel| channel.tick(now, timeouts, has_rdma, probe))
+        let channel = self[peer].channel_mut();
+        channel.map(|channel| channel.tick(now, timeouts, probe)).unwrap_or_default()
     }
 }

@@ -9,7 +9,7 @@ use super::{Doorbell, Lane, LinkConfig, Links, Outlet, Packet, PeerId, RailSpec,
 use crate::part::testing::contents;
 use crate::wire::{self, Record};
 
-pub const RAIL_TIMEOUT: Duration = Duration::from_millis(80);
+pub const RAIL_TIMEOUT: Duration = Duration::from_secs(3);
 /// The only peer of a far end.
 const HUB: PeerId = PeerId(0);
 
@@ -97,10 +97,21 @@ impl Star {
         peer: PeerId,
         messages: impl IntoIterator<Item = Message>,
     ) -> Records {
+        self.deliver_on(peer, messages, |_| true)
+    }
+
+    /// The same, and only the lanes that are `up` carry answers.
+    pub fn deliver_on(
+        &mut self,
+        peer: PeerId,
+        messages: impl IntoIterator<Item = Message>,
+        up: impl Fn(Lane) -> bool,
+    ) -> Records {
         let far = &mut self.far[peer.index()];
         let applied = messages.into_iter().flat_map(|message| receive(far, HUB, message)).collect();
         transmit(far, HUB)
             .into_iter()
+            .filter(|&(lane, _)| up(lane))
             .for_each(|answer| _ = receive(&mut self.links, peer, answer));
         applied
     }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use farside_fabric::shm::{Heap, OnFork};
 
-use super::testing::{self, Message, RAIL_TIMEOUT, Records, Star, Tray, rail, records};
+use super::testing::{self, Message, Records, Star, Tray, records};
 use super::*;
 use crate::part::testing::block;
 use crate::wire::{Record, ToOrigin};
@@ -11,7 +11,7 @@ fn head(number: u32) -> ToOrigin {
     ToOrigin::Reply { op: OpId(number) }
 }
 
-fn numbers(records: Records) -> Vec<u32> {
+pub(super) fn numbers(records: Records) -> Vec<u32> {
     let number = |(head, _)| match head {
         Record::Origin(ToOrigin::Reply { op }) => op.0,
         other => panic!("{other:?}"),
@@ -20,7 +20,7 @@ fn numbers(records: Records) -> Vec<u32> {
 }
 
 /// Seals a frame with `len` bytes for each of `numbers`, and returns those that leave.
-fn frames(
+pub(super) fn frames(
     star: &mut Star,
     peer: PeerId,
     numbers: std::ops::Range<u32>,
@@ -31,26 +31,6 @@ fn frames(
         star.links.seal(peer, true);
     }
     star.outgoing(peer)
-}
-
-/// Ticks for `time`, and delivers what leaves on the lanes that are `up`.
-fn run(
-    star: &mut Star,
-    peer: PeerId,
-    time: Duration,
-    up: impl Fn(Lane) -> bool,
-) -> (Records, Vec<Health>) {
-    let (mut applied, mut health) = (Records::new(), Vec::new());
-    for now in (0..time.as_millis() as u64).map(Duration::from_millis) {
-        health.push(star.links.tick(peer, now, false, |lane| Some(up(lane))));
-        let mut messages = star.outgoing(peer);
-        messages.retain(|&(lane, _)| up(lane));
-        if !messages.is_empty() {
-            applied.extend(star.deliver(peer, messages));
-        }
-        star.links.retire(peer, drop);
-    }
-    (applied, health)
 }
 
 #[test]
@@ -77,17 +57,6 @@ fn frames_are_applied_once_and_in_order_however_they_arrive() {
 }
 
 #[test]
-fn a_lost_frame_is_sent_again_and_leaves_no_load_on_its_lane() {
-    let (mut star, [peer]) = Star::unmet(&[0, 1].map(|network| rail(network, false, 1 << 20)));
-    star.sent(peer);
-    let leaving = frames(&mut star, peer, 0..12, 64 << 10).len();
-    assert!((2..12).contains(&leaving));
-    assert_eq!(numbers(run(&mut star, peer, 2 * RAIL_TIMEOUT, |_| true).0), Vec::from_iter(0..12));
-    assert!(star.links[peer].is_idle());
-    assert_eq!(frames(&mut star, peer, 0..12, 64 << 10).len(), leaving);
-}
-
-#[test]
 fn a_tail_is_handed_back_only_once_the_peer_has_applied_it() {
     let ((mut star, [peer]), mut done) = (Star::new(1 << 20), Vec::new());
     star.links.send_with_tail(peer, head(0), Tail { bytes: block(b"tail"), owner: OpId(9) }, true);
@@ -110,45 +79,6 @@ fn a_peer_that_applies_nothing_soon_has_no_room() {
     star.deliver(peer, unapplied);
     star.links.retire(peer, drop);
     assert!(star.links.has_room(peer, 8));
-}
-
-#[test]
-fn a_silent_lane_is_dead_if_another_answers_and_a_peer_is_lost_if_none_does() {
-    for (up, verdict) in [(Some(1), Health::RailDead(0)), (None, Health::PeerLost)] {
-        let (mut star, [peer]) = Star::unmet(&[0, 1].map(|network| rail(network, false, 256)));
-        star.sent(peer);
-        frames(&mut star, peer, 0..1, 8);
-        let (_, health) = run(&mut star, peer, 12 * RAIL_TIMEOUT, |lane| Some(lane.rail) == up);
-        let first = health.iter().position(|it| !matches!(it, Health::Heard | Health::Unknown));
-        assert_eq!(
-            first.map(|at| (health[at], at as u128 >= RAIL_TIMEOUT.as_millis())),
-            Some((verdict, true))
-        );
-    }
-}
-
-#[test]
-fn the_frames_of_a_closed_rail_move_at_once_and_rdma_waits_for_the_peer() {
-    let (mut star, [peer]) = Star::unmet(&[0, 1].map(|network| rail(network, false, 256)));
-    star.sent(peer);
-    let (lost, _) = frames(&mut star, peer, 0..3, 8)[0];
-    assert_eq!(star.links.channel(peer).close_rail(lost.rail), [lost.peer_rail]);
-    let again = star.outgoing(peer);
-    assert!(again.iter().all(|(lane, _)| lane.rail != lost.rail));
-    assert_eq!(numbers(star.deliver(peer, again)), [0, 1, 2]);
-
-    let channel = star.links.channel(peer);
-    assert_eq!(channel.lane_for_rdma(), None);
-    channel.confirm_closing();
-    assert_eq!(channel.lane_for_rdma().map(|lane| lane.rail), Some(1 - lost.rail));
-}
-
-#[test]
-fn a_peer_that_answers_only_on_a_spare_has_the_costs_of_the_spare() {
-    let (mut star, [near, far]) = Star::unmet(&[rail(0, false, 256), rail(1, true, 256)]);
-    run(&mut star, near, Duration::from_secs(1), |_| true);
-    run(&mut star, far, Duration::from_secs(1), |lane| (lane.rail, lane.peer_rail) == (1, 1));
-    assert_eq!([near, far].map(|peer| star.links.channel(peer).costs().emulated), [false, true]);
 }
 
 #[test]

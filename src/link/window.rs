@@ -17,11 +17,16 @@ const MAX_FRAMES: usize = 256;
 pub struct Frame {
     /// It is away while a rail reads it.
     pub buffer: Option<FrameBuffer>,
+    /// The sends of it that rails have not let go of.
+    pub readers: u8,
     pub tail: Option<Tail>,
     pub len: usize,
     pub awaited: bool,
     /// The lane that it was sent on, until it is known to have arrived.
     lane: Option<Lane>,
+    /// The watchdog's round then, and how often it has been taken for lost.
+    round: u64,
+    losses: u8,
 }
 
 /// The frames that have been sealed and are still needed.
@@ -34,8 +39,6 @@ pub struct SendWindow {
     unsent: VecDeque<u64>,
     bytes: usize,
     acked: u64,
-    /// The last frame that had been sealed at the last round of the watchdog, and `acked` then.
-    at_last_round: (u64, u64),
 }
 
 impl SendWindow {
@@ -68,7 +71,16 @@ impl SendWindow {
     #[inline]
     pub fn push(&mut self, buffer: FrameBuffer, tail: Option<Tail>, len: usize, awaited: bool) {
         self.bytes += len;
-        self.frames.push_back(Frame { buffer: Some(buffer), tail, len, awaited, lane: None });
+        self.frames.push_back(Frame {
+            buffer: Some(buffer),
+            readers: 0,
+            tail,
+            len,
+            awaited,
+            lane: None,
+            round: 0,
+            losses: 0,
+        });
         self.unsent.push_back(self.sealed());
     }
 
@@ -88,11 +100,11 @@ impl SendWindow {
         Some((sequence, self.frame(sequence)?))
     }
 
-    /// The [next](Self::next_unsent) frame has left on `lane`.
+    /// The [next](Self::next_unsent) frame has left on `lane`, in this `round`.
     #[inline]
-    pub fn sent(&mut self, lane: Lane, lanes: &mut Lanes) {
+    pub fn sent(&mut self, lane: Lane, round: u64, lanes: &mut Lanes) {
         if let Some(frame) = self.unsent.pop_front().and_then(|sequence| self.frame(sequence)) {
-            frame.lane = Some(lane);
+            (frame.lane, frame.round) = (Some(lane), round);
             lanes.add_load(lane, frame.len);
         }
     }
@@ -107,48 +119,52 @@ impl SendWindow {
         }
     }
 
-    /// The peer has applied the frames up to `ack`.
+    /// The peer has applied the frames up to `ack`. Returns whether that is news.
     #[inline]
-    pub fn acknowledge(&mut self, ack: u64, lanes: &mut Lanes) -> Result<(), Malformed> {
+    pub fn acknowledge(&mut self, ack: u64, lanes: &mut Lanes) -> Result<bool, Malformed> {
         if ack > self.sealed() {
             return Err(Malformed("acknowledges a frame that was never sent"));
         }
         (self.acked + 1..ack + 1).for_each(|sequence| self.arrived(sequence, lanes));
+        let is_news = ack > self.acked;
         self.acked = self.acked.max(ack);
-        Ok(())
+        Ok(is_news)
     }
 
     /// Takes out the oldest frame, if it is needed no more.
     #[inline]
     pub fn retire(&mut self) -> Option<Frame> {
-        self.frames.front().filter(|frame| self.retired < self.acked && frame.buffer.is_some())?;
+        self.frames.front().filter(|frame| self.retired < self.acked && frame.readers == 0)?;
         let frame = self.frames.pop_front()?;
         self.retired += 1;
         self.bytes -= frame.len;
         Some(frame)
     }
 
-    /// Has the frames on closed lanes sent again.
-    pub fn resend_from_closed(&mut self, lanes: &mut Lanes) {
-        self.resend(self.sealed(), lanes, |frame, lanes| {
-            frame.lane.is_some_and(|lane| lanes.is_closed(lane))
+    /// The lane of the oldest frame that is not applied, unless it has arrived, and its losses.
+    pub fn oldest(&mut self) -> Option<(Option<Lane>, u8)> {
+        self.frame(self.acked + 1).map(|frame| (frame.lane, frame.losses))
+    }
+
+    /// Has all the frames on `lane` sent again.
+    pub fn resend_from(&mut self, lane: Lane, lanes: &mut Lanes) {
+        self.resend(lanes, |frame| frame.lane == Some(lane));
+    }
+
+    /// A hello that left on `lane` in `round` has been answered. The frames that it has overtaken by a
+    /// whole round are lost, whatever their rail has said.
+    pub fn resend_overtaken(&mut self, lane: Lane, round: u64, lanes: &mut Lanes) {
+        self.resend(lanes, |frame| {
+            frame.lane == Some(lane)
+                && frame.round < round.saturating_sub(1)
+                && frame.buffer.is_some()
         });
     }
 
-    /// Ends a round of the watchdog. If the peer was `heard` in it and yet applied nothing, the frames
-    /// that had left before it are taken for lost.
-    pub fn end_round(&mut self, heard: bool, lanes: &mut Lanes) {
-        let now = (self.sealed(), self.acked);
-        let (sealed, acked) = std::mem::replace(&mut self.at_last_round, now);
-        if heard && acked == self.acked {
-            self.resend(sealed, lanes, |frame, _| frame.lane.is_some() && frame.buffer.is_some());
-        }
-    }
-
-    fn resend(&mut self, last: u64, lanes: &mut Lanes, is_lost: impl Fn(&Frame, &Lanes) -> bool) {
-        for sequence in self.acked + 1..=last {
-            if let Some(frame) = self.frame(sequence).filter(|frame| is_lost(frame, lanes)) {
-                frame.awaited = true;
+    fn resend(&mut self, lanes: &mut Lanes, is_lost: impl Fn(&Frame) -> bool) {
+        for sequence in self.acked + 1..=self.sealed() {
+            if let Some(frame) = self.frame(sequence).filter(|frame| is_lost(frame)) {
+                (frame.awaited, frame.losses) = (true, frame.losses.saturating_add(1));
                 self.arrived(sequence, lanes);
                 self.unsent.push_back(sequence);
             }

@@ -1,12 +1,15 @@
 //! The ways in which bytes move, each in a file. The [planner](crate::plan) chooses among them.
 
 mod cross_memory;
+mod flight;
 mod forecast;
 mod mapped;
 mod messages;
 mod nic_atomics;
+mod notices;
 mod rails;
 mod rdma;
+mod recovery;
 mod registration;
 
 pub use cross_memory::{Crossing, assist, copy_block};
@@ -14,6 +17,8 @@ pub use forecast::forecast;
 pub use mapped::{LocalTarget, Placement, Tally};
 pub use messages::{Sender, Streams};
 pub use nic_atomics::{NicAtomic, nic_words};
+pub use notices::Notices;
 pub use rails::{Card, RailEvent, Rails};
 pub use rdma::{Chore, Rdma};
+pub use recovery::{Recovery, Repair};
 pub use registration::{Local, Nics, Regions};

@@ -119,15 +119,12 @@ impl NicAtomic {
             .key(lane.peer_rail)
             .and_then(|key| rails.reach(peer, id, lane, key))
             .ok_or_else(lost)?;
-        if is_overdue
-            && rails
-                .connection(peer, lane)
-                .is_none_or(|(transport, _)| transport.host_answers(endpoint) == Some(false))
-        {
+        if is_overdue && rails.probe(peer, lane) == Some(false) {
             return Err(lost());
         }
         if self.fetched.is_none() {
             self.fetched = rails.post_atomic(
+                peer,
                 lane,
                 Atomic { endpoint, remote, offset: self.offset, width: self.width, op: self.op },
             )?;

@@ -2,11 +2,13 @@
 //! out here.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 
 use farside_fabric::shm::Mailbox;
 use farside_fabric::transport::{
-    self, Armed, Endpoint, Event, Message, Posted, RailInfo, Region, RemoteRegion, Token, Transport,
+    self, Armed, Endpoint, Event, Message, Posted, RailInfo, Region, RemoteRegion, Severed, Token,
+    Transport,
 };
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -14,6 +16,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::Nics;
+use super::flight::{Cargo, Flight};
 use super::nic_atomics::Fetched;
 use super::rdma::Piece;
 use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sent};
@@ -32,12 +35,18 @@ struct Remote {
     cards: Vec<Card>,
     endpoints: SmallVec<[(Lane, Endpoint); 2]>,
     is_probed: bool,
+    /// What has last gone wrong on each lane.
+    troubles: Vec<(Lane, String)>,
 }
 
-enum InFlight {
-    Packet(PeerId, Packet),
-    Piece(Lane, Piece),
-    Atomic(Lane, Fetched),
+/// A failure that [recovery](super::Recovery) must see to.
+pub enum Fault {
+    /// A frame has failed on this lane.
+    Frame(PeerId, Lane),
+    /// So has a piece, which may yet land.
+    Piece(PeerId, Lane, Piece),
+    /// The whole rail has, for this reason.
+    Rail(u16, String),
 }
 
 /// What has happened on a rail.
@@ -47,6 +56,8 @@ pub enum RailEvent {
     /// The rail has let go of a packet, or of a piece.
     Released(PeerId, Packet),
     Piece(Lane, Piece),
+    /// The same, and the piece has not been completed.
+    Abandoned(Lane, Piece),
     /// An atomic has ended.
     Fetched,
     Other,
@@ -71,9 +82,9 @@ pub struct Rails {
     traffic: Vec<NicTraffic>,
     remotes: PerPeer<Remote>,
     imported: FxHashMap<TargetId, SmallVec<[(Lane, RemoteRegion); 2]>>,
-    in_flight: Slab<InFlight>,
-    /// The rails on which something has failed, and why: those still to be closed, and the others.
-    broken: Vec<(u16, String)>,
+    in_flight: Slab<Flight>,
+    faults: VecDeque<Fault>,
+    /// The rails that have been closed for a failure, and why.
     closed: Vec<(u16, String)>,
     has_message_out: bool,
 }
@@ -91,7 +102,7 @@ impl Rails {
             Some(Box::new(Nics::new(transports, takes_devices))),
             vec![NicTraffic::default(); infos.len()],
         );
-        let (remotes, imported, in_flight, broken, closed) = Default::default();
+        let (remotes, imported, in_flight, faults, closed) = Default::default();
         Self {
             nics,
             infos,
@@ -99,7 +110,7 @@ impl Rails {
             remotes,
             imported,
             in_flight,
-            broken,
+            faults,
             closed,
             has_message_out: false,
         }
@@ -162,7 +173,7 @@ impl Rails {
             return Some((transport, endpoint));
         }
         let connected = transport.connect(&remote.cards[usize::from(lane.peer_rail)].address);
-        let endpoint = connected.inspect_err(|cause| tracing::debug!(%cause)).ok()?;
+        let endpoint = connected.map_err(|cause| remote.note(lane, cause)).ok()?;
         remote.endpoints.push((lane, endpoint));
         Some((transport, endpoint))
     }
@@ -186,7 +197,7 @@ impl Rails {
         }
         let remote = transport
             .import(endpoint, key)
-            .map_err(|cause| self.fail(lane.rail, cause.to_string()))
+            .map_err(|cause| self.faults.push_back(Fault::Rail(lane.rail, cause.to_string())))
             .ok()?;
         self.imported.entry(target).or_default().push((lane, remote));
         Some((endpoint, remote))
@@ -208,6 +219,7 @@ impl Rails {
     #[inline]
     pub(super) fn post(
         &mut self,
+        peer: PeerId,
         lane: Lane,
         piece: Piece,
         (endpoint, remote): (Endpoint, RemoteRegion),
@@ -222,19 +234,22 @@ impl Rails {
             if piece.writes { transport.write(rdma, token) } else { transport.read(rdma, token) }
         } {
             Ok(Posted::Done) => return Ok(Some(piece)),
+            Ok(Posted::WouldBlock) => return Err(piece),
             Ok(Posted::Pending) => {
-                self.in_flight.insert(InFlight::Piece(lane, piece));
-                return Ok(None);
+                _ = self.in_flight.insert(Flight::new(peer, lane, Cargo::Piece(piece)))
             }
-            Ok(Posted::WouldBlock) => {}
-            Err(cause) => self.fail(lane.rail, cause.to_string()),
+            Err(cause) => {
+                self.remotes.entry(peer).note(lane, cause);
+                self.faults.push_back(Fault::Piece(peer, lane, piece));
+            }
         }
-        Err(piece)
+        Ok(None)
     }
 
     /// Starts a NIC atomic on such a lane, if the rail has room.
     pub(super) fn post_atomic(
         &mut self,
+        peer: PeerId,
         lane: Lane,
         atomic: transport::Atomic,
     ) -> crate::Result<Option<Fetched>> {
@@ -242,8 +257,9 @@ impl Rails {
         let posted =
             self.transport(lane.rail).expect("the lane has been reached").atomic(atomic, token)?;
         let fetched = (posted == Posted::Pending).then(Fetched::default);
-        Ok(fetched
-            .inspect(|fetched| _ = self.in_flight.insert(InFlight::Atomic(lane, fetched.clone()))))
+        Ok(fetched.inspect(|fetched| {
+            _ = self.in_flight.insert(Flight::new(peer, lane, Cargo::Atomic(fetched.clone())))
+        }))
     }
 
     #[inline]
@@ -256,26 +272,38 @@ impl Rails {
             }
             Ok(Event::Completed(token)) => (token, None),
             Ok(Event::Fetched(token, old)) => (token, Some(old)),
-            // A lost hello or answer is made up for. A frame or a piece stays until its rail is closed.
-            Ok(Event::Failed(token, cause)) => match self.in_flight.get(token.0 as usize) {
-                Some(
-                    InFlight::Packet(_, Packet { sequence: Some(_), .. }) | InFlight::Piece(..),
-                ) => {
-                    self.fail(rail, cause.to_string());
-                    return Some(RailEvent::Other);
-                }
-                _ => (token, None),
-            },
+            Ok(Event::Failed(token, cause)) => return Some(self.failed(token, cause)),
             Err(cause) => {
-                self.fail(rail, cause.to_string());
+                self.faults.push_back(Fault::Rail(rail, cause.to_string()));
                 return None;
             }
         };
-        Some(
-            self.in_flight
-                .try_remove(token.0 as usize)
-                .map_or(RailEvent::Other, |flight| flight.end(old)),
-        )
+        let flight = self.in_flight.try_remove(token.0 as usize);
+        Some(flight.map_or(RailEvent::Other, |flight| flight.complete(old)))
+    }
+
+    /// A lost hello or answer is made up for, and what fails on a lane that has been severed is no news.
+    #[cold]
+    fn failed(&mut self, token: Token, cause: farside_fabric::Error) -> RailEvent {
+        let Some(flight @ Flight { peer, lane, is_severed, .. }) =
+            self.in_flight.try_remove(token.0 as usize)
+        else {
+            return RailEvent::Other;
+        };
+        if !is_severed {
+            self.remotes.entry(peer).note(lane, cause);
+            match flight.cargo {
+                Cargo::Packet(Packet { sequence: Some(_), .. }) => {
+                    self.faults.push_back(Fault::Frame(peer, lane))
+                }
+                Cargo::Piece(piece) => {
+                    self.faults.push_back(Fault::Piece(peer, lane, piece));
+                    return RailEvent::Other;
+                }
+                _ => {}
+            }
+        }
+        flight.abandon()
     }
 
     #[inline]
@@ -284,40 +312,51 @@ impl Rails {
         self.transport(rail).expect("its rail is still open").recycle(message);
     }
 
-    /// Has `rail` closed soon.
-    #[cold]
-    pub fn fail(&mut self, rail: u16, cause: String) {
-        self.broken.push((rail, cause));
-    }
-
     #[inline(always)]
-    pub fn has_broken(&self) -> bool {
-        !self.broken.is_empty()
+    pub fn has_faults(&self) -> bool {
+        !self.faults.is_empty()
     }
 
-    /// Closes a rail that has failed. Returns it with the cause, and what was in flight on it.
-    pub fn close_broken(&mut self) -> Option<(u16, String, Vec<RailEvent>)> {
+    pub(super) fn take_fault(&mut self) -> Option<Fault> {
+        self.faults.pop_front()
+    }
+
+    /// What has last gone wrong on a lane, if its rail has said.
+    pub(super) fn trouble(&self, peer: PeerId, lane: Lane) -> Option<&str> {
+        let noted = || self.remotes.get(peer)?.troubles.iter().find(|&&(its, _)| its == lane);
+        self.why_closed(lane.rail).or_else(|| noted().map(|(_, cause)| &**cause))
+    }
+
+    pub(super) fn in_flight(&mut self) -> impl Iterator<Item = &mut Flight> {
+        self.in_flight.iter_mut().map(|(_, flight)| flight)
+    }
+
+    /// See [`Transport::sever`]. A rail that is closed has nothing left to sever.
+    pub(super) fn sever(&mut self, peer: PeerId, lane: Lane) -> Option<Severed> {
+        let connection = self.connection(peer, lane);
+        let severed = connection.map_or(Some(Severed::default()), |(it, to)| it.sever(to))?;
+        self.in_flight().filter(|it| it.is_on(peer, lane)).for_each(Flight::sever);
+        Some(severed)
+    }
+
+    /// See [`Transport::shut_out`].
+    pub(super) fn shut_out(&mut self, peer: PeerId, lane: Lane, severed: Severed) -> bool {
+        self.connection(peer, lane).is_none_or(|(transport, to)| transport.shut_out(to, severed))
+    }
+
+    /// Closes a rail for good, and returns what was in flight on it, unless it was closed already.
+    pub(super) fn close_rail(&mut self, rail: u16, cause: String) -> Option<Vec<Flight>> {
         assert!(!self.has_message_out);
-        let nics = self.nics.as_mut()?;
-        let (rail, cause) =
-            std::iter::from_fn(|| self.broken.pop()).find(|&(rail, _)| nics.close(rail))?;
-        self.closed.push((rail, cause.clone()));
-        let tokens: Vec<_> = self
-            .in_flight
-            .iter()
-            .filter(|(_, flight)| flight.rail() == rail)
-            .map(|(token, _)| token)
-            .collect();
-        Some((
-            rail,
-            cause,
-            tokens.into_iter().map(|token| self.in_flight.remove(token).end(None)).collect(),
-        ))
+        self.nics.as_mut().expect("they are not lent").close(rail).then_some(())?;
+        self.closed.push((rail, cause));
+        let on_it = self.in_flight.iter().filter(|(_, flight)| flight.lane.rail == rail);
+        let tokens: Vec<_> = on_it.map(|(token, _)| token).collect();
+        Some(tokens.into_iter().map(|token| self.in_flight.remove(token)).collect())
     }
 
-    /// The rails that have been closed for a failure, each with its cause.
-    pub fn closed(&self) -> &[(u16, String)] {
-        &self.closed
+    /// The failure for which `rail` has been closed, if it has.
+    pub fn why_closed(&self, rail: u16) -> Option<&str> {
+        self.closed.iter().find(|&&(closed, _)| closed == rail).map(|(_, cause)| &**cause)
     }
 
     /// Closes them all, unless they are lent.
@@ -332,8 +371,9 @@ impl Rails {
     /// Asks whether the peer's host answers on `lane`. The verdict takes some calls.
     pub fn probe(&mut self, peer: PeerId, lane: Lane) -> Option<bool> {
         self.remotes.entry(peer).is_probed = true;
-        self.connection(peer, lane)
-            .map_or(Some(false), |(transport, endpoint)| transport.host_answers(endpoint))
+        let Some((transport, endpoint)) = self.connection(peer, lane) else { return Some(false) };
+        let verdict = transport.host_answers(endpoint)?;
+        Some(verdict.map_err(|cause| self.remotes.entry(peer).note(lane, cause)).is_ok())
     }
 
     #[inline(always)]
@@ -388,24 +428,12 @@ impl Rails {
     }
 }
 
-impl InFlight {
-    fn rail(&self) -> u16 {
-        let (Self::Packet(_, Packet { lane, .. }) | Self::Piece(lane, _) | Self::Atomic(lane, _)) =
-            self;
-        lane.rail
-    }
-
-    /// Its rail has let go of it. An atomic has fetched the `old` value, or has failed.
-    #[inline]
-    fn end(self, old: Option<u64>) -> RailEvent {
-        match self {
-            Self::Packet(peer, packet) => RailEvent::Released(peer, packet),
-            Self::Piece(lane, piece) => RailEvent::Piece(lane, piece),
-            Self::Atomic(_, fetched) => {
-                fetched.get_or_init(|| old);
-                RailEvent::Fetched
-            }
-        }
+impl Remote {
+    #[cold]
+    fn note(&mut self, lane: Lane, cause: farside_fabric::Error) {
+        tracing::debug!(%cause, ?lane);
+        self.troubles.retain(|&(its, _)| its != lane);
+        self.troubles.push((lane, cause.to_string()));
     }
 }
 
@@ -419,8 +447,7 @@ impl Outlet for Rails {
     }
 
     fn send(&mut self, peer: PeerId, packet: Packet) -> Sent {
-        let (token, rail, is_frame) =
-            (self.next_token(), packet.lane.rail, packet.sequence.is_some());
+        let (token, lane, is_frame) = (self.next_token(), packet.lane, packet.sequence.is_some());
         let Some((transport, endpoint)) = self.connection(peer, packet.lane) else {
             return if is_frame || self.nics.is_none() {
                 Sent::Refused(packet)
@@ -434,20 +461,17 @@ impl Outlet for Rails {
         let sent = match unsafe { transport.send(endpoint, packet.head.bytes(), tail, token) } {
             Ok(Posted::WouldBlock) => return Sent::Refused(packet),
             Ok(Posted::Pending) => {
-                self.in_flight.insert(InFlight::Packet(peer, packet));
+                self.in_flight.insert(Flight::new(peer, lane, Cargo::Packet(packet)));
                 Sent::Pending
             }
             Ok(Posted::Done) => Sent::Done(packet),
             Err(cause) => {
-                if is_frame {
-                    self.fail(rail, cause.to_string())
-                } else {
-                    tracing::debug!(%cause, "a hello or an answer was refused")
-                }
+                self.remotes.entry(peer).note(lane, cause);
+                self.faults.extend(is_frame.then_some(Fault::Frame(peer, lane)));
                 Sent::Done(packet)
             }
         };
-        self.traffic[usize::from(rail)].bytes_out += len as u64;
+        self.traffic[usize::from(lane.rail)].bytes_out += len as u64;
         sent
     }
 }

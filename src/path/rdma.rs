@@ -35,6 +35,7 @@ pub struct Piece {
     pub(super) offset: usize,
     /// Its chunk, if it is staged, and its position in the packed stream.
     staged: Option<(usize, usize)>,
+    pub(super) failures: u32,
 }
 
 impl Piece {
@@ -192,18 +193,19 @@ impl Rdma {
                 Some(regions) => regions.get(usize::from(lane.rail)).copied().flatten(),
                 None => rails.nics().and_then(|nics| nics.chunk_region(lane.rail)),
             };
-            // A target has no key for a rail that it had taken out. Its notice is on the way.
+            // A target has no key for a rail that it had closed. The watchdog will find that silent.
             let reached = origin
                 .target(*target, links)
                 .key(lane.peer_rail)
                 .and_then(|key| rails.reach(peer, *target, lane, key));
             let posted = match reached {
-                Some(reached) => rails.post(lane, piece, reached, region),
+                Some(reached) => rails.post(peer, lane, piece, reached, region),
                 None => Err(piece),
             };
             let Ok(done) =
                 posted.map_err(|piece| self.queues.entry(peer).waiting.push_front(piece))
             else {
+                links.channel(peer).want(lane);
                 break;
             };
             links.channel(peer).begin_rdma(lane, len);
@@ -251,6 +253,7 @@ impl Rdma {
                 local,
                 offset: (place.offset + offset) as usize,
                 staged,
+                failures: 0,
             };
             if piece.writes && staged.is_some() {
                 if buffer.get().needs_driver() {
@@ -290,9 +293,11 @@ impl Rdma {
         if piece.writes { self.queue(piece) } else { self.end_piece(piece, origin, links) }
     }
 
-    /// Queues a piece again, because the rail that it was on has been closed.
+    /// Queues a piece again, because its lane has been severed or closed.
     pub fn take_back(&mut self, lane: Lane, piece: Piece, links: &mut Links) {
-        links.channel(self.transfers[piece.transfer].peer).end_rdma(lane, piece.local.len(), false);
+        let peer = self.transfers[piece.transfer].peer;
+        links.channel(peer).end_rdma(lane, piece.local.len(), false);
+        links.activate(peer);
         self.queue(piece);
     }
 

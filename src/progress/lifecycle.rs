@@ -4,9 +4,11 @@
 use std::sync::{Arc, Mutex};
 
 use farside_fabric::bootstrap::{self, Bootstrap, Report};
+use farside_fabric::rails::{self, Fallback};
 use farside_fabric::shm::cross_memory;
+use farside_fabric::stdio::Listeners;
 use farside_fabric::transport::Transport;
-use farside_fabric::{device, stdio};
+use farside_fabric::{descriptors, device, stdio};
 use serde::Serialize;
 
 use super::lending::Lending;
@@ -23,6 +25,11 @@ use crate::{Error, Result, Stats, trace};
 
 /// The context of the closing barrier. Communicators use multiples of 4 and the numbers after them.
 const FAREWELL: u64 = u64::MAX;
+/// The descriptors that a rank may need: for each neighbour, to open its rails, and for each rail to
+/// each remote rank, where tcp may connect both ways and a probe takes two more.
+const FOR_A_NEIGHBOUR: u64 = 2;
+const FOR_RAILS: u64 = 256;
+const FOR_A_LANE: u64 = 4;
 
 #[derive(Serialize)]
 struct RankStats<'a> {
@@ -39,13 +46,18 @@ impl Runtime {
         let (settings, unknown) = Settings::from_environment()?;
         let mut bootstrap = bootstrap::detect()?;
         trace::install(settings.log.clone(), bootstrap.wants(Report::Trace), bootstrap.rank());
-        let (mut rails, mut lending) = (Vec::new(), None);
-        if bootstrap.neighbours().len() > 1 {
+        let (mut rails, mut fallback, mut lending) = (Vec::new(), None, None);
+        let sharing = bootstrap.neighbours().len();
+        let remote = (bootstrap.size() as usize - sharing) as u64;
+        descriptors::make_room(
+            FOR_A_NEIGHBOUR * (sharing as u64 - 1) + if remote > 0 { FOR_RAILS } else { 0 },
+        );
+        if sharing > 1 {
             cross_memory::admit_neighbours();
             // Only ranks in different namespaces need it, and they then get the error.
             lending = Lending::start().inspect_err(|cause| tracing::info!(%cause)).ok();
         }
-        if bootstrap.neighbours().len() < bootstrap.size() as usize {
+        if remote > 0 {
             let device_memory = match settings.gpu_rdma {
                 GpuRdma::Auto => device::in_use(),
                 // Some hosts of a job may have no GPU.
@@ -55,19 +67,35 @@ impl Runtime {
                 GpuRdma::Off => false,
             };
             let (fabric, netmap) = (&settings.fabric, settings.netmap.as_ref());
-            rails = farside_fabric::rails::open(&mut *bootstrap, fabric, netmap, device_memory)?;
+            (rails, fallback) = rails::open(&mut *bootstrap, fabric, netmap, device_memory)?;
+            descriptors::make_room(FOR_A_LANE * remote * rails.len() as u64);
         }
-        let sharing = bootstrap.neighbours().len();
-        let node = Node::new(bootstrap, settings, sharing)?;
+        let mut node = Node::new(bootstrap, settings, sharing)?;
         *lock(&node.lending) = lending;
-        let runtime = Self::start_with(node, rails)?;
+        node.listeners = node.spans_hosts().then(Listeners::find);
+        if let Some(Fallback { reason, is_everywhere }) = &fallback {
+            match (is_everywhere, node.rank, node.seat) {
+                (true, 0, _) => {
+                    node.warn(format_args!("the job falls back from RDMA to tcp: {reason}"))
+                }
+                (false, _, 0) => {
+                    node.warn(format_args!("this host falls back from RDMA to tcp: {reason}"))
+                }
+                _ => {}
+            }
+        }
+        let runtime = Self::start_with(node, rails, fallback.map(|fallback| fallback.reason))?;
         for name in unknown.iter().filter(|_| runtime.rank() == 0) {
             runtime.node().warn(format_args!("{name} is not a setting, and has no effect"));
         }
         Ok(runtime)
     }
 
-    pub(super) fn start_with(node: Node, rails: Vec<Box<dyn Transport>>) -> Result<Self> {
+    pub(super) fn start_with(
+        node: Node,
+        rails: Vec<Box<dyn Transport>>,
+        fallback: Option<String>,
+    ) -> Result<Self> {
         let Settings { max_msg_size, gpu_rdma, rail_timeout, peer_timeout, .. } = node.settings;
         let (max_msg_size, timeouts) = (
             max_msg_size.unwrap_or(usize::MAX),
@@ -85,6 +113,7 @@ impl Runtime {
             size: node.size,
             neighbours: node.neighbours[..].into(),
             tick: node.tick,
+            fallback,
         };
         let (deferred, node) = (DeferredLock::new(node.spans_hosts()), Arc::new(node));
         let engine = EngineLock::new(

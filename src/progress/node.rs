@@ -2,13 +2,14 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use farside_fabric::bootstrap::Bootstrap;
+use farside_fabric::descriptors;
 use farside_fabric::shm::{Bell, Heap, Mailbox, Mappings, OnFork};
-use farside_fabric::stdio;
+use farside_fabric::stdio::{self, Listeners};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::lending::Lending;
@@ -26,6 +27,8 @@ const CARDS_KEY: &str = "rails";
 const SECRET_KEY: &str = "secret";
 /// The ticks for which the progress thread's timer runs on after the last use.
 const LINGER: u32 = 8;
+/// A program may have taken every descriptor for a moment, so only so many checks in a row count.
+const STARVED: u32 = 3;
 
 pub struct Node {
     pub rank: u32,
@@ -58,6 +61,10 @@ pub struct Node {
     started: Instant,
     /// The ranks on other hosts to which this one has no link, and which may yet connect to it.
     strangers: AtomicUsize,
+    /// Those of its rails. A simulated rank has none.
+    pub(super) listeners: Option<Listeners>,
+    /// The checks in a row at which a connection has lacked a descriptor.
+    starved: AtomicU32,
 }
 
 impl Node {
@@ -94,6 +101,8 @@ impl Node {
             tick,
             simulated: false,
             strangers: AtomicUsize::new(size as usize - neighbours.len()),
+            listeners: None,
+            starved: AtomicU32::new(0),
             neighbours,
             seat,
             settings,
@@ -219,6 +228,21 @@ impl Surroundings for Node {
 
     fn met_remote(&self) {
         self.strangers.fetch_sub(1, Relaxed);
+    }
+
+    fn check_descriptors(&self, is_unanswered: bool) -> Result<()> {
+        let is_needed = |listeners: &Listeners| is_unanswered || listeners.has_connection_waiting();
+        match self.listeners.as_ref().is_some_and(is_needed).then(descriptors::ensure_one_free) {
+            Some(Err(cause)) if self.starved.fetch_add(1, Relaxed) + 1 >= STARVED => {
+                return Err(error!(
+                    Other,
+                    "rank {} cannot connect to its peers: {cause}", self.rank
+                ));
+            }
+            Some(Err(_)) => {}
+            _ => self.starved.store(0, Relaxed),
+        }
+        Ok(())
     }
 
     fn warn(&self, message: std::fmt::Arguments<'_>) {

@@ -87,6 +87,6 @@ impl Simulation {
         node.host = format!("sim{}", self.hosts[node.rank as usize]);
         let rails = if node.spans_hosts() { self.rails } else { 0 };
         let rails = (0..rails).map(|index| Box::new(network.rail(index)) as Box<dyn Transport>);
-        Runtime::start_with(node, rails.collect())
+        Runtime::start_with(node, rails.collect(), None)
     }
 }

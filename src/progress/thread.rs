@@ -32,13 +32,10 @@ pub fn job_cpus() -> CpuSet {
 
 pub fn spawn(runtime: Runtime) -> Result<JoinHandle<()>> {
     let thread = std::thread::Builder::new().name("farside".into()).stack_size(1 << 20);
-    // A simulated rank has no sockets, and shares its process with thousands of descriptors.
-    let listeners =
-        (runtime.node().spans_hosts() && !runtime.node().simulated).then(Listeners::find);
     let started = background::spawn(thread, move || {
         prepare();
         let (node, rails, last_tick) = (runtime.node(), Vec::new(), runtime.node().now());
-        let mut thread = ProgressThread { runtime: &runtime, listeners, rails, last_tick };
+        let mut thread = ProgressThread { runtime: &runtime, rails, last_tick };
         let served = catch_unwind(AssertUnwindSafe(|| node.wakeups.serve(node, &mut thread)));
         if served.is_err() {
             runtime.engine().fail(error!(Internal, "the progress thread panicked"));
@@ -64,7 +61,6 @@ fn prepare() {
 
 struct ProgressThread<'a> {
     runtime: &'a Runtime,
-    listeners: Option<Listeners>,
     /// The descriptors of the rails, as the last step has armed them.
     rails: Vec<RawFd>,
     last_tick: Duration,
@@ -128,7 +124,7 @@ impl Worker for ProgressThread<'_> {
         let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
         // SAFETY: the list has as many entries as stated, and the limit is null or valid.
         unsafe { libc::ppoll(list.as_mut_ptr(), list.len() as _, limit, std::ptr::null()) };
-        self.listeners.iter().for_each(Listeners::prepare_to_accept);
+        node.listeners.iter().for_each(Listeners::prepare_to_accept);
         let [rung, alarmed] = [0, 1].map(|index| list[index].revents != 0);
         if rung {
             node.inbox.clear_descriptor();

@@ -11,12 +11,13 @@ use std::time::Duration;
 use farside_fabric::sim::{Config, Network};
 use fastrand::Rng;
 
+use super::outages::Outages;
 use super::program::{PART, Program, WINDOW};
 use super::rank::{self, Rank, TICK, World};
-use crate::Stats;
 use crate::engine::Engine;
 use crate::memory::HostBlock;
 use crate::part::{Part, testing};
+use crate::{ErrorClass, Stats};
 
 /// A job that has not ended by then hangs.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -42,8 +43,7 @@ pub struct Job {
     pub max_msg_size: usize,
     pub threshold: Option<usize>,
     network: Network,
-    /// When which rail fails. The first of each rank never does.
-    failures: Vec<(Duration, Vec<u8>)>,
+    outages: Outages,
     trace: RefCell<String>,
     rng: Rng,
 }
@@ -53,7 +53,8 @@ pub struct Job {
 pub struct Outcome {
     pub trace: String,
     pub stats: Vec<Stats>,
-    pub rails_taken_out: u64,
+    /// Whether it has ended early, because two ranks had no lane left.
+    pub has_lost_a_peer: bool,
 }
 
 /// Lets the rest of the job run until `ready` has a value.
@@ -69,7 +70,14 @@ impl Job {
         hosts[1] = hosts[0] + 1;
         let (rails, is_dynamic) = (rng.u32(1..=3), rng.u8(..6) == 0);
         let max_msg_size = [256, 1001, 4096, 64 << 10, 1 << 20][rng.usize(..5)];
+        // Without severing, what fails costs its rail, so the first must never fail.
+        let (severs, spares) = (rng.u8(..8) > 0, rng.u32(..rails) * u32::from(rng.bool()));
+        let mut rarely =
+            |most: f64| if severs && rng.u8(..3) == 0 { most * rng.f64() } else { 0.0 };
         let config = Config {
+            fail: rarely(0.02),
+            forget: rarely(0.01),
+            severs,
             seed,
             local_registration: rng.bool(),
             emulated: rng.bool(),
@@ -79,19 +87,14 @@ impl Job {
             ..Config::default()
         };
         let network = Network::new(config);
-        let (world, ranks) = rank::start(&hosts, &network, rails, max_msg_size);
+        let (world, ranks) = rank::start(&hosts, &network, [rails, spares], max_msg_size);
         let memory: Vec<_> = hosts.iter().map(|_| testing::block(&vec![0; PART])).collect();
         let parts: Vec<_> = memory.iter().map(|&block| testing::part(block, is_dynamic)).collect();
         ranks.iter().for_each(|rank| rank.expose(WINDOW, &parts, PART));
-        let addresses = network.addresses();
-        let spare: Vec<_> = addresses.chunks(rails as usize).flat_map(|its| &its[1..]).collect();
-        let failures = (0..rng.u8(..3))
-            .filter_map(|_| {
-                Some((Duration::from_millis(rng.u64(..100)), rng.choice(&spare)?.to_vec()))
-            })
-            .collect();
+        let may_be_fatal = severs && rng.u8(..16) == 0;
+        let outages = Outages::draw(&mut rng, &network, hosts.len(), !severs, may_be_fatal);
         let trace =
-            format!("hosts {hosts:?}, {rails} rails of {max_msg_size} bytes, {config:?}\n").into();
+            format!("hosts {hosts:?}, {rails} rails of {max_msg_size} bytes with {spares} spares, {config:?}\n").into();
         let (ledgers, readers) = (hosts.iter().map(|_| RefCell::default()).collect(), Cell::new(0));
         let threshold = rng.bool().then(|| 1 << rng.u8(..12));
         Self {
@@ -104,7 +107,7 @@ impl Job {
             max_msg_size,
             threshold,
             network,
-            failures,
+            outages,
             trace,
             rng,
         }
@@ -122,7 +125,7 @@ impl Job {
     }
 
     /// # Panics
-    /// If a byte is wrong, a lock is shared, an engine fails, or the job hangs.
+    /// If a byte is wrong, a lock is shared, an engine fails although it has a lane, or the job hangs.
     pub fn run(&self) -> Outcome {
         let mut rng = self.rng.clone();
         let programs: Vec<_> =
@@ -153,24 +156,48 @@ impl Job {
                 if rng.bool() {
                     rank.run_errands();
                 }
+                if self.has_lost_a_peer(index) {
+                    return self.outcome(true);
+                }
             }
         }
+        // What is still on its way gets the chance to land.
+        while self.network.has_late_requests() {
+            self.ranks.iter().for_each(|rank| {
+                rank.call(Engine::progress);
+                rank.run_errands();
+            });
+        }
         programs.iter().for_each(Program::check_at_the_end);
+        self.outcome(false)
+    }
+
+    fn has_lost_a_peer(&self, rank: usize) -> bool {
+        let Some(error) = self.ranks[rank].failure() else { return false };
+        self.note(rank as u32, format_args!("{error}"));
+        let is_named =
+            |peer: &usize| error.to_string().starts_with(&format!("rank {peer} cannot be reached"));
+        let peer = (0..self.ranks.len()).find(is_named).expect("the error names a peer");
+        assert!(
+            error.class() == ErrorClass::PeerLost && self.outages.part([rank, peer]),
+            "a lane was left"
+        );
+        true
+    }
+
+    fn outcome(&self, has_lost_a_peer: bool) -> Outcome {
         assert_eq!(self.network.violations(), [""; 0]);
         let stats = self.ranks.iter().map(|rank| rank.call(|engine| engine.stats())).collect();
-        Outcome { trace: self.trace(), stats, rails_taken_out: self.world.warnings.load(Relaxed) }
+        Outcome { trace: self.trace(), stats, has_lost_a_peer }
     }
 
     fn pass_time(&self, microseconds: u64) {
         let before = self.world.now();
         assert!(before < PATIENCE, "the job hangs");
         self.world.microseconds.fetch_add(microseconds, Relaxed);
-        for (_, rail) in
-            self.failures.iter().filter(|(when, _)| (before..self.world.now()).contains(when))
-        {
-            self.network.unplug(rail).unwrap();
-            writeln!(self.trace.borrow_mut(), "{before:>12.3?} the rail at {rail:?} fails")
-                .unwrap();
+        for (place, is_cut) in self.outages.apply(before..self.world.now(), &self.network) {
+            let change = if is_cut { "is cut" } else { "is restored" };
+            writeln!(self.trace.borrow_mut(), "{before:>12.3?} {place:?} {change}").unwrap();
         }
     }
 }

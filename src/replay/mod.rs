@@ -7,6 +7,8 @@ mod fuzz;
 #[cfg(test)]
 mod job;
 #[cfg(test)]
+mod outages;
+#[cfg(test)]
 mod program;
 mod rank;
 #[cfg(test)]

@@ -11,12 +11,12 @@ use farside_fabric::shm::{Heap, Mailbox, OnFork};
 use farside_fabric::sim::Network;
 use farside_fabric::transport::Transport;
 
-use crate::Result;
 use crate::engine::{Contact, Engine, Errands, Membership, Surroundings};
 use crate::link::{LinkConfig, PeerId, Seat, Timeouts};
 use crate::part::Part;
 use crate::path::{Card, Rails, Tally};
 use crate::protocol::{Descriptor, Exposure, Neighbour, parent_of};
+use crate::{Error, Result};
 
 pub const SECRET: u64 = 0x5ec2e7;
 pub const TICK: Duration = Duration::from_millis(1);
@@ -28,9 +28,7 @@ pub struct World {
     pub hosts: Vec<u32>,
     mailboxes: Vec<Arc<Mailbox>>,
     cards: Vec<Vec<Card>>,
-    /// The time, and the number of rails that ranks have taken out.
     pub microseconds: AtomicU64,
-    pub warnings: AtomicU64,
 }
 
 impl World {
@@ -70,9 +68,11 @@ impl Surroundings for Process {
 
     fn met_remote(&self) {}
 
-    fn warn(&self, _: std::fmt::Arguments<'_>) {
-        self.world.warnings.fetch_add(1, Relaxed);
+    fn check_descriptors(&self, _: bool) -> Result<()> {
+        Ok(())
     }
+
+    fn warn(&self, _: std::fmt::Arguments<'_>) {}
 }
 
 pub struct Rank {
@@ -81,17 +81,20 @@ pub struct Rank {
     errands: RefCell<Vec<Errands>>,
 }
 
-/// Starts a rank on each of `hosts`, with so many `rails`. No message exceeds `max_msg_size`.
+/// Starts a rank on each of `hosts`, with so many `rails`, of which the last are `spares`. No message exceeds `max_msg_size`.
 pub fn start(
     hosts: &[u32],
     network: &Network,
-    rails: u32,
+    [rails, spares]: [u32; 2],
     max_msg_size: usize,
 ) -> (Arc<World>, Vec<Rank>) {
     thread_local! {
         static HEAP: Arc<Heap> = Heap::new(OnFork::Share).expect("a heap");
     }
-    let rail = |index| Box::new(network.rail(index)) as Box<dyn Transport>;
+    let rail = |index| -> Box<dyn Transport> {
+        let rail = network.rail(index);
+        Box::new(if index + spares < rails { rail } else { rail.into_spare() })
+    };
     let open = |_| Rails::new((0..rails).map(rail).collect(), max_msg_size, false);
     let mailbox =
         |_| Arc::new(HEAP.with(|heap| Mailbox::create(heap, hosts.len())).expect("a mailbox"));
@@ -101,7 +104,6 @@ pub fn start(
         mailboxes: hosts.iter().map(mailbox).collect(),
         cards: rails.iter_mut().map(Rails::cards).collect(),
         microseconds: 0.into(),
-        warnings: 0.into(),
     });
     let rank = |(rank, rails)| {
         let link = LinkConfig { rank, secret: SECRET, max_msg_size, timeouts: TIMEOUTS };
@@ -110,7 +112,7 @@ pub fn start(
             Arc::new(Process { rank, world: Arc::clone(&world), is_locked: false.into() });
         let inbox = world.mailboxes[rank as usize].reader();
         let engine = Engine::new(
-            Membership { link, size, neighbours, tick: TICK },
+            Membership { link, size, neighbours, tick: TICK, fallback: None },
             rails,
             inbox,
             process.clone(),
@@ -129,7 +131,6 @@ impl Rank {
         let result = call(engine);
         if engine.settle() {
             self.errands.borrow_mut().extend(engine.take_errands());
-            assert!(!engine.has_failed(), "{:?}", engine.failure());
         }
         self.process.is_locked.store(false, Relaxed);
         result
@@ -140,6 +141,12 @@ impl Rank {
             errands.run();
             self.call(|engine| engine.resume(errands));
         }
+    }
+
+    /// Why its engine has stopped, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.call(|engine| engine.has_failed()).then(|| self.run_errands())?;
+        self.call(|engine| engine.failure().cloned())
     }
 
     pub fn meet(&self, rank: u32) -> PeerId {

@@ -16,22 +16,24 @@ fn run(seed: u64) -> Outcome {
 
 /// Runs `TEST_SEEDS` seeds, or else prints the trace of `TEST_SEED`.
 #[test]
-fn every_seed_ends_with_exact_data() {
+fn every_seed_ends_with_exact_data_unless_no_lane_is_left() {
     if let Some(seed) = tuning("TEST_SEED") {
         return print!("{}", run(seed).trace);
     }
     let seeds = tuning("TEST_SEEDS").unwrap_or(300);
-    let (mut paths, mut frames, mut with_failover) = (BTreeSet::new(), 0, 0);
-    for Outcome { stats, rails_taken_out, .. } in (0..seeds).map(run) {
+    let (mut paths, mut frames, mut with_failover, mut with_loss) = (BTreeSet::new(), 0, 0, 0);
+    for Outcome { stats, has_lost_a_peer, .. } in (0..seeds).map(run) {
         paths.extend(stats.iter().flat_map(|stats| stats.paths.keys().copied()));
         frames += stats.iter().map(|stats| stats.messages_out).sum::<u64>();
-        with_failover += u64::from(rails_taken_out > 0);
+        with_failover += u64::from(stats.iter().any(|stats| stats.failovers > 0));
+        with_loss += u64::from(has_lost_a_peer);
     }
     println!(
-        "{seeds} seeds passed, with {frames} frames; in {with_failover}, a rail was taken out"
+        "{seeds} seeds passed, with {frames} frames; in {with_failover} a lane was taken out, \
+         and {with_loss} ended with PeerLost where none was left"
     );
     assert!(paths.contains(&Path::Rdma) && paths.contains(&Path::ActiveMessage));
-    assert!(with_failover > seeds / 10);
+    assert!(with_failover > seeds / 4 && (1..seeds / 10).contains(&with_loss));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use farside_datatype::{Op, Primitive};
 use farside_fabric::shm::cross_memory::Direction;
 
-use super::{FrameKind, Malformed, Note, OpId, SendId, Slot};
+use super::{FrameKind, Malformed, Note, OpId, SendId, Slot, Step};
 use crate::part::gate::{Demand, Mode, Recall};
 use crate::part::{LockKind, Reduction, Verb};
 use crate::storage::Need;
@@ -70,6 +70,7 @@ codes! {
     Recall { 1 => Recall::Lenient, 2 => Recall::Strict }
     Need { 1 => Need::Soon, 2 => Need::Done }
     Direction { 1 => Direction::Write, 2 => Direction::Read }
+    Step { 1 => Step::Request, 2 => Step::Reply, 3 => Step::Done }
     FrameKind { 1 => FrameKind::Data, 2 => FrameKind::AwaitedData, 3 => FrameKind::Ack, 4 => FrameKind::Hello, 5 => FrameKind::Welcome }
 }
 

@@ -56,6 +56,16 @@ pub enum Note {
     Look,
 }
 
+/// The three records by which two ranks sever a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Request,
+    /// No write of the one who asked can land any more.
+    Reply,
+    /// Nor can one of the other.
+    Done,
+}
+
 records! {
     /// What an origin asks of a target. While its request for a window's lock waits, the first five
     /// kinds wait behind it.
@@ -132,10 +142,11 @@ records! {
         41 => WindowRdma { window: u64, transactions: u32 },
         /// The sender has written and read so many bytes by RDMA, over this rail of the receiver.
         42 => RailRdma { rail: u16, written: u64, read: u64 },
-        /// The sender has closed its end of a lane, so the receiver must close this rail.
-        43 => RailDown { rail: u16 },
-        /// Answers a `RailDown`: no late write can land any more.
-        44 => RailClosed {},
+        /// The sender has taken out the lane between its `peer_rail` and this `rail` of the receiver.
+        43 => LaneSilent { rail: u16, peer_rail: u16 },
+        /// The sender has severed that lane, and `severed` is what its rail said. Without that, it has
+        /// closed the whole rail.
+        44 => Sever { rail: u16, peer_rail: u16, step: Step, severed: Option<u32> },
     }
 }
 
@@ -181,9 +192,9 @@ pub enum FrameKind {
     AwaitedData,
     /// Frame number `sequence` has arrived, though perhaps ahead of its turn.
     Ack,
-    /// Asks whether this lane reaches the destination.
+    /// Asks whether this lane reaches the destination. `sequence` tells when it left.
     Hello,
-    /// Answers a hello.
+    /// Answers the hello that had this `sequence`.
     Welcome,
 }
 

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use crate::probe;
+
 /// The most bytes in a provider's name for an endpoint.
 pub(super) const MAX_NAME: usize = 256;
 
@@ -10,15 +12,15 @@ pub(super) const MAX_NAME: usize = 256;
 pub(super) struct Address {
     /// Rails of different providers cannot talk, even where their names look alike.
     pub provider: String,
-    /// The port of the rail's [`Beacon`](crate::probe::Beacon), or 0.
-    pub beacon: u16,
+    /// That of the rail's [`Beacon`](crate::probe::Beacon).
+    pub beacon: Option<SocketAddr>,
     /// The provider's name for the endpoint.
     pub name: Vec<u8>,
 }
 
 impl Address {
     pub fn encode(&self) -> Vec<u8> {
-        let beacon = self.beacon.to_le_bytes();
+        let beacon = probe::encode(self.beacon);
         [&beacon, self.provider.as_bytes(), &[0], &self.name].concat()
     }
 
@@ -28,7 +30,7 @@ impl Address {
         let (provider, name) = (parts.next()?, parts.next()?);
         (1..=MAX_NAME).contains(&name.len()).then(|| Self {
             provider: String::from_utf8_lossy(provider).into_owned(),
-            beacon: u16::from_le_bytes(*beacon),
+            beacon: probe::decode(*beacon),
             name: name.to_vec(),
         })
     }

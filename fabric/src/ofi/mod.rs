@@ -4,6 +4,7 @@
 //! rail has its own domain, and makes progress only when it is polled.
 
 mod address;
+mod connection;
 mod endpoint;
 mod info;
 mod library;

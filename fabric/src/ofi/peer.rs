@@ -6,8 +6,9 @@ use farside_libfabric_sys::fi_addr_t;
 use rustix::io::Errno;
 
 use super::address::{Address, socket_address};
+use super::connection::Connection;
 use super::provider::Provider;
-use crate::pacing;
+use crate::Error;
 use crate::probe::{Beacon, Knock, Probe};
 
 /// The most operations in flight to one peer, so that a silent one leaves room for the others.
@@ -21,37 +22,46 @@ const INJECTIONS: usize = 32;
 pub(super) struct Peer {
     pub address: fi_addr_t,
     pub probe: Option<Probe>,
+    /// Over tcp.
+    pub connection: Option<Box<Connection>>,
+    /// Why the last operation that ended has failed, if it has.
+    pub failure: Option<Error>,
     depth: usize,
     operations: usize,
     injections: usize,
     /// The listener that must accept a connection of ours before the provider may try.
     unproven: Option<SocketAddr>,
     knock: Option<Knock>,
-    /// The listener, while the provider's connection to it may still be paced.
-    paced: Option<SocketAddr>,
+    /// Whether the provider may be making a connection.
+    is_connecting: bool,
 }
 
 impl Peer {
-    pub fn new(address: fi_addr_t, peer: &Address, provider: &Provider, paced: bool) -> Self {
-        let listener = socket_address(&peer.name);
+    pub fn new(address: fi_addr_t, ours: &Address, peer: &Address, provider: &Provider) -> Self {
+        let [local, listener] =
+            [ours, peer].map(|it| socket_address(&it.name).filter(|_| provider.tcp));
         Self {
             address,
-            probe: listener.map(|listener| Probe::new(listener, peer.beacon)),
+            probe: peer.beacon.map(|beacon| Probe::new(beacon, listener)),
+            connection: local
+                .zip(listener)
+                .map(|(ours, theirs)| Box::new(Connection::new(ours, theirs))),
+            failure: None,
             depth: if provider.stalls_when_full { SHALLOW } else { DEPTH },
             operations: 0,
             injections: 0,
             unproven: listener.filter(|_| provider.connect_blocks),
             knock: None,
-            paced: listener.filter(|_| paced),
+            is_connecting: true,
         }
     }
 
     /// Whether the provider can be handed more work for this peer, and will not wait over it.
     pub fn is_ready(&mut self, beacon: Option<&Beacon>) -> Result<bool, Errno> {
         if let (Some(listener), Some(beacon)) = (self.unproven, beacon) {
-            let mut knock = self.knock.take().or_else(|| beacon.knock(listener));
-            let Some(answer) = knock.as_mut().and_then(Knock::answer) else {
-                self.knock = knock;
+            let mut knock = self.knock.take().unwrap_or_else(|| beacon.knock(listener));
+            let Some(answer) = knock.answer() else {
+                self.knock = Some(knock);
                 return Ok(false);
             };
             answer?;
@@ -79,10 +89,17 @@ impl Peer {
         self.operations -= 1;
     }
 
+    /// The provider has refused work, as it does while it connects.
+    #[cold]
+    pub fn refused(&mut self) {
+        self.is_connecting = true;
+        self.connection.iter_mut().for_each(|connection| connection.connecting());
+    }
+
     /// The provider has taken work, so it has a connection.
     fn connected(&mut self) {
-        if let Some(listener) = self.paced.take() {
-            pacing::free_connection(listener);
+        if std::mem::take(&mut self.is_connecting) {
+            self.connection.iter_mut().for_each(|connection| connection.connected());
         }
     }
 }

@@ -24,6 +24,9 @@ pub(super) struct Provider {
     pub wakes: bool,
     /// `fi_trywait` leaves that descriptor readable for ever; only waiting on a wait set clears it.
     pub stays_signalled: bool,
+    /// All traffic with a peer shares one tcp connection. A new one is accepted only when the old one is
+    /// closed, and work is refused until then.
+    pub reconnects: bool,
     /// The first operation to a peer waits for the connection.
     pub connect_blocks: bool,
     /// The receiver hangs if its socket fills up in the middle of a header, so little may be
@@ -46,6 +49,7 @@ impl Provider {
             atomics: layer != "ofi_rxd" && (hardware || sockets || layer == "ofi_rxm"),
             wakes: !sockets && layer != "ofi_rxd",
             stays_signalled: name == "net",
+            reconnects: tcp && !sockets,
             connect_blocks: sockets,
             stalls_when_full: sockets,
         }

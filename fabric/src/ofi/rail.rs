@@ -22,11 +22,11 @@ use super::library::describe;
 use super::memory::{Buffer, Registration};
 use super::peer::Peer;
 use super::provider::Provider;
-use crate::pacing;
 use crate::probe::{Beacon, Probe};
+use crate::sockets::Socket;
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Interface, Message, Posted, RailInfo, Rdma,
-    Region, RemoteRegion, Token, Transport,
+    Region, RemoteRegion, Severed, Token, Transport,
 };
 use crate::{Error, Result};
 
@@ -72,7 +72,8 @@ pub(super) struct Rail {
     /// Whether a message that is not injected must be copied into a buffer.
     bounces: bool,
     provider: Provider,
-    paced: bool,
+    /// The sends that were given up, and whose events are still due.
+    abandoned: Vec<Token>,
     /// Whether work was refused since the last `arm`. No descriptor tells when there is room.
     refused: bool,
 }
@@ -86,7 +87,8 @@ enum Work {
 }
 
 struct Operation {
-    token: Token,
+    /// It has none once it has been given up.
+    token: Option<Token>,
     to: Endpoint,
     /// The copy of a message, or the operands of an atomic.
     buffer: Option<Buffer>,
@@ -96,7 +98,7 @@ struct Operation {
 
 impl Operation {
     fn new(token: Token, to: Endpoint) -> Self {
-        Self { token, to, buffer: None, fetches: None }
+        Self { token: Some(token), to, buffer: None, fetches: None }
     }
 }
 
@@ -106,9 +108,7 @@ impl Rail {
         let domain = Domain::open(&device.info, DEPTH + RECEIVES, &provider)?;
         let endpoint = endpoint::Endpoint::open(&domain, &provider)?;
         endpoint.confirm(&mut info.limits)?;
-        let beacon = device.ip.filter(|_| provider.tcp);
-        let beacon = (beacon.map(|ip| Beacon::new(&device.nic, ip)).transpose())
-            .map_err(|error| Error::Link(format!("bind: {error}")))?;
+        let beacon = Beacon::new(device.ip);
         let receives = match provider.tcp {
             true => 1,
             false => RECEIVES,
@@ -117,7 +117,7 @@ impl Rail {
         let mut rail = Self {
             address: Address {
                 provider: device.provider.clone(),
-                beacon: beacon.as_ref().map_or(0, |beacon| beacon.address.port()),
+                beacon: beacon.as_ref().map(|beacon| beacon.address),
                 name: endpoint.name()?,
             },
             endpoint,
@@ -139,13 +139,13 @@ impl Rail {
             inject_size: if provider.stalls_when_full { 0 } else { transmit.inject_size },
             bounces: info.limits.local_registration || transmit.iov_limit < 2,
             provider,
-            paced: provider.tcp && pacing::is_default(),
+            abandoned: Vec::new(),
             refused: false,
             info,
             domain,
         };
-        if let Some(listener) = socket_address(&rail.address.name).filter(|_| rail.paced) {
-            pacing::free_listener(listener);
+        if let Some(address) = socket_address(&rail.address.name).filter(|_| provider.tcp) {
+            Socket::listeners().filter(|socket| socket.local == address).for_each(|it| it.tune());
         }
         rail.post_receives()?;
         Ok(rail)
@@ -237,6 +237,15 @@ impl Rail {
         }
     }
 
+    /// As [`accepted`](Self::accepted), of work for a peer.
+    #[inline(always)]
+    fn accepted_for(&mut self, to: Endpoint, status: isize) -> Result<bool> {
+        if status == AGAIN {
+            self.peers[to.0 as usize].refused();
+        }
+        self.accepted(status)
+    }
+
     /// The provider's name for a peer, if work for it can be taken now.
     #[inline(always)]
     fn admit(&mut self, to: Endpoint) -> Result<Option<fi_addr_t>> {
@@ -251,7 +260,7 @@ impl Rail {
 
     /// Books an operation that was posted with [`next_context`](Self::next_context).
     fn posted(&mut self, status: isize, operation: Operation) -> Result<Posted> {
-        if !self.accepted(status)? {
+        if !self.accepted_for(operation.to, status)? {
             self.release(operation.buffer);
             return Ok(Posted::WouldBlock);
         }
@@ -320,25 +329,25 @@ impl Rail {
     }
 
     fn completed(&mut self, entry: fi_cq_msg_entry) -> Option<Event> {
-        Some(match self.finish(entry.op_context)? {
-            Work::Receive(buffer) => Event::Received(Message {
+        match self.finish(entry.op_context)? {
+            Work::Receive(buffer) => Some(Event::Received(Message {
                 data: buffer.local().data,
                 len: entry.len.min(buffer.local().len),
                 buffer: self.lent.insert(buffer),
-            }),
-            Work::Operation(operation) => {
-                let event = match (&operation.buffer, operation.fetches) {
-                    (Some(buffer), Some(width)) => {
-                        // SAFETY: a completed atomic has stored its result.
-                        let former = unsafe { buffer.word(operands::RESULT, width) };
-                        Event::Fetched(operation.token, former)
-                    }
-                    _ => Event::Completed(operation.token),
-                };
-                self.release(operation.buffer);
+            })),
+            Work::Operation(Operation { token, to, buffer, fetches }) => {
+                let event = token.map(|token| match (&buffer, fetches) {
+                    // SAFETY: a completed atomic has stored its result.
+                    (Some(buffer), Some(width)) => unsafe {
+                        Event::Fetched(token, buffer.word(operands::RESULT, width))
+                    },
+                    _ => Event::Completed(token),
+                });
+                self.peers[to.0 as usize].failure = None;
+                self.release(buffer);
                 event
             }
-        })
+        }
     }
 
     #[cold]
@@ -352,7 +361,9 @@ impl Rail {
             }
             Work::Operation(operation) => {
                 self.release(operation.buffer);
-                Some(Event::Failed(operation.token, self.link_error(reason)))
+                let error = self.link_error(reason);
+                self.peers[operation.to.0 as usize].failure = Some(error.clone());
+                Some(Event::Failed(operation.token?, error))
             }
         }
     }
@@ -381,7 +392,7 @@ impl Transport for Rail {
             return Err(self.link_error("the peer's address is of another IP version"));
         }
         let address = self.domain.insert(&peer.name)?;
-        self.peers.push(Peer::new(address, &peer, &self.provider, self.paced));
+        self.peers.push(Peer::new(address, &self.address, &peer, &self.provider));
         if self.provider.tcp
             && self.peers.len() < STREAM_RECEIVES.min(self.domain.info.rx_attr().size)
         {
@@ -459,7 +470,7 @@ impl Transport for Rail {
                 unsafe { room.copy_from_nonoverlapping(tail.cast(), tail.len()) };
                 whole = &self.joined;
             }
-            if !self.accepted(self.endpoint.inject(peer, whole))? {
+            if !self.accepted_for(to, self.endpoint.inject(peer, whole))? {
                 return Ok(Posted::WouldBlock);
             }
             self.peers[to.0 as usize].injected();
@@ -519,6 +530,8 @@ impl Transport for Rail {
         loop {
             let event = if let Some(next) = self.unread.next() {
                 self.completed(self.completions[next])
+            } else if let Some(token) = self.abandoned.pop() {
+                Some(Event::Failed(token, self.link_error("the send was given up")))
             } else {
                 if self.receives_wanted > 0 {
                     self.post_receives()?;
@@ -549,7 +562,7 @@ impl Transport for Rail {
 
     fn arm(&mut self) -> Armed {
         // An error in posting comes back from the poll that this asks for.
-        if !self.unread.is_empty() || self.post_receives().is_err() {
+        if !self.unread.is_empty() || !self.abandoned.is_empty() || self.post_receives().is_err() {
             return Armed::Busy;
         }
         let status = self.descriptor().map(|_| self.domain.try_wait() as isize);
@@ -566,9 +579,37 @@ impl Transport for Rail {
         self.domain.descriptor()
     }
 
-    fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
-        let probe = self.peers.get_mut(endpoint.0 as usize)?.probe.as_mut()?;
-        probe.verdict(self.beacon.as_ref()?)
+    fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
+        let connection = self.peers.get_mut(endpoint.0 as usize)?.connection.as_mut();
+        if let Some(connection) = connection.filter(|_| self.provider.reconnects) {
+            return Some(connection.sever());
+        }
+        if !self.provider.hardware {
+            return None;
+        }
+        // The NIC gives up by itself. Only a message that was copied need not wait for that.
+        for (_, work) in &mut self.work {
+            if let Work::Operation(Operation { token, to, buffer: Some(_), fetches: None }) = work
+                && *to == endpoint
+            {
+                self.abandoned.extend(token.take());
+            }
+        }
+        Some(Severed::default())
+    }
+
+    fn shut_out(&mut self, endpoint: Endpoint, severed: Severed) -> bool {
+        let peer = self.peers.get_mut(endpoint.0 as usize);
+        peer.and_then(|peer| peer.connection.as_mut()).is_none_or(|it| it.shut_out(severed))
+    }
+
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {
+        let peer = self.peers.get_mut(endpoint.0 as usize)?;
+        // A NIC acknowledges for a process that is stopped, so its errors speak of the path.
+        if let Some(failure) = peer.failure.as_ref().filter(|_| self.provider.hardware) {
+            return Some(Err(failure.clone()));
+        }
+        peer.probe.as_mut()?.verdict(self.beacon.as_ref()?)
     }
 
     fn end_probe(&mut self, endpoint: Endpoint) {

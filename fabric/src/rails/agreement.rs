@@ -12,14 +12,14 @@ use super::vote::{Grade, Vote};
 use crate::bootstrap::Bootstrap;
 use crate::{Error, Result};
 
-/// Returns what `attempt` opened on the fabric that all ranks settle on. An attempt also says
-/// whether it uses RDMA devices. Without a launcher, this process decides alone.
+/// Returns what `attempt` opened on the fabric that all ranks settle on, and whether every host has
+/// `rdma_devices`. An attempt also says whether it uses them. Without a launcher, this process decides alone.
 pub(super) fn agree<Rails>(
     mut bootstrap: Option<&mut dyn Bootstrap>,
     setting: &Fabric,
     rdma_devices: bool,
     mut attempt: impl FnMut(&Candidate) -> Result<(Rails, bool)>,
-) -> Result<Rails> {
+) -> Result<(Rails, bool)> {
     let rank = bootstrap.as_ref().map_or(0, |bootstrap| bootstrap.rank());
     let mut poll = |candidate: &Candidate, ballot| {
         let (rails, grade) = match attempt(candidate) {
@@ -53,7 +53,7 @@ pub(super) fn agree<Rails>(
             "FARSIDE_FABRIC is {one} on some ranks and {other} on others; give all ranks the same"
         )));
     }
-    match setting {
+    let rails = match setting {
         Fabric::Auto if first.may_be_beaten() => {
             let (ucx, second) = poll(&Candidate::UcxOnRdma, "second")?;
             let best = if second.grade > first.grade { ucx } else { rails };
@@ -64,7 +64,8 @@ pub(super) fn agree<Rails>(
             rails.ok_or_else(|| failure(&[second.grade]))
         }
         _ => rails.ok_or_else(|| failure(&[first.grade])),
-    }
+    };
+    Ok((rails?, first.rdma_devices))
 }
 
 impl Vote {

@@ -78,6 +78,23 @@ impl Candidate {
         devices.sort_by_key(|Device { nic, .. }| (nic.kind, nic.name.len(), nic.name.clone()));
         Ok(devices)
     }
+
+    /// Why it is not used on RDMA devices, given whether it has opened any on this host.
+    pub fn describe(&self, is_rdma: Result<bool, &Error>) -> String {
+        let (library, filters) = match self {
+            Self::Ofi(_) => ("libfabric", &["FI_PROVIDER"][..]),
+            Self::UcxOnRdma | Self::Ucx => ("UCX", &["UCX_TLS", "UCX_NET_DEVICES"][..]),
+        };
+        let setting = |name| Some(format!(", with {name}={}", std::env::var(name).ok()?));
+        match is_rdma {
+            Ok(true) => format!("{library} lacks RDMA on another host"),
+            Err(error) if *error != Error::Unavailable(NO_RDMA_FOR_UCX.into()) => error.to_string(),
+            _ => {
+                let settings: String = filters.iter().filter_map(setting).collect();
+                format!("{library} can open none of this host's RDMA devices{settings}")
+            }
+        }
+    }
 }
 
 fn listed(found: Vec<impl Into<Device>>) -> Vec<Device> {

@@ -20,6 +20,16 @@ use crate::transport::Transport;
 /// The most rails that one rank opens.
 pub const MAX_RAILS: usize = 16;
 
+type Transports = Vec<Box<dyn Transport>>;
+
+/// A rank uses tcp although its host has RDMA devices, and no setting asks for that.
+pub struct Fallback {
+    /// What each library that was tried has found.
+    pub reason: String,
+    /// Whether every host of the job has such devices.
+    pub is_everywhere: bool,
+}
+
 /// Opens this rank's rails: the close ones, then the spares. The first is the one for small
 /// messages, and is never a spare. `device_memory` asks for RDMA on a GPU's memory too.
 ///
@@ -29,13 +39,21 @@ pub fn open(
     fabric: &Fabric,
     netmap: Option<&Netmap>,
     device_memory: bool,
-) -> Result<Vec<Box<dyn Transport>>> {
+) -> Result<(Transports, Option<Fallback>)> {
     let rank = bootstrap.rank();
     let local_index = bootstrap.neighbours().partition_point(|&other| other < rank);
     let chooser = Chooser { netmap, cpus: None, local_index, machine: OnceCell::new() };
-    agreement::agree(Some(bootstrap), fabric, topology::has_rdma_device(), |candidate| {
-        chooser.open(candidate.devices(device_memory)?)
-    })
+    let (rdma_devices, mut findings) = (topology::has_rdma_device(), Vec::new());
+    let ((rails, is_rdma), is_everywhere) =
+        agreement::agree(Some(bootstrap), fabric, rdma_devices, |candidate| {
+            let opened = candidate.devices(device_memory).and_then(|devices| chooser.open(devices));
+            findings.push(candidate.describe(opened.as_ref().map(|&(_, is_rdma)| is_rdma)));
+            opened.map(|(rails, is_rdma)| ((rails, is_rdma), is_rdma))
+        })?;
+    let is_chosen = netmap.is_some() || matches!(fabric, Fabric::Ofi(Some(_)));
+    findings.dedup();
+    let fallback = Fallback { reason: findings.join("; "), is_everywhere };
+    Ok((rails, (rdma_devices && !is_rdma && !is_chosen).then_some(fallback)))
 }
 
 /// The close NICs that [`open`] would give a rank on this host, if all hosts were like this one.
@@ -47,12 +65,13 @@ pub fn preview(
     local_index: usize,
 ) -> Result<Vec<String>> {
     let chooser = Chooser { netmap, cpus, local_index, machine: OnceCell::new() };
-    agreement::agree(None, fabric, topology::has_rdma_device(), |candidate| {
+    let agreed = agreement::agree(None, fabric, topology::has_rdma_device(), |candidate| {
         let devices = candidate.devices(false)?;
         let close = chooser.choose(&devices)?.close;
         let names = close.iter().map(|&i| devices[i].nic.name.clone()).collect();
         Ok((names, devices[close[0]].is_rdma()))
-    })
+    });
+    agreed.map(|(names, _)| names)
 }
 
 /// Gathers what [`choice::choose`] needs, and asks hwloc at most once.
@@ -80,7 +99,7 @@ impl Chooser<'_> {
     }
 
     /// Opens the chosen devices, and says whether the close ones are RDMA devices.
-    fn open(&self, mut devices: Vec<Device>) -> Result<(Vec<Box<dyn Transport>>, bool)> {
+    fn open(&self, mut devices: Vec<Device>) -> Result<(Transports, bool)> {
         let mut choice = self.choose(&devices)?;
         loop {
             let open = |i: usize, spare| {

@@ -36,6 +36,12 @@ pub struct Config {
     pub lose: f64,
     /// The probability that a message arrives once more, perhaps much later.
     pub repeat: f64,
+    /// The probability that an operation fails. It may still be carried out, perhaps much later.
+    pub fail: f64,
+    /// The same, and the failure is reported to nobody.
+    pub forget: f64,
+    /// Whether a connection can be severed.
+    pub severs: bool,
     /// Whether the rails have NIC atomics.
     pub atomics: bool,
     /// The most bytes that one registration may pin.
@@ -53,6 +59,9 @@ impl Default for Config {
             refuse: 0.05,
             lose: 0.0,
             repeat: 0.0,
+            fail: 0.0,
+            forget: 0.0,
+            severs: true,
             atomics: false,
             max_region: usize::MAX,
         }
@@ -101,14 +110,25 @@ impl Network {
     }
 
     /// Turns the network `index` into a black hole. New work vanishes. Work in flight vanishes or
-    /// lands late, at any time until either end drops its rail.
+    /// lands late, at any time until it is shut out or either end drops its rail.
     pub fn cut(&self, index: u32) {
         self.cut_flag(index).store(true, Ordering::SeqCst);
     }
 
-    /// As [`cut`](Self::cut), for the rail at `address` alone.
-    pub fn unplug(&self, address: &[u8]) -> Result<()> {
-        self.port(address).map(|port| port.unplug())
+    /// Undoes a [`cut`](Self::cut). What it has swallowed stays lost.
+    pub fn restore(&self, index: u32) {
+        self.cut_flag(index).store(false, Ordering::SeqCst);
+    }
+
+    /// Cuts or restores the cable of the rail at `address`.
+    pub fn set_cable(&self, address: &[u8], is_cut: bool) -> Result<()> {
+        self.port(address).map(|port| port.set_cable(is_cut))
+    }
+
+    /// Cuts or restores the way from one rail to another, and not the way back.
+    pub fn set_way(&self, from: &[u8], to: &[u8], is_cut: bool) -> Result<()> {
+        self.port(from)?.set_way(self.port(to)?.id, is_cut);
+        Ok(())
     }
 
     /// Every breach of the transport's rules so far.
@@ -119,6 +139,12 @@ impl Network {
     /// The number of messages that all rails have accepted for sending.
     pub fn messages(&self) -> u64 {
         self.each_port(|port| port.sent.load(Ordering::Relaxed)).iter().sum()
+    }
+
+    /// Whether a write, read or atomic is held up on its way to a rail that is open.
+    pub fn has_late_requests(&self) -> bool {
+        self.each_port(|port| port.is_open() && port.late_requests.load(Ordering::Relaxed) > 0)
+            .contains(&true)
     }
 
     /// The address of every rail, in the order of their making.

@@ -3,7 +3,7 @@
 //! Memory is touched only under the lock that deregistering and closing take too.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
@@ -20,11 +20,15 @@ pub(super) enum Packet {
     Request(Request),
     /// The outcome of the origin's operation in this slot.
     Reply(usize, Result<Outcome>),
+    /// One that is held up for long.
+    Late(Box<Packet>),
 }
 
 /// An access to the target's memory.
 pub(super) struct Request {
     pub origin: Arc<Port>,
+    /// How often the origin had severed its connection to the target.
+    pub connection: u32,
     pub slot: usize,
     pub key: u64,
     pub offset: usize,
@@ -48,9 +52,15 @@ pub(super) struct Port {
     pub index: u32,
     /// The number of messages that this rail has accepted for sending.
     pub sent: AtomicU64,
+    /// The number of requests that are held up on their way to it.
+    pub late_requests: AtomicU64,
     /// Whether its whole network has failed, and whether its own cable has.
     cut: Arc<AtomicBool>,
     unplugged: AtomicBool,
+    /// The rails that it cannot send to.
+    cut_off: Mutex<HashSet<u64>>,
+    /// For each origin, the first connection that has not been shut out.
+    admitted: Mutex<HashMap<u64, u32>>,
     /// Held for reading while one of this rail's requests is served.
     open: RwLock<bool>,
     inbox: Mutex<Inbox>,
@@ -74,8 +84,11 @@ impl Port {
             id,
             index,
             sent: AtomicU64::new(0),
+            late_requests: AtomicU64::new(0),
             cut,
             unplugged: false.into(),
+            cut_off: Mutex::default(),
+            admitted: Mutex::default(),
             open: RwLock::new(true),
             inbox: Mutex::default(),
             exposed: Mutex::default(),
@@ -91,8 +104,26 @@ impl Port {
         self.cut.load(SeqCst) || self.unplugged.load(SeqCst)
     }
 
-    pub fn unplug(&self) {
-        self.unplugged.store(true, SeqCst);
+    pub fn set_cable(&self, is_cut: bool) {
+        self.unplugged.store(is_cut, SeqCst);
+    }
+
+    pub fn set_way(&self, to: u64, is_cut: bool) {
+        let cut_off = &mut lock(&self.cut_off);
+        _ = if is_cut { cut_off.insert(to) } else { cut_off.remove(&to) };
+    }
+
+    /// Whether what it sends gets to `other`.
+    pub fn reaches(&self, other: &Self) -> bool {
+        !(self.is_cut() || other.is_cut() || lock(&self.cut_off).contains(&other.id))
+    }
+
+    pub fn is_open(&self) -> bool {
+        !lock(&self.inbox).closed
+    }
+
+    pub fn shut_out(&self, origin: u64, before: u32) {
+        lock(&self.admitted).insert(origin, before);
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -164,9 +195,13 @@ impl Port {
         if !*origin_open {
             return Err(origin.closed());
         }
+        let admitted = lock(&self.admitted);
+        if admitted.get(&origin.id).is_some_and(|&first| request.connection < first) {
+            return Err(Error::Link("the connection has been severed".into()));
+        }
         let exposed = lock(&self.exposed);
         let Some(base) = exposed.get(&request.key) else {
-            if self.is_cut() || lock(&self.inbox).closed {
+            if self.is_cut() || !self.is_open() {
                 return Err(self.closed());
             }
             return Err(network.violation(format!(

@@ -2,6 +2,7 @@
 //! own delay, and only while the rail whose step it is gets polled.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +15,7 @@ use super::rules::{Books, Span};
 use super::{Config, Network};
 use crate::transport::{
     Access, Armed, Atomic, Eager, Endpoint, Event, Interface, Limits, Message, Posted, RailInfo,
-    Rdma, Region, RemoteRegion, Token, Transport,
+    Rdma, Region, RemoteRegion, Severed, Token, Transport,
 };
 use crate::{Error, Result};
 
@@ -37,7 +38,9 @@ pub struct Rail {
     random: fastrand::Rng,
     books: Books,
     peers: Vec<Peer>,
-    operations: Slab<Operation>,
+    /// By slots that are never used again.
+    operations: BTreeMap<usize, Operation>,
+    slots: usize,
     steps: Agenda<Step>,
     /// Packets that a cut has delayed, and repeated ones. They do not keep the rail awake.
     stragglers: Agenda<Packet>,
@@ -52,11 +55,15 @@ unsafe impl Send for Rail {}
 struct Peer {
     port: Arc<Port>,
     probing: bool,
+    /// How often it has been severed.
+    connection: u32,
 }
 
+#[derive(Clone, Copy)]
 struct Operation {
     token: Token,
     to: Endpoint,
+    connection: u32,
     work: Work,
 }
 
@@ -119,12 +126,19 @@ impl Rail {
             info,
             books: Books::default(),
             peers: Vec::new(),
-            operations: Slab::new(),
+            operations: BTreeMap::new(),
+            slots: 0,
             steps: Agenda::new(),
             stragglers: Agenda::new(),
             received: Slab::new(),
             refusal: Armed::Sleep,
         }
+    }
+
+    /// Makes it one that is used only where no other answers.
+    pub fn into_spare(mut self) -> Self {
+        self.info.spare = true;
+        self
     }
 
     fn config(&self) -> Config {
@@ -169,12 +183,14 @@ impl Rail {
             return Ok(Posted::WouldBlock);
         }
         let at_once = self.random.u8(..4) == 0;
-        let cut = self.port.is_cut() || peer.is_cut();
+        let (cut, connection) = (!self.port.reaches(&peer), self.peers[to.0 as usize].connection);
+        self.slots += 1;
+        let (slot, operation) = (self.slots, Operation { token, to, connection, work });
         if let Work::Send(_) = work {
             self.port.sent.fetch_add(1, Relaxed);
             if at_once {
                 if !cut {
-                    self.schedule(Step::LeaveCopy(to, self.packet(0, work)));
+                    self.schedule(Step::LeaveCopy(to, self.packet(slot, operation)));
                 }
                 return Ok(Posted::Done);
             }
@@ -182,11 +198,12 @@ impl Rail {
         if at_once
             && !cut
             && !self.config().emulated
-            && let (Work::Write(..), Packet::Request(request)) = (work, self.packet(0, work))
+            && let (Work::Write(..), Packet::Request(request)) =
+                (work, self.packet(slot, operation))
         {
             return peer.serve(&request, &self.network).map(|_| Posted::Done);
         }
-        let slot = self.operations.insert(Operation { token, to, work });
+        self.operations.insert(slot, operation);
         if !cut {
             self.schedule(Step::Leave(slot));
         }
@@ -194,7 +211,7 @@ impl Rail {
     }
 
     /// Reads the buffers of an operation that has not completed.
-    fn packet(&self, slot: usize, work: Work) -> Packet {
+    fn packet(&self, slot: usize, Operation { connection, work, .. }: Operation) -> Packet {
         let (key, offset, action) = match work {
             Work::Send(parts) => {
                 // SAFETY: the caller of `send` keeps both parts valid until the send completes.
@@ -212,16 +229,35 @@ impl Rail {
                 (key, atomic.offset, Action::Atomic { width, op })
             }
         };
-        Packet::Request(Request { origin: Arc::clone(&self.port), slot, key, offset, action })
+        Packet::Request(Request {
+            origin: Arc::clone(&self.port),
+            connection,
+            slot,
+            key,
+            offset,
+            action,
+        })
     }
 
     fn leave(&mut self, slot: usize) {
-        let Operation { to, work, .. } = self.operations[slot];
-        let peer = &self.peers[to.0 as usize].port;
-        match self.packet(slot, work) {
-            Packet::Request(request)
-                if !(self.config().emulated || self.port.is_cut() || peer.is_cut()) =>
-            {
+        let Some(&operation) = self.operations.get(&slot) else { return };
+        let (peer, Config { fail, forget, emulated, .. }) =
+            (&self.peers[operation.to.0 as usize].port, self.config());
+        let chance = self.random.f64();
+        match self.packet(slot, operation) {
+            mut packet if chance < fail + forget => {
+                if let Packet::Request(request) = &mut packet {
+                    // No operation has this slot, so the reply is dropped.
+                    request.slot = 0;
+                }
+                if self.random.bool() {
+                    peer.deliver(Packet::Late(Box::new(packet)));
+                }
+                if chance < fail {
+                    self.fail(slot, "a simulated failure");
+                }
+            }
+            Packet::Request(request) if !emulated && self.port.reaches(peer) => {
                 let outcome = peer.serve(&request, &self.network);
                 self.schedule(Step::Complete(slot, outcome));
             }
@@ -230,6 +266,27 @@ impl Rail {
                 self.schedule(Step::Complete(slot, Ok(Outcome::Done)));
             }
             request => peer.deliver(request),
+        }
+    }
+
+    fn hold_up(&mut self, packet: Packet) {
+        let is_request = matches!(packet, Packet::Request(_));
+        self.port.late_requests.fetch_add(is_request.into(), Relaxed);
+        let latest = LATEST >> self.random.u8(..if is_request { 4 } else { 12 });
+        self.stragglers.add(self.random.u64(..latest), packet);
+    }
+
+    fn fail(&mut self, slot: usize, reason: &str) {
+        self.schedule(Step::Complete(slot, Err(Error::Link(reason.into()))));
+    }
+
+    /// Fails what is in flight on the severed connections to `to`.
+    fn give_up(&mut self, to: Endpoint) {
+        let current = self.peers[to.0 as usize].connection;
+        let severed =
+            self.operations.iter().filter(|(_, it)| it.to == to && it.connection < current);
+        for slot in Vec::from_iter(severed.map(|(&slot, _)| slot)) {
+            self.fail(slot, "the connection has been severed");
         }
     }
 
@@ -244,16 +301,22 @@ impl Rail {
             }
             Packet::Request(request) => {
                 let outcome = self.port.serve(&request, &self.network);
-                request.origin.deliver(Packet::Reply(request.slot, outcome));
+                if self.port.reaches(&request.origin) {
+                    request.origin.deliver(Packet::Reply(request.slot, outcome));
+                }
                 None
             }
-            Packet::Reply(slot, outcome) => Some(self.complete(slot, outcome)),
+            Packet::Reply(slot, outcome) => self.complete(slot, outcome),
+            Packet::Late(packet) => {
+                self.hold_up(*packet);
+                None
+            }
         }
     }
 
-    fn complete(&mut self, slot: usize, outcome: Result<Outcome>) -> Event {
-        let Operation { token, work, .. } = self.operations.remove(slot);
-        match (outcome, work) {
+    fn complete(&mut self, slot: usize, outcome: Result<Outcome>) -> Option<Event> {
+        let Operation { token, work, .. } = self.operations.remove(&slot)?;
+        Some(match (outcome, work) {
             (Err(error), _) => Event::Failed(token, error),
             (Ok(Outcome::Fetched(value)), _) => Event::Fetched(token, value),
             (Ok(Outcome::Read(data)), Work::Read(Rdma { local, len, .. }, _)) => {
@@ -263,7 +326,7 @@ impl Rail {
                 Event::Completed(token)
             }
             (Ok(_), _) => Event::Completed(token),
-        }
+        })
     }
 
     fn take(&mut self, step: Step) -> Option<Event> {
@@ -272,23 +335,22 @@ impl Rail {
             Step::LeaveCopy(to, packet) => self.peers[to.0 as usize].port.deliver(packet),
             Step::Arrive(packet) if self.port.is_cut() => {
                 if self.random.bool() {
-                    self.stragglers.add(self.random.u64(..LATEST), packet);
+                    self.hold_up(packet);
                 }
             }
             Step::Arrive(Packet::Message(_)) if self.random.f64() < self.config().lose => {}
             Step::Arrive(Packet::Message(bytes)) if self.random.f64() < self.config().repeat => {
-                let latest = LATEST >> self.random.u8(..12);
-                self.stragglers.add(self.random.u64(..latest), Packet::Message(bytes.clone()));
+                self.hold_up(Packet::Message(bytes.clone()));
                 return self.arrive(Packet::Message(bytes));
             }
             Step::Arrive(packet) => return self.arrive(packet),
-            Step::Complete(slot, outcome) => return Some(self.complete(slot, outcome)),
+            Step::Complete(slot, outcome) => return self.complete(slot, outcome),
         }
         None
     }
 
     fn in_flight(&self, uses: impl Fn(&Work) -> bool) -> bool {
-        self.operations.iter().any(|(_, it)| uses(&it.work))
+        self.operations.values().any(|it| uses(&it.work))
     }
 }
 
@@ -302,7 +364,7 @@ impl Transport for Rail {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
-        self.peers.push(Peer { port: self.network.port(address)?, probing: false });
+        self.peers.push(Peer { port: self.network.port(address)?, probing: false, connection: 0 });
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -404,6 +466,9 @@ impl Transport for Rail {
             let event = if let Some(step) = self.steps.next_due() {
                 self.take(step)
             } else if let Some(packet) = self.stragglers.next_due() {
+                self.port
+                    .late_requests
+                    .fetch_sub(matches!(packet, Packet::Request(_)).into(), Relaxed);
                 self.arrive(packet)
             } else {
                 return Ok(None);
@@ -437,12 +502,35 @@ impl Transport for Rail {
         self.port.descriptor()
     }
 
-    fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
-        let peer = self.peer(endpoint).ok()?;
-        let reaches = peer.index == self.port.index && !peer.is_cut();
+    fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
+        self.peer(endpoint).ok().filter(|_| self.config().severs)?;
+        self.peers[endpoint.0 as usize].connection += 1;
+        // Or else this is the end that cannot tell its connection from others.
+        if self.random.bool() {
+            self.give_up(endpoint);
+        }
+        Some(Severed(self.peers[endpoint.0 as usize].connection))
+    }
+
+    fn shut_out(&mut self, endpoint: Endpoint, Severed(before): Severed) -> bool {
+        let is_done = self.random.bool();
+        if let (true, Ok(peer)) = (is_done, self.peer(endpoint)) {
+            self.port.shut_out(peer.id, before);
+            self.give_up(endpoint);
+        }
+        is_done
+    }
+
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {
+        let (here, there) = (&self.port, self.peer(endpoint).ok()?);
+        let answers = there.index == here.index
+            && here.reaches(there)
+            && there.reaches(here)
+            && there.is_open();
+        let silence = || Error::Link("its host does not answer".into());
         let probing = &mut self.peers[endpoint.0 as usize].probing;
         *probing = !*probing;
-        (!*probing).then(|| reaches && !self.port.is_cut())
+        (!*probing).then(|| answers.then_some(()).ok_or_else(silence))
     }
 }
 

@@ -71,11 +71,11 @@ impl Nic {
     }
 }
 
-/// Whether this host has an RDMA port that is up. It loads no library.
+/// Whether this host has an RDMA port that is up, or a Slingshot NIC. It loads no library.
 pub fn has_rdma_device() -> bool {
-    entries(&Path::new(SYSFS).join("infiniband"))
-        .flat_map(|device| entries(&device.join("ports")))
-        .any(|port| is_active(&port))
+    let devices = |class| entries(&Path::new(SYSFS).join(class));
+    let mut ports = devices("infiniband").flat_map(|device| entries(&device.join("ports")));
+    ports.any(|port| is_active(&port)) || devices("cxi").next().is_some()
 }
 
 fn interface(sysfs: &Path, name: &str) -> Nic {

@@ -58,6 +58,13 @@ impl Mailbox {
         self.lock().notices.is_empty()
     }
 
+    /// Drops the news that `endpoint` has failed.
+    pub fn forget_loss(&self, endpoint: sys::ucp_ep_h) {
+        self.lock()
+            .notices
+            .retain(|notice| !matches!(notice, &Notice::Lost(lost, _) if lost == endpoint));
+    }
+
     /// Keeps a buffer for a later message.
     pub fn reuse(&self, mut buffer: Vec<u8>) {
         let spare = &mut self.lock().spare;

@@ -132,6 +132,18 @@ impl Memory {
         }
     }
 
+    /// The endpoint of `peer` has closed, so its keys must be unpacked again.
+    pub fn detach(&mut self, peer: Endpoint) {
+        for (_, remote) in &mut self.remotes {
+            if remote.peer == peer && !remote.handle.is_null() {
+                // SAFETY: the key is live, and no request uses it any more.
+                unsafe {
+                    self.ucp.ucp_rkey_destroy(std::mem::replace(&mut remote.handle, null_mut()))
+                }
+            }
+        }
+    }
+
     /// The address and the key of `len` bytes at `offset` in a peer's region. The bounds are
     /// checked here because, where UCX emulates RDMA, its target checks nothing.
     ///

@@ -7,8 +7,8 @@ mod library;
 mod mailbox;
 mod memory;
 mod operation;
+mod peer;
 mod rail;
-mod tcp;
 mod wire;
 mod worker;
 

@@ -1,11 +1,11 @@
 //! One rail: the [`Transport`] interface on a UCX worker.
 //!
-//! A peer is connected on first use, and stays failed once UCX has given up on it. Each has its
-//! own bound on operations in flight, so one that never answers holds up no other.
+//! A peer is connected on first use, and again after UCX has given up on it. Each has its own bound
+//! on operations in flight, so one that never answers holds up no other.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::ptr::null;
 use std::time::{Duration, Instant};
@@ -18,15 +18,15 @@ use super::gather::Gather;
 use super::mailbox::{Buffer, Notice};
 use super::memory::Memory;
 use super::operation::{Operation, Operations, Work};
-use super::tcp::Tcp;
-use super::wire::Address;
+use super::peer::Peer;
+use super::wire::{Address, Ports};
 use super::worker::{MESSAGE_ID, Worker};
-use crate::pacing;
-use crate::probe::Probe;
+use crate::probe::{Beacon, Probe};
+use crate::sockets::Socket;
 use crate::topology::{Kind, Nic};
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
-    RemoteRegion, Token, Transport,
+    RemoteRegion, Severed, Token, Transport,
 };
 use crate::{Error, Result};
 
@@ -51,7 +51,7 @@ pub(super) struct Rail {
     address: Address,
     /// Every address of this host.
     ips: Vec<IpAddr>,
-    tcp: Option<Tcp>,
+    beacon: Option<Beacon>,
     peers: Vec<Peer>,
     /// The messages that the caller holds.
     lent: Slab<Buffer>,
@@ -63,28 +63,20 @@ pub(super) struct Rail {
 // that reaches it takes `&mut self`.
 unsafe impl Send for Rail {}
 
-struct Peer {
-    address: Address,
-    endpoint: Option<sys::ucp_ep_h>,
-    /// Why nothing more can be sent, or `UCS_OK`.
-    status: sys::ucs_status_t,
-    /// Whether any operation has succeeded.
-    connected: bool,
-    in_flight: usize,
-    probe: Option<Probe>,
-}
-
 impl Rail {
     pub fn new(context: Context, info: RailInfo, nic: &Nic) -> Result<Self> {
-        let older = (nic.kind != Kind::Rdma).then(pacing::listeners);
+        let older: Vec<_> = Socket::listeners().map(|socket| socket.local).collect();
         let worker = Worker::new(context)?;
-        let address = worker.address()?;
-        let tcp = older.and_then(|older| Tcp::new(nic, &address, &older));
-        let ports = tcp.as_ref().map(|tcp| tcp.ports).unwrap_or_default();
+        let (address, beacon) = (worker.address()?, Beacon::new(nic.ip));
+        let listener = (nic.kind != Kind::Rdma).then(|| listener(nic, &address, &older)).flatten();
+        let ports = Ports {
+            listener: listener.inspect(Socket::tune).map_or(0, |socket| socket.local.port()),
+            beacon: beacon.as_ref().map(|beacon| beacon.address),
+        };
         Ok(Self {
             address: Address::local(nic.ip, ports, address),
             ips: if_addrs::get_if_addrs().iter().flatten().map(|nic| nic.ip()).collect(),
-            tcp,
+            beacon,
             memory: Memory::new(&worker.context),
             gather: (nic.kind == Kind::Rdma).then(|| Gather::new(worker.ucp)).transpose()?,
             worker,
@@ -100,21 +92,33 @@ impl Rail {
     fn admit(&mut self, to: Endpoint) -> Result<Option<sys::ucp_ep_h>> {
         let peer = self.peers.get_mut(to.0 as usize);
         let peer = peer.ok_or_else(|| Error::Violation(format!("{to:?} is not connected")))?;
-        if peer.endpoint.is_none() && peer.status == sys::UCS_OK {
+        if peer.is_shadow {
+            return Err(self.failure(to, sys::UCS_ERR_UNREACHABLE));
+        }
+        if peer.endpoint.is_none() {
             // SAFETY: the address's checksum shows that a worker made it.
             match unsafe { self.worker.endpoint(&peer.address.worker) } {
-                Ok(endpoint) => peer.endpoint = Some(endpoint),
-                Err(status) => peer.status = status,
+                Ok(endpoint) => peer.connecting(endpoint),
+                Err(status) => {
+                    peer.failure = Some(status);
+                    return Err(self.failure(to, status));
+                }
             }
         }
-        match peer.status {
-            sys::UCS_OK => Ok(peer.endpoint.filter(|_| peer.in_flight < DEPTH)),
-            status => Err(self.failure(to, status)),
+        Ok(peer.endpoint.filter(|_| peer.in_flight < DEPTH))
+    }
+
+    /// Closes the endpoint of `to`, which cancels its operations.
+    fn disconnect(&mut self, to: Endpoint) {
+        if let Some(endpoint) = self.peers[to.0 as usize].endpoint.take() {
+            self.worker.close(endpoint);
+            self.memory.detach(to);
         }
     }
 
     fn begin(&mut self, to: Endpoint, token: Token, work: Work) -> usize {
         self.peers[to.0 as usize].in_flight += 1;
+        self.peers[to.0 as usize].open_writes += usize::from(work == Work::Write);
         self.operations.begin(&self.worker.mailbox, to, token, work)
     }
 
@@ -126,14 +130,13 @@ impl Rail {
             return Some(Event::Failed(token, self.failure(peer, status)));
         }
         let peer = &mut self.peers[peer.0 as usize];
-        if let (false, Some(tcp)) = (std::mem::replace(&mut peer.connected, true), &self.tcp) {
-            tcp.connected(&peer.address);
-        }
+        peer.open_writes -= usize::from(work == Work::Write);
+        peer.connected();
         // SAFETY: the scratch is live, and UCX has let go of it.
         let reply = unsafe { (*self.operations.scratch(slot)).reply };
         Some(match work {
             Work::Atomic(width) => Event::Fetched(token, from_leading_bytes(reply, width)),
-            Work::Send | Work::Transfer => Event::Completed(token),
+            Work::Send | Work::Write | Work::Read => Event::Completed(token),
         })
     }
 
@@ -176,7 +179,8 @@ impl Rail {
         let (remote, key) =
             unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
         let region = rdma.region.map(|region| self.memory.handle(region)).transpose()?;
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Transfer));
+        let work = if write { Work::Write } else { Work::Read };
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, work));
         let plain = self.operations.parameters(slot);
         let mut params = plain;
         match region {
@@ -228,9 +232,11 @@ impl Rail {
                     }
                 }
                 Notice::Lost(endpoint, status) => {
-                    let mut peers = self.peers.iter_mut();
-                    if let Some(peer) = peers.find(|peer| peer.endpoint == Some(endpoint)) {
-                        peer.status = status;
+                    if let Some(index) =
+                        self.peers.iter().position(|it| it.endpoint == Some(endpoint))
+                    {
+                        self.peers[index].failure = Some(status);
+                        self.disconnect(Endpoint(index as u32));
                     }
                 }
             }
@@ -249,18 +255,8 @@ impl Transport for Rail {
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
         let address = Address::decode(address)?;
-        let status = match self.address.shadows(&address, &self.ips) {
-            true => sys::UCS_ERR_UNREACHABLE,
-            false => sys::UCS_OK,
-        };
-        self.peers.push(Peer {
-            address,
-            endpoint: None,
-            status,
-            connected: false,
-            in_flight: 0,
-            probe: None,
-        });
+        let is_shadow = self.address.shadows(&address, &self.ips);
+        self.peers.push(Peer::new(address, is_shadow));
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -401,11 +397,23 @@ impl Transport for Rail {
         Some(self.worker.descriptor())
     }
 
-    fn host_answers(&mut self, endpoint: Endpoint) -> Option<bool> {
-        let Peer { address, probe, .. } = self.peers.get_mut(endpoint.0 as usize)?;
-        // A knock at this host's own address would always be answered.
-        let tcp = self.tcp.as_ref().filter(|_| !self.address.shadows(address, &self.ips))?;
-        tcp.host_answers(address, probe)
+    fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
+        // A write that UCX emulates goes on from the kernel's buffers, and its target cannot refuse it.
+        if self.info.limits.emulated && self.peers.get(endpoint.0 as usize)?.open_writes > 0 {
+            return None;
+        }
+        self.disconnect(endpoint);
+        Some(Severed::default())
+    }
+
+    fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {
+        let peer = self.peers.get_mut(endpoint.0 as usize)?;
+        // A NIC acknowledges for a process that is stopped, so its errors speak of the path.
+        let on_a_nic = peer.failure.filter(|_| self.address.ports.listener == 0);
+        match on_a_nic.or(peer.is_shadow.then_some(sys::UCS_ERR_UNREACHABLE)) {
+            Some(status) => Some(Err(self.failure(endpoint, status))),
+            None => peer.probe.as_mut()?.verdict(self.beacon.as_ref()?),
+        }
     }
 
     fn end_probe(&mut self, endpoint: Endpoint) {
@@ -430,6 +438,15 @@ impl Drop for Rail {
         }
         self.worker.close_endpoints();
     }
+}
+
+/// The socket of the worker with this `address`, which UCX does not tell. It is the one at the NIC's
+/// address that is not among the `older` ones, and whose port occurs in the worker's address.
+fn listener(nic: &Nic, address: &[u8], older: &[SocketAddr]) -> Option<Socket> {
+    Socket::listeners().find(|Socket { local, .. }| {
+        let is_named = address.windows(2).any(|bytes| bytes == local.port().to_be_bytes());
+        is_named && Some(local.ip()) == nic.ip && !older.contains(local)
+    })
 }
 
 /// The datatype of elements of `size` bytes.

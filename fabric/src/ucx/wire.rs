@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use crate::hash::fingerprint;
-use crate::{Error, Result};
+use crate::{Error, Result, probe};
 
 /// Where a rail is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,19 +16,18 @@ pub(super) struct Address {
     pub stack: u64,
     /// The NIC's IP address.
     pub ip: Option<IpAddr>,
-    /// Zeros, except over tcp.
     pub ports: Ports,
     /// UCX's address of the worker.
     pub worker: Vec<u8>,
 }
 
-/// The ports of a rail over tcp.
+/// The ports at which a rail's host can be probed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Ports {
-    /// The worker's.
+    /// The worker's, over tcp, or else 0.
     pub listener: u16,
-    /// That of the rail's [`Beacon`](crate::probe::Beacon).
-    pub beacon: u16,
+    /// The rail's [`Beacon`](crate::probe::Beacon).
+    pub beacon: Option<SocketAddr>,
 }
 
 /// What lets a peer reach a region.
@@ -71,17 +70,18 @@ impl Address {
             &[
                 &self.stack.to_le_bytes(),
                 &self.ports.listener.to_le_bytes(),
-                &self.ports.beacon.to_le_bytes(),
                 &ip.octets(),
+                &probe::encode(self.ports.beacon),
                 &self.worker,
             ],
         )
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (stack, [a, b, c, d, ip @ ..], worker) = unseal::<8, 20>("address", bytes)?;
-        let ports =
-            Ports { listener: u16::from_le_bytes([a, b]), beacon: u16::from_le_bytes([c, d]) };
+        let (stack, [a, b, ip @ ..], rest) = unseal::<8, 18>("address", bytes)?;
+        let (&beacon, worker) =
+            rest.split_first_chunk().ok_or_else(|| foreign("address", bytes))?;
+        let ports = Ports { listener: u16::from_le_bytes([a, b]), beacon: probe::decode(beacon) };
         let ip = Some(IpAddr::from(ip).to_canonical()).filter(|ip| !ip.is_unspecified());
         Ok(Self { stack: u64::from_le_bytes(stack), ip, ports, worker: worker.to_vec() })
     }
@@ -115,9 +115,11 @@ fn unseal<'a, const A: usize, const B: usize>(
         let intact = fingerprint(&[what.as_bytes(), body]).to_le_bytes() == *checksum;
         intact.then_some((*first, *second, rest))
     });
-    fields.ok_or_else(|| {
-        Error::Link(format!("these {} bytes are not a UCX rail's {what}", bytes.len()))
-    })
+    fields.ok_or_else(|| foreign(what, bytes))
+}
+
+fn foreign(what: &str, bytes: &[u8]) -> Error {
+    Error::Link(format!("these {} bytes are not a UCX rail's {what}", bytes.len()))
 }
 
 #[cfg(test)]
@@ -127,8 +129,8 @@ mod tests {
     #[test]
     fn addresses_and_keys_survive_the_trip() {
         for ip in [None, "10.1.2.3".parse().ok(), "fd00::7".parse().ok()] {
-            let address =
-                Address::local(ip, Ports { listener: 0x1234, beacon: 0x5678 }, vec![1, 2, 3]);
+            let beacon = ip.map(|ip| SocketAddr::new(ip, 0x5678));
+            let address = Address::local(ip, Ports { listener: 0x1234, beacon }, vec![1, 2, 3]);
             assert_eq!(Address::decode(&address.encode()), Ok(address));
         }
         let key = Key { base: 1 << 40, len: 5 << 30, packed: &[9; 11] };

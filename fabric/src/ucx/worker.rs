@@ -155,17 +155,25 @@ impl Worker {
         }
     }
 
-    /// Closes every endpoint, and so cancels every request.
-    pub fn close_endpoints(&mut self) {
+    /// Closes one of its endpoints, and so cancels the requests on it.
+    pub fn close(&mut self, endpoint: sys::ucp_ep_h) {
+        let index = self.endpoints.iter().position(|&open| open == endpoint);
+        let endpoint = self.endpoints.swap_remove(index.expect("it is open"));
+        self.close_all(vec![endpoint]);
+        // The next endpoint may get its address.
+        self.mailbox.forget_loss(endpoint);
+    }
+
+    fn close_all(&mut self, endpoints: Vec<sys::ucp_ep_h>) {
         let ucp = self.ucp;
         let force = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
             flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
             ..Default::default()
         };
-        // SAFETY: each endpoint is live, and leaves the list as it is closed.
+        // SAFETY: each endpoint is live, and has left the list.
         let close = |endpoint| unsafe { ucp.ucp_ep_close_nbx(endpoint, &force) };
-        let closing: Vec<_> = self.endpoints.drain(..).map(close).collect();
+        let closing: Vec<_> = endpoints.into_iter().map(close).collect();
         let deadline = Instant::now() + CLOSING;
         for request in closing.into_iter().filter(|&returned| status_of(returned).is_none()) {
             // SAFETY: the request is ours until it is freed.
@@ -178,6 +186,12 @@ impl Worker {
                 ucp.ucp_request_free(request);
             }
         }
+    }
+
+    /// Closes every endpoint, and drops every notice.
+    pub fn close_endpoints(&mut self) {
+        let (ucp, endpoints) = (self.ucp, std::mem::take(&mut self.endpoints));
+        self.close_all(endpoints);
         while let Some(notice) = self.mailbox.take() {
             match notice {
                 Notice::Received(buffer) => self.release(buffer),

@@ -60,7 +60,7 @@ fn verdict(side: &mut Side, endpoint: Endpoint) -> bool {
         verdict = side.rail().host_answers(endpoint);
         verdict.is_some()
     });
-    verdict.unwrap()
+    verdict.unwrap().is_ok()
 }
 
 #[test]
@@ -119,9 +119,9 @@ fn a_host_answers_while_its_process_does_not_and_until_its_cable_is_out() {
         a.run(&mut b, Work::Send(to, b"undisturbed", b"")).unwrap();
         a.until(&mut b, |_, b| b.received == [b"undisturbed"]);
         drop(b);
-        assert!(verdict(&mut a, to));
+        assert!(!verdict(&mut a, to), "a host that refuses the provider's port is of no use");
         one.ip("link set rail0 down");
-        assert_eq!(a.rail().host_answers(to), Some(false));
+        assert_eq!(a.rail().host_answers(to), Some(Err(Error::Link("rail0 is down".into()))));
     });
 }
 

@@ -17,6 +17,9 @@ pub const HARDWARE: Config = Config {
     refuse: 0.3,
     lose: 0.0,
     repeat: 0.0,
+    fail: 0.0,
+    forget: 0.0,
+    severs: true,
     atomics: true,
 };
 
@@ -128,7 +131,7 @@ fn a_cut_loses_some_writes_and_lands_others_until_an_end_closes() {
         network.cut(0);
         (0..100).for_each(|_| a.poll());
         let verdicts = [(); 2].map(|()| a.rail().host_answers(whole.endpoint));
-        assert_eq!(verdicts, [None, Some(false)]);
+        assert!(matches!(verdicts, [None, Some(Err(_))]));
         if origin_closes {
             a = Side::new(Box::new(network.rail(0)));
         }

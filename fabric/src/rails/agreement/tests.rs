@@ -92,7 +92,12 @@ fn job(size: u32, host: impl Fn(u32) -> Host + Sync) -> Outcome {
             let rdma = if *candidate == OFI { &host.ofi } else { &host.ucx };
             Ok((candidate.clone(), rdma.clone()?))
         });
-        Outcome { chosen, tried, fences: rank.fences, gets: rank.gets }
+        Outcome {
+            chosen: chosen.map(|(chosen, _)| chosen),
+            tried,
+            fences: rank.fences,
+            gets: rank.gets,
+        }
     };
     let mut outcomes: Vec<_> = std::thread::scope(|scope| {
         let ranks: Vec<_> = (0..size).map(|rank| scope.spawn(move || run(rank))).collect();

@@ -1,0 +1,169 @@
+//! The sockets of a tcp provider. Neither fabric hands them out, so they are found among the
+//! process's descriptors by their addresses, to be tuned and to be aborted.
+//!
+//! BBR is made for the internet. It paces each burst at the rate that it saw last, which inside a
+//! cluster halves the speed of a large transfer. A socket that connected under BBR stays paced by the
+//! kernel, at Reno's rate, and no option undoes that.
+//!
+//! The kernel's own timeouts are minutes. All that time, a connection whose path has returned would
+//! sit out its backoff, and libfabric would refuse a peer whose old connection it still holds.
+#![allow(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::net::{self, SocketAddrAny, sockopt};
+
+use crate::descriptors;
+
+/// The one algorithm that every kernel has and lets every user choose.
+const UNPACED: &str = "reno";
+/// How long a socket may go unanswered, while it connects and afterwards. The kernel's tries are then
+/// never more than about 3 s apart.
+const CONNECTING: Duration = Duration::from_secs(2);
+const CONNECTED: Duration = Duration::from_secs(8);
+/// After so long without traffic, the kernel asks whether the other end still has the connection.
+const IDLE: Duration = Duration::from_secs(4);
+/// The least time between two searches that find nothing.
+const SEARCH_PAUSE: Duration = Duration::from_millis(100);
+
+/// A socket that its provider may close at any call. The inode tells it from the next with its number.
+#[derive(Clone, Copy)]
+pub(crate) struct Socket {
+    descriptor: RawFd,
+    inode: u64,
+    pub local: SocketAddr,
+}
+
+impl Socket {
+    fn at(descriptor: RawFd) -> Option<Self> {
+        let local = net::getsockname(borrow(descriptor)).ok()?.try_into().ok()?;
+        Some(Self { descriptor, inode: inode(descriptor)?, local })
+    }
+
+    /// The sockets on which this process listens.
+    pub fn listeners() -> impl Iterator<Item = Self> {
+        let listens = |&number: &RawFd| sockopt::socket_acceptconn(borrow(number)) == Ok(true);
+        descriptors::all().filter(listens).filter_map(Self::at)
+    }
+
+    /// The connection from `remote` that the `listener` has accepted.
+    pub fn accepted(listener: SocketAddr, remote: SocketAddr) -> Option<Self> {
+        connected_to(remote, descriptors::all()).find(|socket| socket.local == listener)
+    }
+
+    pub fn is_open(&self) -> bool {
+        inode(self.descriptor) == Some(self.inode)
+    }
+
+    /// Drops what it has queued in both directions, and resets the other end if that can be reached.
+    /// Its provider then finds an error, and closes it.
+    pub fn abort(&self) {
+        if self.is_open()
+            && let Err(error) = net::connect_unspec(borrow(self.descriptor))
+        {
+            tracing::debug!(%error, %self.local, "a connection cannot be aborted");
+        }
+    }
+
+    /// A listener passes this on to every connection that it accepts.
+    pub fn tune(&self) {
+        let socket = borrow(self.descriptor);
+        let is_paced = sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr"));
+        let tuned = sockopt::set_socket_keepalive(socket, true)
+            .and_then(|()| sockopt::set_tcp_keepidle(socket, IDLE))
+            .and_then(|()| sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1)))
+            .and_then(|()| self.give_up_after(CONNECTED))
+            .and_then(
+                |()| if is_paced { sockopt::set_tcp_congestion(socket, UNPACED) } else { Ok(()) },
+            );
+        if let Err(error) = tuned {
+            tracing::debug!(%error, %self.local, "a socket keeps its defaults");
+        }
+    }
+
+    fn give_up_after(&self, time: Duration) -> rustix::io::Result<()> {
+        sockopt::set_tcp_user_timeout(borrow(self.descriptor), time.as_millis() as u32)
+    }
+}
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.descriptor
+    }
+}
+
+/// Follows the connections that a provider opens to one listener.
+pub(crate) struct Outgoing {
+    pub listener: SocketAddr,
+    /// The latest.
+    pub socket: Option<Socket>,
+    /// When a search last found nothing, unless one has found the socket since.
+    missed: Option<Instant>,
+}
+
+impl Outgoing {
+    pub fn new(listener: SocketAddr) -> Self {
+        Self { listener, socket: None, missed: None }
+    }
+
+    /// The provider may just have begun to connect. `is_ours` knows the local addresses of its rail.
+    pub fn connecting(&mut self, is_ours: impl Fn(SocketAddr) -> bool) {
+        self.socket.take_if(|socket| !socket.is_open());
+        if self.socket.is_none() && self.missed.is_none_or(|when| when.elapsed() > SEARCH_PAUSE) {
+            let mut found = connected_to(self.listener, descriptors::newest_first());
+            self.socket = found.find(|socket| is_ours(socket.local));
+            self.missed = self.socket.is_none().then(Instant::now);
+            self.socket.inspect(|socket| _ = socket.give_up_after(CONNECTING));
+        }
+    }
+
+    /// Looks everywhere, if [`connecting`](Self::connecting) has missed the socket. There is none if the
+    /// peer has made the connection.
+    pub fn find(&mut self, is_ours: impl Fn(SocketAddr) -> bool) -> Option<Socket> {
+        if self.missed.take().is_some() {
+            let mut found = connected_to(self.listener, descriptors::all());
+            self.socket = found.find(|socket| is_ours(socket.local));
+        }
+        self.socket.filter(Socket::is_open)
+    }
+}
+
+fn connected_to(
+    remote: SocketAddr,
+    among: impl Iterator<Item = RawFd>,
+) -> impl Iterator<Item = Socket> {
+    among.filter(move |&number| other_end(number) == Some(remote)).filter_map(Socket::at)
+}
+
+/// Unlike `getpeername`, this also knows a socket that is still connecting, or has been reset.
+fn other_end(descriptor: RawFd) -> Option<SocketAddr> {
+    // The kernel refuses a length beyond that of the address.
+    [size_of::<libc::sockaddr_in6>(), size_of::<libc::sockaddr_in>()].into_iter().find_map(|len| {
+        // SAFETY: zeros are a valid `sockaddr_storage`, which has room for `len` bytes. If the call
+        // succeeds, they are an address.
+        unsafe {
+            let (mut name, mut len) = (std::mem::zeroed::<libc::sockaddr_storage>(), len as _);
+            let room = &raw mut name;
+            let status = libc::getsockopt(
+                descriptor,
+                libc::SOL_SOCKET,
+                libc::SO_PEERNAME,
+                room.cast(),
+                &mut len,
+            );
+            (status == 0).then(|| SocketAddrAny::read(room.cast(), len).try_into().ok())?
+        }
+    })
+}
+
+fn inode(descriptor: RawFd) -> Option<u64> {
+    rustix::fs::fstat(borrow(descriptor)).ok().map(|status| status.st_ino)
+}
+
+fn borrow(descriptor: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: a descriptor that is someone else's, or closed by now, is only asked about itself. One
+    // that has a provider's addresses is the provider's, and is never closed here.
+    unsafe { BorrowedFd::borrow_raw(descriptor) }
+}

@@ -1,0 +1,409 @@
+//! Decides which lanes are up. It greets them, takes out those that go silent, and takes them back.
+//!
+//! A rank's silence proves nothing: it may be stopped in a debugger, or wait for a core. So a lane is
+//! only counted as missing in rounds in which another lane answers. Its frames move after a few such
+//! rounds, which costs no more than duplicates. Its connection is severed only after several more. A
+//! lane that turns out to have been busy gets more time from then on.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Timeouts;
+use super::lanes::{Entry, Lane, Lanes, State, Tier};
+
+/// The time between two looks at the lanes. It is well above a tick, for which an answer may be put off.
+pub const ROUND: Duration = Duration::from_millis(8);
+/// The fewest rounds that a lane misses before its frames move, and before it is severed.
+const TO_MOVE: u32 = 3;
+const TO_SEVER: u32 = 9;
+/// What a slow link carries in one round.
+const BYTES_A_ROUND: usize = 1 << 20;
+/// After so many answers in time, half of a lane's slowness is forgotten.
+const MEMORY: u32 = 256;
+/// How long the pairs of one tier get before the next is tried as well.
+const TIER_DELAY: Duration = Duration::from_millis(400);
+/// How long a lane is expected to answer its first hello at any moment.
+const GRACE: Duration = Duration::from_millis(1500);
+/// The longest pause between two hellos, and the longest for which a lane that keeps failing is left out.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_REST: Duration = Duration::from_secs(2);
+/// A lane that is out for so long is worth a word to the user.
+const NOTEWORTHY: Duration = Duration::from_millis(500);
+
+/// What a round has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finding {
+    /// The peer answers on other lanes only, so this one's frames must move.
+    Silent(Lane),
+    /// It still does, so the lane must be severed.
+    Dead(Lane),
+    /// A lane that would be used has been out for a while.
+    Degraded,
+    /// Neither the peer nor its host has answered for the peer timeout.
+    Unreachable,
+    /// The peer answers, but a frame has not reached it in that time.
+    Undeliverable,
+}
+
+pub type Findings = SmallVec<[Finding; 2]>;
+
+/// The time in which a lane was out.
+#[derive(Clone, Copy, Debug)]
+struct Outage {
+    since: Duration,
+    /// The round in which it began, or in which the lane was severed. Earlier hellos prove nothing.
+    round: u64,
+    is_severed: bool,
+}
+
+/// What is known about one lane.
+#[derive(Clone, Copy, Debug, Default)]
+struct Watch {
+    /// Whether the peer has shown, since the last round, that it receives on this lane.
+    has_answered: bool,
+    had_demand: bool,
+    /// Whether it has work, and has been silent for a whole round.
+    is_suspect: bool,
+    /// Since when an answer is awaited, since when the pauses between hellos grow, and when one ends.
+    awaited: Option<Duration>,
+    hurried: Option<Duration>,
+    next_hello: Duration,
+    /// The round of the latest hello that was answered.
+    welcomed: u64,
+    /// The rounds that it has missed now, and the most that it has lately missed and yet been alive.
+    missed: u32,
+    slowness: u32,
+    answers: u32,
+    /// The last, if it has ever been up and then failed, and the rest that followed.
+    outage: Option<Outage>,
+    rest: Duration,
+    is_noted: bool,
+}
+
+impl Watch {
+    /// Whether it is out, and its connection may still be alive.
+    fn is_in_doubt(&self, entry: &Entry) -> bool {
+        entry.state == State::Silent && self.outage.is_some_and(|outage| !outage.is_severed)
+    }
+
+    /// Whether it is out, and would be used beside or instead of the lanes of `tier`.
+    fn is_missed(&self, entry: &Entry, tier: Tier) -> bool {
+        let is_proven = entry.tier == Tier::Matched || self.outage.is_some();
+        matches!(entry.state, State::Greeting | State::Silent)
+            && (entry.tier < tier || (entry.tier == tier && is_proven))
+    }
+
+    fn patience(&self, entry: &Entry, timeouts: Timeouts) -> [u32; 2] {
+        let load = (entry.load_bytes / BYTES_A_ROUND) as u32;
+        let most = timeouts.rail.div_duration_f32(ROUND).ceil() as u32;
+        [TO_MOVE.max(self.slowness + 1), TO_SEVER.max(3 * self.slowness).max(load)]
+            .map(|rounds| rounds.min(most))
+    }
+
+    /// It has answered after missing so many `rounds` for no worse reason than load.
+    fn learn(&mut self, rounds: u32) {
+        self.answers += 1;
+        if self.answers.is_multiple_of(MEMORY) {
+            self.slowness /= 2;
+        }
+        self.slowness = self.slowness.max(rounds);
+        (self.is_suspect, self.awaited, self.missed) = (false, None, 0);
+        self.hurry();
+    }
+
+    /// Starts again with the shortest pause between hellos.
+    fn hurry(&mut self) {
+        (self.hurried, self.next_hello) = (None, Duration::ZERO);
+    }
+
+    /// Returns whether a hello is due. The pauses grow with the wait.
+    fn greets(&mut self, now: Duration) -> bool {
+        let is_due = now >= self.next_hello;
+        if is_due {
+            let waited = now - *self.hurried.get_or_insert(now);
+            self.awaited.get_or_insert(now);
+            self.next_hello = now + (waited / 2).min(LONGEST_PAUSE);
+        }
+        is_due
+    }
+}
+
+/// Whether the watchdog needs rounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mood {
+    Calm,
+    /// A lane is out. It is greeted for as long as there is traffic.
+    Hopeful,
+    Alert,
+}
+
+#[derive(Debug)]
+pub struct Watchdog {
+    watches: Box<[Watch]>,
+    hellos_due: SmallVec<[Lane; 4]>,
+    mood: Mood,
+    /// The number of the last round, and its time.
+    round: u64,
+    last_round: Option<Duration>,
+    /// The same by a clock that all but stops between rounds, and so skips idle spells.
+    now: Duration,
+    /// The rounds in a row in which an answer was needed and no lane gave one.
+    unanswered: u32,
+    /// When a tier was last begun.
+    tier_begun: Option<Duration>,
+}
+
+impl Watchdog {
+    /// Starts to greet the likeliest lanes.
+    pub fn new(lanes: &mut Lanes) -> Self {
+        let mut watchdog = Self {
+            watches: vec![Watch::default(); lanes.all().len()].into(),
+            hellos_due: SmallVec::new(),
+            mood: Mood::Calm,
+            round: 0,
+            last_round: None,
+            now: Duration::ZERO,
+            unanswered: 0,
+            tier_begun: None,
+        };
+        watchdog.try_next_tier(lanes);
+        watchdog
+    }
+
+    /// The number of the last round. Frames and hellos bear it.
+    #[inline(always)]
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+
+    #[inline(always)]
+    pub fn mood(&self) -> Mood {
+        self.mood
+    }
+
+    /// Whether the peer is needed, and silent on every lane.
+    pub fn is_unanswered(&self) -> bool {
+        self.unanswered > 0
+    }
+
+    #[inline(always)]
+    pub fn owes_hellos(&self) -> bool {
+        !self.hellos_due.is_empty()
+    }
+
+    pub fn greet(&mut self, lane: Lane) {
+        if !self.hellos_due.contains(&lane) {
+            self.hellos_due.push(lane);
+        }
+    }
+
+    /// Calls `send` for each hello that is due, and says whether that must prove the lane fit for long
+    /// messages. A first hello stays due until the call returns true.
+    pub fn send_hellos(&mut self, lanes: &Lanes, mut send: impl FnMut(Lane, bool) -> bool) {
+        self.hellos_due.retain(|&mut lane| {
+            let (state, outage) = (lanes.state(lane), self.watches[lanes.index(lane)].outage);
+            let is_on_trial = state == State::Silent
+                && outage.is_some_and(|outage| outage.is_severed)
+                && lanes.for_small().is_some();
+            state != State::Closed && !send(lane, is_on_trial) && state == State::Greeting
+        });
+    }
+
+    /// Whether a hello on `lane` has been answered that left in `round` or later.
+    pub fn has_welcomed(&self, lane: Lane, round: u64, lanes: &Lanes) -> bool {
+        self.watches[lanes.index(lane)].welcomed >= round
+    }
+
+    /// The peer has shown that it receives on the lane at `index`.
+    #[inline(always)]
+    pub fn hear(&mut self, index: usize) {
+        self.watches[index].has_answered = true;
+    }
+
+    /// The peer has used `lane`, which it does only with one that has carried a message to it.
+    #[inline(always)]
+    pub fn confirm(&mut self, lane: Lane, lanes: &mut Lanes) {
+        if lanes.state(lane) != State::Up && self.watches[lanes.index(lane)].outage.is_none() {
+            self.bring_up(lane, lanes);
+        }
+    }
+
+    /// The peer has answered the hello that left in `round`.
+    pub fn welcome(&mut self, lane: Lane, round: u64, lanes: &mut Lanes) {
+        let watch = &mut self.watches[lanes.index(lane)];
+        watch.welcomed = watch.welcomed.max(round);
+        let is_back = lanes.state(lane) == State::Silent
+            && watch.outage.is_some_and(|outage| !outage.is_severed || round >= outage.round);
+        if is_back {
+            // A lane that is back at once was only busy. Otherwise the hello has timed it.
+            let is_false_alarm = watch
+                .outage
+                .is_some_and(|it| !it.is_severed || self.round <= it.round + u64::from(TO_SEVER));
+            let delay = if is_false_alarm { u64::MAX } else { self.round - round };
+            watch.learn(delay.min(watch.missed.into()) as u32);
+            self.bring_up(lane, lanes);
+        }
+    }
+
+    #[cold]
+    fn bring_up(&mut self, lane: Lane, lanes: &mut Lanes) {
+        if lanes.state(lane) != State::Closed {
+            self.watches[lanes.index(lane)].is_noted = false;
+            self.hear(lanes.index(lane));
+            lanes.set_state(lane, State::Up);
+        }
+    }
+
+    /// Takes out a lane until it answers again. Returns whether it was up.
+    pub fn take_out(&mut self, lane: Lane, is_severed: bool, lanes: &mut Lanes) -> bool {
+        let (now, round) = (self.now, self.round);
+        let (was_up, watch) =
+            (lanes.state(lane) == State::Up, &mut self.watches[lanes.index(lane)]);
+        if was_up {
+            lanes.set_state(lane, State::Silent);
+            let is_relapse = watch.outage.is_some_and(|last| now < last.since + 2 * LONGEST_REST);
+            watch.rest = if is_relapse { watch.rest } else { Duration::ZERO };
+            watch.outage = Some(Outage { since: now, round, is_severed: false });
+            self.mood = Mood::Alert;
+        }
+        if let Some(outage) = watch.outage.as_mut().filter(|it| is_severed && !it.is_severed) {
+            (outage.round, outage.is_severed) = (round + 1, true);
+            let rest = lanes.for_small().map_or(Duration::ZERO, |_| watch.rest);
+            (watch.hurried, watch.next_hello) = (None, now + rest);
+            watch.rest = (2 * watch.rest).clamp(ROUND, LONGEST_REST);
+        }
+        was_up
+    }
+
+    /// The lanes that are out and would be used, each with whether it has ever been up.
+    pub fn missed<'a>(&'a self, lanes: &'a Lanes) -> impl Iterator<Item = (Lane, bool)> + 'a {
+        let all = lanes.all().iter().zip(&self.watches);
+        all.filter(|(entry, watch)| lanes.tier().is_some_and(|tier| watch.is_missed(entry, tier)))
+            .map(|(entry, watch)| (entry.lane, watch.outage.is_some()))
+    }
+
+    /// Begins a round if one is due, and returns the time since the last.
+    pub fn begin_round(&mut self, now: Duration) -> Option<Duration> {
+        let elapsed = self.last_round.map_or(ROUND, |last| now.saturating_sub(last));
+        if elapsed < ROUND {
+            return None;
+        }
+        (self.round, self.last_round) = (self.round + 1, Some(now));
+        self.now += elapsed.min(8 * ROUND);
+        if elapsed > LONGEST_PAUSE {
+            // A lane may have been back for long.
+            self.watches.iter_mut().for_each(Watch::hurry);
+        }
+        Some(elapsed)
+    }
+
+    /// Holds the round. If the peer's host `is_vouched_for`, its silence is no reason to try more lanes.
+    pub fn hold_round(
+        &mut self,
+        timeouts: Timeouts,
+        is_vouched_for: bool,
+        lanes: &mut Lanes,
+    ) -> Findings {
+        let now = self.now;
+        let pairs = || lanes.all().iter().zip(&self.watches);
+        let has_witness = pairs().any(|(entry, it)| it.has_answered && entry.state == State::Up);
+        let (mut findings, mut is_suspicious) = (Findings::new(), lanes.for_small().is_none());
+        for (index, watch) in self.watches.iter_mut().enumerate() {
+            let has_demand = lanes.take_demand(index);
+            let had_demand = std::mem::replace(&mut watch.had_demand, has_demand);
+            let entry = &lanes.all()[index];
+            if std::mem::take(&mut watch.has_answered) && entry.state == State::Up {
+                watch.learn(watch.missed);
+            } else if entry.state == State::Up || watch.is_in_doubt(entry) {
+                let is_missing = has_witness && watch.awaited.is_some() && self.mood == Mood::Alert;
+                watch.missed += u32::from(is_missing);
+                watch.is_suspect |= had_demand && has_demand;
+                is_suspicious |= watch.is_suspect || entry.state != State::Up;
+                match (entry.state, watch.patience(entry, timeouts)) {
+                    (State::Up, [rounds, _]) if is_missing && watch.missed >= rounds => {
+                        findings.push(Finding::Silent(entry.lane))
+                    }
+                    (State::Silent, [_, rounds]) if is_missing && watch.missed >= rounds => {
+                        findings.push(Finding::Dead(entry.lane))
+                    }
+                    _ => {}
+                }
+            }
+        }
+        self.unanswered = if is_suspicious && !has_witness { self.unanswered + 1 } else { 0 };
+        self.try_more_lanes(now, is_vouched_for, lanes);
+        self.mood = if is_suspicious { Mood::Alert } else { Mood::Calm };
+        self.greet_lanes(now, lanes, &mut findings);
+        findings
+    }
+
+    /// While no lane answers, brings in others: for a peer that has answered before, its spares at once.
+    fn try_more_lanes(&mut self, now: Duration, is_vouched_for: bool, lanes: &mut Lanes) {
+        if !self.is_unanswered() {
+            self.tier_begun = None;
+            return;
+        }
+        let has_failed = || self.watches.iter().any(|watch| watch.outage.is_some());
+        let is_known = lanes.for_small().is_some() || has_failed();
+        if is_known && self.unanswered == 2 {
+            self.try_lanes(lanes, |entry| entry.tier == Tier::Spare && entry.is_direct);
+            self.watches.iter_mut().for_each(Watch::hurry);
+        }
+        if now >= *self.tier_begun.get_or_insert(now) + TIER_DELAY && !(is_known && is_vouched_for)
+        {
+            self.tier_begun = Some(now);
+            self.try_next_tier(lanes);
+        }
+    }
+
+    pub fn try_next_tier(&mut self, lanes: &mut Lanes) {
+        let untried = lanes.all().iter().filter(|entry| entry.state == State::Untried);
+        let next = untried.map(|entry| entry.tier).min();
+        self.try_lanes(lanes, |entry| Some(entry.tier) == next);
+    }
+
+    fn try_lanes(&mut self, lanes: &mut Lanes, which: impl Fn(&Entry) -> bool) {
+        for index in 0..lanes.all().len() {
+            let entry @ &Entry { lane, state, .. } = &lanes.all()[index];
+            if state == State::Untried && which(entry) {
+                lanes.set_state(lane, State::Greeting);
+                self.greet(lane);
+            }
+        }
+    }
+
+    /// Greets the lanes whose answers would settle something.
+    fn greet_lanes(&mut self, now: Duration, lanes: &mut Lanes, findings: &mut Findings) {
+        let (is_suspicious, tier) = (self.mood == Mood::Alert, lanes.tier());
+        for index in 0..self.watches.len() {
+            let (watch, entry @ &Entry { lane, state, .. }) =
+                (&mut self.watches[index], &lanes.all()[index]);
+            let is_missed = tier.is_some_and(|tier| watch.is_missed(entry, tier));
+            let is_useful = match state {
+                State::Untried | State::Closed => false,
+                State::Up => is_suspicious,
+                State::Greeting => self.unanswered > 0 || Some(entry.tier) <= tier,
+                State::Silent => self.unanswered > 0 || is_missed || watch.is_in_doubt(entry),
+            };
+            let greets = is_useful && watch.greets(now);
+            let waited = now.saturating_sub(watch.awaited.unwrap_or(now));
+            let out_for = watch.outage.map_or(waited, |outage| now.saturating_sub(outage.since));
+            if is_missed && out_for >= NOTEWORTHY && !std::mem::replace(&mut watch.is_noted, true) {
+                findings.push(Finding::Degraded);
+            }
+            if state == State::Greeting && (!is_useful || waited >= GRACE) {
+                lanes.set_state(lane, State::Silent);
+            }
+            if greets {
+                self.greet(lane);
+            }
+            if is_missed && self.mood == Mood::Calm {
+                self.mood = Mood::Hopeful;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
