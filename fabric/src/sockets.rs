@@ -60,10 +60,13 @@ impl Socket {
     /// Drops what it has queued in both directions, and resets the other end if that can be reached.
     /// Its provider then finds an error, and closes it.
     pub fn abort(&self) {
-        if self.is_open()
-            && let Err(error) = net::connect_unspec(borrow(self.descriptor))
-        {
-            tracing::debug!(%error, %self.local, "a connection cannot be aborted");
+        if self.is_open() {
+            let socket = borrow(self.descriptor);
+            if let Err(error) = net::connect_unspec(socket) {
+                tracing::debug!(%error, %self.local, "a connection cannot be aborted");
+            }
+            // This fails, and yet makes it readable, without which libfabric would never look.
+            let _ = net::shutdown(socket, net::Shutdown::Both);
         }
     }
 
