@@ -382,7 +382,7 @@ impl Channel {
         let (lane, losses) = oldest.unwrap_or_default();
         if let Some(lane) = lane.or(self.lanes.for_small()).filter(|_| self.stall.is_some()) {
             self.lanes.want(lane);
-            if rounds.is_power_of_two() || rounds % 64 == 63 {
+            if rounds.is_power_of_two() || rounds % 100 == 99 {
                 self.watchdog.greet(lane);
             }
         }

@@ -91,6 +91,7 @@ impl Repair<'_> {
     /// Acts on what the watchdog of `peer` has found.
     pub fn heed(&mut self, peer: PeerId, finding: Finding) -> Result<()> {
         let timeout = self.recovery.timeouts.peer;
+        tracing::debug!(rank = self.links[peer].rank(), ?finding);
         match finding {
             Finding::Silent(lane @ Lane { rail, peer_rail }) => {
                 self.take_out(peer, lane, false);

@@ -13,9 +13,9 @@ use super::Timeouts;
 use super::lanes::{Entry, Lane, Lanes, State, Tier};
 
 /// The time between two looks at the lanes. It is well above a tick, for which an answer may be put off.
-pub const ROUND: Duration = Duration::from_millis(8);
+pub const ROUND: Duration = Duration::from_millis(5);
 /// The fewest rounds that a lane misses before its frames move, and before it is severed.
-const TO_MOVE: u32 = 3;
+const TO_MOVE: u32 = 4;
 const TO_SEVER: u32 = 9;
 /// What a slow link carries in one round.
 const BYTES_A_ROUND: usize = 1 << 20;
@@ -28,6 +28,8 @@ const GRACE: Duration = Duration::from_millis(1500);
 /// The longest pause between two hellos, and the longest for which a lane that keeps failing is left out.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(2);
+/// A lane that fails so soon after its return has had a relapse.
+const RELAPSE: Duration = Duration::from_millis(500);
 /// A lane that is out for so long is worth a word to the user.
 const NOTEWORTHY: Duration = Duration::from_millis(500);
 
@@ -55,6 +57,8 @@ struct Outage {
     /// The round in which it began, or in which the lane was severed. Earlier hellos prove nothing.
     round: u64,
     is_severed: bool,
+    /// Whether it has closely followed another.
+    is_relapse: bool,
 }
 
 /// What is known about one lane.
@@ -78,6 +82,7 @@ struct Watch {
     /// The last, if it has ever been up and then failed, and the rest that followed.
     outage: Option<Outage>,
     rest: Duration,
+    up_since: Duration,
     is_noted: bool,
 }
 
@@ -236,12 +241,9 @@ impl Watchdog {
         let is_back = lanes.state(lane) == State::Silent
             && watch.outage.is_some_and(|outage| !outage.is_severed || round >= outage.round);
         if is_back {
-            // A lane that is back at once was only busy. Otherwise the hello has timed it.
-            let is_false_alarm = watch
-                .outage
-                .is_some_and(|it| !it.is_severed || self.round <= it.round + u64::from(TO_SEVER));
-            let delay = if is_false_alarm { u64::MAX } else { self.round - round };
-            watch.learn(delay.min(watch.missed.into()) as u32);
+            // One that fails again as soon as it is back is more likely slow than broken.
+            let was_busy = watch.outage.is_some_and(|it| !it.is_severed || it.is_relapse);
+            watch.learn(if was_busy { watch.missed } else { 0 });
             self.bring_up(lane, lanes);
         }
     }
@@ -249,7 +251,9 @@ impl Watchdog {
     #[cold]
     fn bring_up(&mut self, lane: Lane, lanes: &mut Lanes) {
         if lanes.state(lane) != State::Closed {
-            self.watches[lanes.index(lane)].is_noted = false;
+            let watch = &mut self.watches[lanes.index(lane)];
+            tracing::debug!(?lane, watch.slowness, "a lane is up");
+            (watch.is_noted, watch.up_since) = (false, self.now);
             self.hear(lanes.index(lane));
             lanes.set_state(lane, State::Up);
         }
@@ -262,9 +266,9 @@ impl Watchdog {
             (lanes.state(lane) == State::Up, &mut self.watches[lanes.index(lane)]);
         if was_up {
             lanes.set_state(lane, State::Silent);
-            let is_relapse = watch.outage.is_some_and(|last| now < last.since + 2 * LONGEST_REST);
+            let is_relapse = watch.outage.is_some() && now < watch.up_since + RELAPSE;
             watch.rest = if is_relapse { watch.rest } else { Duration::ZERO };
-            watch.outage = Some(Outage { since: now, round, is_severed: false });
+            watch.outage = Some(Outage { since: now, round, is_severed: false, is_relapse });
             self.mood = Mood::Alert;
         }
         if let Some(outage) = watch.outage.as_mut().filter(|it| is_severed && !it.is_severed) {
@@ -290,7 +294,7 @@ impl Watchdog {
             return None;
         }
         (self.round, self.last_round) = (self.round + 1, Some(now));
-        self.now += elapsed.min(8 * ROUND);
+        self.now += elapsed.min(10 * ROUND);
         if elapsed > LONGEST_PAUSE {
             // A lane may have been back for long.
             self.watches.iter_mut().for_each(Watch::hurry);

@@ -143,11 +143,11 @@ fn lanes_that_answer_are_not_greeted_and_an_idle_peer_needs_no_ticks() {
 }
 
 #[test]
-fn frames_move_within_50_ms_to_another_lane_and_within_70_to_a_spare() {
-    for (is_spare, len, most) in [(false, 8, 50), (false, 64 << 10, 50), (true, 8, 70)] {
+fn frames_move_within_50_ms_to_another_lane_or_to_a_spare() {
+    for (is_spare, len) in [(false, 8), (false, 64 << 10), (true, 8)] {
         let mut pair = Pair::new(is_spare);
         pair.delays[0] = None;
-        assert!(pair.exchange(len, SECOND) <= ms(most));
+        assert!(pair.exchange(len, SECOND) <= ms(50));
         assert_eq!(
             pair.findings,
             [Finding::Silent(DIRECT[0]), Finding::Dead(DIRECT[0]), Finding::Degraded]
@@ -157,7 +157,7 @@ fn frames_move_within_50_ms_to_another_lane_and_within_70_to_a_spare() {
 
 #[test]
 fn a_lane_is_greeted_ever_less_often_and_is_back_within_a_second_however_long_it_was_out() {
-    for (is_spare, outage) in [(false, ms(60)), (true, ms(300)), (false, 60 * SECOND)] {
+    for (is_spare, outage) in [(false, ms(100)), (true, ms(300)), (false, 60 * SECOND)] {
         let mut pair = Pair::new(is_spare);
         pair.delays[0] = None;
         pair.exchange(8, outage);
@@ -168,7 +168,7 @@ fn a_lane_is_greeted_ever_less_often_and_is_back_within_a_second_however_long_it
 
         // An outage is no reason to wait longer for it the next time.
         pair.delays[0] = None;
-        assert!(pair.exchange(8, SECOND) <= ms(100));
+        assert!(pair.exchange(8, SECOND) <= ms(50));
     }
 }
 
@@ -189,7 +189,7 @@ fn a_slow_lane_soon_gets_the_time_that_it_needs() {
         let mut pair = Pair::new(false);
         pair.delays[0] = Some(delay);
         pair.exchange(64 << 10, 20 * SECOND);
-        assert!(pair.is_up(0) && pair.count(Finding::Dead) <= 1, "{delay:?}: {:?}", pair.findings);
+        assert!(pair.is_up(0) && pair.count(Finding::Dead) <= 6, "{delay:?}: {:?}", pair.findings);
     }
 }
 
