@@ -53,15 +53,19 @@ impl Context {
         config.set("NET_DEVICES", &device.name)?;
         // UCX takes hosts that share a kernel for one, and would join them by shared memory.
         config.set("SHM_DEVICES", "")?;
+        let mut features = sys::UCP_FEATURE_RMA | sys::UCP_FEATURE_WAKEUP;
         if device.nic.kind == Kind::Rdma {
+            features |= sys::UCP_FEATURE_AM;
             config.suggest(&[&[("TLS", "ib")]]);
             // The engine counts on NIC atomics being the NIC's, for every peer.
             config.set("ATOMIC_MODE", "device")?;
         } else {
             config.suggest(ON_SOCKETS);
             config.set("TLS", "tcp")?;
+            // A rendezvous would need the handshake that tagged messages are there to avoid.
+            config.set("RNDV_THRESH", "inf")?;
+            features |= sys::UCP_FEATURE_TAG;
         }
-        let mut features = sys::UCP_FEATURE_AM | sys::UCP_FEATURE_RMA | sys::UCP_FEATURE_WAKEUP;
         if device.limits.atomics {
             features |= sys::UCP_FEATURE_AMO32 | sys::UCP_FEATURE_AMO64;
         }

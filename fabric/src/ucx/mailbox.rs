@@ -65,6 +65,11 @@ impl Mailbox {
             .retain(|notice| !matches!(notice, &Notice::Lost(lost, _) if lost == endpoint));
     }
 
+    /// An empty buffer.
+    pub fn spare(&self) -> Vec<u8> {
+        self.lock().spare.pop().unwrap_or_default()
+    }
+
     /// Keeps a buffer for a later message.
     pub fn reuse(&self, mut buffer: Vec<u8>) {
         let spare = &mut self.lock().spare;

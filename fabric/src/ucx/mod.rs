@@ -3,6 +3,7 @@
 
 mod context;
 mod gather;
+mod inbox;
 mod library;
 mod mailbox;
 mod memory;

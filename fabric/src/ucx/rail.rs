@@ -45,7 +45,7 @@ pub(super) struct Rail {
     memory: Memory,
     worker: Worker,
     operations: Operations,
-    /// What messages are sent as, on an RDMA device.
+    /// What messages are sent as, on an RDMA device. Over tcp they are [tagged](super::inbox).
     gather: Option<Gather>,
     info: RailInfo,
     address: Address,
@@ -66,7 +66,7 @@ unsafe impl Send for Rail {}
 impl Rail {
     pub fn new(context: Context, info: RailInfo, nic: &Nic) -> Result<Self> {
         let older: Vec<_> = Socket::listeners().map(|socket| socket.local).collect();
-        let worker = Worker::new(context)?;
+        let worker = Worker::new(context, nic.kind != Kind::Rdma)?;
         let (address, beacon) = (worker.address()?, Beacon::new(nic.ip));
         let listener = (nic.kind != Kind::Rdma).then(|| listener(nic, &address, &older)).flatten();
         let ports = Ports {
@@ -212,23 +212,23 @@ impl Rail {
     }
 
     /// Acts on notices until one makes an event.
-    fn next_event(&mut self) -> Option<Event> {
-        loop {
-            match self.worker.mailbox.take()? {
+    fn next_event(&mut self) -> Result<Option<Event>> {
+        while let Some(notice) = self.worker.take_notice()? {
+            match notice {
                 Notice::Received(buffer) => {
                     let (data, len) = match &buffer {
                         Buffer::Lent(data, len) => (data.cast_const().cast(), *len),
                         Buffer::Copied(copy) => (copy.as_ptr(), copy.len()),
                     };
                     let buffer = self.lent.insert(buffer);
-                    return Some(Event::Received(Message { data, len, buffer }));
+                    return Ok(Some(Event::Received(Message { data, len, buffer })));
                 }
                 Notice::Ended { slot, request, status } => {
                     // SAFETY: a request ends once, and nothing else frees it.
                     unsafe { self.worker.ucp.ucp_request_free(request) };
                     self.operations.ended(slot, status);
                     if let Some(event) = self.finish(slot) {
-                        return Some(event);
+                        return Ok(Some(event));
                     }
                 }
                 Notice::Lost(endpoint, status) => {
@@ -241,6 +241,7 @@ impl Rail {
                 }
             }
         }
+        Ok(None)
     }
 }
 
@@ -294,8 +295,7 @@ impl Transport for Rail {
         };
         let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Send));
         let mut params = self.operations.parameters(slot);
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_DATATYPE;
-        params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
         // SAFETY: the caller keeps both parts valid, and the list of them lies in the scratch,
         // which only this operation uses.
         let request = unsafe {
@@ -313,7 +313,13 @@ impl Transport for Rail {
                 (_, 0, len) => (tail.cast(), len, contiguous(1)),
                 _ => (parts.cast_const().cast(), 2, sys::UCP_DATATYPE_IOV.into()),
             };
-            ucp.ucp_am_send_nbx(endpoint, MESSAGE_ID, null(), 0, data, count, &params)
+            if self.gather.is_some() {
+                params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
+                params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
+                ucp.ucp_am_send_nbx(endpoint, MESSAGE_ID, null(), 0, data, count, &params)
+            } else {
+                ucp.ucp_tag_send_nbx(endpoint, data, count, 0, &params)
+            }
         };
         self.operations.started(slot, request);
         self.posted(slot)
@@ -374,10 +380,15 @@ impl Transport for Rail {
 
     fn poll(&mut self) -> Result<Option<Event>> {
         // UCX takes in more only when all that it has taken in was handed on.
-        Ok(self.fetched.pop_front().or_else(|| self.next_event()).or_else(|| {
+        if let Some(event) = self.fetched.pop_front() {
+            return Ok(Some(event));
+        }
+        let mut event = self.next_event()?;
+        if event.is_none() {
             self.worker.progress();
-            self.next_event()
-        }))
+            event = self.next_event()?;
+        }
+        Ok(event)
     }
 
     fn recycle(&mut self, message: Message) {

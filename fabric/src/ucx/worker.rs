@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use farside_ucx_sys as sys;
 
 use super::context::Context;
+use super::inbox::Inbox;
 use super::library::Ucp;
 use super::mailbox::{self, Buffer, Mailbox, Notice};
 use super::operation::status_of;
 use crate::transport::Armed;
 use crate::{Error, Result};
 
-/// The one active message that rails send.
+/// The one active message that rails send on RDMA devices.
 pub(super) const MESSAGE_ID: u32 = 0;
 
 /// The longest wait for endpoints to close. A forced close needs no word from the peer, so this
@@ -30,11 +31,13 @@ pub(super) struct Worker {
     handle: sys::ucp_worker_h,
     descriptor: RawFd,
     endpoints: Vec<sys::ucp_ep_h>,
+    inbox: Option<Inbox>,
     pub context: Context,
 }
 
 impl Worker {
-    pub fn new(context: Context) -> Result<Self> {
+    /// It receives messages that `are_tagged`, or else active ones.
+    pub fn new(context: Context, are_tagged: bool) -> Result<Self> {
         let ucp = context.ucp;
         let check = |status| {
             ucp.check(status, Error::Unavailable, "open the NIC (UCX_LOG_LEVEL=warn says why)")
@@ -52,8 +55,15 @@ impl Worker {
         check(unsafe { ucp.ucp_worker_create(context.handle, &params, &mut handle) })?;
         #[expect(clippy::arc_with_non_send_sync, reason = "only UCX's callbacks share it")]
         let mailbox = Arc::new(Mailbox::default());
-        let mut worker =
-            Self { ucp, mailbox, handle, descriptor: -1, endpoints: Vec::new(), context };
+        let mut worker = Self {
+            ucp,
+            mailbox,
+            handle,
+            descriptor: -1,
+            endpoints: Vec::new(),
+            inbox: None,
+            context,
+        };
 
         let handler = sys::ucp_am_handler_param {
             field_mask: (sys::UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -66,9 +76,12 @@ impl Worker {
             cb: Some(mailbox::on_message),
             arg: Arc::as_ptr(&worker.mailbox).cast_mut().cast(),
         };
-        // SAFETY: the worker is live, and the mailbox outlives it.
+        // SAFETY: the worker is live, and the mailbox and the inbox outlive it.
         unsafe {
-            check(ucp.ucp_worker_set_am_recv_handler(handle, &handler))?;
+            match are_tagged {
+                true => worker.inbox = Some(Inbox::new(ucp, handle)?),
+                false => check(ucp.ucp_worker_set_am_recv_handler(handle, &handler))?,
+            }
             check(ucp.ucp_worker_get_efd(handle, &mut worker.descriptor))?;
         }
         Ok(worker)
@@ -128,9 +141,22 @@ impl Worker {
         unsafe { self.ucp.ucp_worker_progress(self.handle) != 0 }
     }
 
+    /// Takes the next notice, or else the next tagged message.
+    pub fn take_notice(&mut self) -> Result<Option<Notice>> {
+        match (self.mailbox.take(), &mut self.inbox) {
+            (None, Some(inbox)) => {
+                Ok(inbox.take(&self.mailbox)?.map(Buffer::Copied).map(Notice::Received))
+            }
+            (notice, _) => Ok(notice),
+        }
+    }
+
     pub fn arm(&mut self) -> Armed {
         // UCX signals the descriptor only for what happens after a progress that found nothing.
-        if self.progress() || !self.mailbox.is_empty() {
+        if self.progress()
+            || !self.mailbox.is_empty()
+            || self.inbox.as_ref().is_some_and(Inbox::has_message)
+        {
             return Armed::Busy;
         }
         // SAFETY: the worker is live, and `&mut self` keeps other threads out.

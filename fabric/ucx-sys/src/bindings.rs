@@ -126,6 +126,12 @@ pub struct ucp_worker {
 }
 pub type ucp_worker_h = *mut ucp_worker;
 pub type ucp_tag_t = u64;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ucp_recv_desc {
+    _unused: [u8; 0],
+}
+pub type ucp_tag_message_h = *mut ucp_recv_desc;
 pub type ucp_datatype_t = u64;
 pub type ucp_request_init_callback_t =
     ::core::option::Option<unsafe extern "C" fn(request: *mut ::core::ffi::c_void)>;
@@ -661,6 +667,28 @@ pub struct Library {
     ) -> ucs_status_ptr_t,
     pub ucp_am_data_release:
         unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::core::ffi::c_void),
+    pub ucp_tag_send_nbx: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        buffer: *const ::core::ffi::c_void,
+        count: usize,
+        tag: ucp_tag_t,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
+    pub ucp_tag_recv_nbx: unsafe extern "C" fn(
+        worker: ucp_worker_h,
+        buffer: *mut ::core::ffi::c_void,
+        count: usize,
+        tag: ucp_tag_t,
+        tag_mask: ucp_tag_t,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
+    pub ucp_tag_probe_nb: unsafe extern "C" fn(
+        worker: ucp_worker_h,
+        tag: ucp_tag_t,
+        tag_mask: ucp_tag_t,
+        remove: ::core::ffi::c_int,
+        info: *mut ucp_tag_recv_info_t,
+    ) -> ucp_tag_message_h,
     pub ucp_put_nbx: unsafe extern "C" fn(
         ep: ucp_ep_h,
         buffer: *const ::core::ffi::c_void,
@@ -688,6 +716,10 @@ pub struct Library {
     ) -> ucs_status_ptr_t,
     pub ucp_request_check_status:
         unsafe extern "C" fn(request: *mut ::core::ffi::c_void) -> ucs_status_t,
+    pub ucp_tag_recv_request_test: unsafe extern "C" fn(
+        request: *mut ::core::ffi::c_void,
+        info: *mut ucp_tag_recv_info_t,
+    ) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::core::ffi::c_void),
     pub ucp_dt_create_generic: unsafe extern "C" fn(
         ops: *const ucp_generic_dt_ops_t,
@@ -739,11 +771,16 @@ impl Library {
             __library.get(b"ucp_worker_set_am_recv_handler\0").map(|sym| *sym)?;
         let ucp_am_send_nbx = __library.get(b"ucp_am_send_nbx\0").map(|sym| *sym)?;
         let ucp_am_data_release = __library.get(b"ucp_am_data_release\0").map(|sym| *sym)?;
+        let ucp_tag_send_nbx = __library.get(b"ucp_tag_send_nbx\0").map(|sym| *sym)?;
+        let ucp_tag_recv_nbx = __library.get(b"ucp_tag_recv_nbx\0").map(|sym| *sym)?;
+        let ucp_tag_probe_nb = __library.get(b"ucp_tag_probe_nb\0").map(|sym| *sym)?;
         let ucp_put_nbx = __library.get(b"ucp_put_nbx\0").map(|sym| *sym)?;
         let ucp_get_nbx = __library.get(b"ucp_get_nbx\0").map(|sym| *sym)?;
         let ucp_atomic_op_nbx = __library.get(b"ucp_atomic_op_nbx\0").map(|sym| *sym)?;
         let ucp_request_check_status =
             __library.get(b"ucp_request_check_status\0").map(|sym| *sym)?;
+        let ucp_tag_recv_request_test =
+            __library.get(b"ucp_tag_recv_request_test\0").map(|sym| *sym)?;
         let ucp_request_free = __library.get(b"ucp_request_free\0").map(|sym| *sym)?;
         let ucp_dt_create_generic = __library.get(b"ucp_dt_create_generic\0").map(|sym| *sym)?;
         let ucp_dt_destroy = __library.get(b"ucp_dt_destroy\0").map(|sym| *sym)?;
@@ -776,10 +813,14 @@ impl Library {
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
             ucp_am_data_release,
+            ucp_tag_send_nbx,
+            ucp_tag_recv_nbx,
+            ucp_tag_probe_nb,
             ucp_put_nbx,
             ucp_get_nbx,
             ucp_atomic_op_nbx,
             ucp_request_check_status,
+            ucp_tag_recv_request_test,
             ucp_request_free,
             ucp_dt_create_generic,
             ucp_dt_destroy,
@@ -951,6 +992,37 @@ impl Library {
     ) -> () {
         (self.ucp_am_data_release)(worker, data)
     }
+    pub unsafe fn ucp_tag_send_nbx(
+        &self,
+        ep: ucp_ep_h,
+        buffer: *const ::core::ffi::c_void,
+        count: usize,
+        tag: ucp_tag_t,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        (self.ucp_tag_send_nbx)(ep, buffer, count, tag, param)
+    }
+    pub unsafe fn ucp_tag_recv_nbx(
+        &self,
+        worker: ucp_worker_h,
+        buffer: *mut ::core::ffi::c_void,
+        count: usize,
+        tag: ucp_tag_t,
+        tag_mask: ucp_tag_t,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        (self.ucp_tag_recv_nbx)(worker, buffer, count, tag, tag_mask, param)
+    }
+    pub unsafe fn ucp_tag_probe_nb(
+        &self,
+        worker: ucp_worker_h,
+        tag: ucp_tag_t,
+        tag_mask: ucp_tag_t,
+        remove: ::core::ffi::c_int,
+        info: *mut ucp_tag_recv_info_t,
+    ) -> ucp_tag_message_h {
+        (self.ucp_tag_probe_nb)(worker, tag, tag_mask, remove, info)
+    }
     pub unsafe fn ucp_put_nbx(
         &self,
         ep: ucp_ep_h,
@@ -990,6 +1062,13 @@ impl Library {
         request: *mut ::core::ffi::c_void,
     ) -> ucs_status_t {
         (self.ucp_request_check_status)(request)
+    }
+    pub unsafe fn ucp_tag_recv_request_test(
+        &self,
+        request: *mut ::core::ffi::c_void,
+        info: *mut ucp_tag_recv_info_t,
+    ) -> ucs_status_t {
+        (self.ucp_tag_recv_request_test)(request, info)
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::core::ffi::c_void) -> () {
         (self.ucp_request_free)(request)
