@@ -14,6 +14,7 @@ pub mod topology;
 pub mod transport;
 pub mod ucx;
 
+mod connection;
 mod environment;
 mod error;
 mod hash;

@@ -11,7 +11,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::{self, SocketAddrAny, sockopt};
 
@@ -25,8 +25,6 @@ const CONNECTING: Duration = Duration::from_secs(2);
 const CONNECTED: Duration = Duration::from_secs(8);
 /// After so long without traffic, the kernel asks whether the other end still has the connection.
 const IDLE: Duration = Duration::from_secs(4);
-/// The least time between two searches that find nothing.
-const SEARCH_PAUSE: Duration = Duration::from_millis(100);
 
 /// A socket that its provider may close at any call. The inode tells it from the next with its number.
 #[derive(Clone, Copy)]
@@ -48,9 +46,12 @@ impl Socket {
         descriptors::all().filter(listens).filter_map(Self::at)
     }
 
-    /// The connection from `remote` that the `listener` has accepted.
-    pub fn accepted(listener: SocketAddr, remote: SocketAddr) -> Option<Self> {
-        connected_to(remote, descriptors::all()).find(|socket| socket.local == listener)
+    /// Those `among` some descriptors whose other end is at `remote`.
+    pub fn connected_to(
+        remote: SocketAddr,
+        among: impl Iterator<Item = RawFd>,
+    ) -> impl Iterator<Item = Self> {
+        among.filter(move |&number| other_end(number) == Some(remote)).filter_map(Self::at)
     }
 
     pub fn is_open(&self) -> bool {
@@ -86,6 +87,11 @@ impl Socket {
         }
     }
 
+    /// Has it give up early, so that the provider's next try starts afresh.
+    pub fn limit_connecting(&self) {
+        let _ = self.give_up_after(CONNECTING);
+    }
+
     fn give_up_after(&self, time: Duration) -> rustix::io::Result<()> {
         sockopt::set_tcp_user_timeout(borrow(self.descriptor), time.as_millis() as u32)
     }
@@ -95,49 +101,6 @@ impl AsRawFd for Socket {
     fn as_raw_fd(&self) -> RawFd {
         self.descriptor
     }
-}
-
-/// Follows the connections that a provider opens to one listener.
-pub(crate) struct Outgoing {
-    pub listener: SocketAddr,
-    /// The latest.
-    pub socket: Option<Socket>,
-    /// When a search last found nothing, unless one has found the socket since.
-    missed: Option<Instant>,
-}
-
-impl Outgoing {
-    pub fn new(listener: SocketAddr) -> Self {
-        Self { listener, socket: None, missed: None }
-    }
-
-    /// The provider may just have begun to connect. `is_ours` knows the local addresses of its rail.
-    pub fn connecting(&mut self, is_ours: impl Fn(SocketAddr) -> bool) {
-        self.socket.take_if(|socket| !socket.is_open());
-        if self.socket.is_none() && self.missed.is_none_or(|when| when.elapsed() > SEARCH_PAUSE) {
-            let mut found = connected_to(self.listener, descriptors::newest_first());
-            self.socket = found.find(|socket| is_ours(socket.local));
-            self.missed = self.socket.is_none().then(Instant::now);
-            self.socket.inspect(|socket| _ = socket.give_up_after(CONNECTING));
-        }
-    }
-
-    /// Looks everywhere, if [`connecting`](Self::connecting) has missed the socket. There is none if the
-    /// peer has made the connection.
-    pub fn find(&mut self, is_ours: impl Fn(SocketAddr) -> bool) -> Option<Socket> {
-        if self.missed.take().is_some() {
-            let mut found = connected_to(self.listener, descriptors::all());
-            self.socket = found.find(|socket| is_ours(socket.local));
-        }
-        self.socket.filter(Socket::is_open)
-    }
-}
-
-fn connected_to(
-    remote: SocketAddr,
-    among: impl Iterator<Item = RawFd>,
-) -> impl Iterator<Item = Socket> {
-    among.filter(move |&number| other_end(number) == Some(remote)).filter_map(Socket::at)
 }
 
 /// Unlike `getpeername`, this also knows a socket that is still connecting, or has been reset.

@@ -4,7 +4,6 @@
 //! rail has its own domain, and makes progress only when it is polled.
 
 mod address;
-mod connection;
 mod endpoint;
 mod info;
 mod library;

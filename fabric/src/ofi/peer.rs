@@ -6,9 +6,9 @@ use farside_libfabric_sys::fi_addr_t;
 use rustix::io::Errno;
 
 use super::address::{Address, socket_address};
-use super::connection::Connection;
 use super::provider::Provider;
 use crate::Error;
+use crate::connection::Connection;
 use crate::probe::{Beacon, Knock, Probe};
 
 /// The most operations in flight to one peer, so that a silent one leaves room for the others.
@@ -45,7 +45,7 @@ impl Peer {
             probe: peer.beacon.map(|beacon| Probe::new(beacon, listener)),
             connection: local
                 .zip(listener)
-                .map(|(ours, theirs)| Box::new(Connection::new(ours, theirs))),
+                .map(|(ours, theirs)| Box::new(Connection::new(ours, theirs, true))),
             failure: None,
             depth: if provider.stalls_when_full { SHALLOW } else { DEPTH },
             operations: 0,

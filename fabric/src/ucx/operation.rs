@@ -26,8 +26,8 @@ pub(super) struct Scratch {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Work {
     Send,
-    Write,
-    Read,
+    /// A write or a read.
+    Transfer,
     /// An atomic on a word of this many bytes.
     Atomic(usize),
 }

@@ -3,8 +3,8 @@
 use farside_ucx_sys as sys;
 
 use super::wire::Address;
+use crate::connection::Connection;
 use crate::probe::Probe;
-use crate::sockets::{Outgoing, Socket};
 
 pub(super) struct Peer {
     pub address: Address,
@@ -15,34 +15,32 @@ pub(super) struct Peer {
     /// Why its last endpoint failed, unless an operation has succeeded since.
     pub failure: Option<sys::ucs_status_t>,
     pub in_flight: usize,
-    /// The writes that are in flight or have failed.
-    pub open_writes: usize,
     pub probe: Option<Probe>,
     /// Over tcp.
-    outgoing: Option<Outgoing>,
+    pub connection: Option<Connection>,
     is_connecting: bool,
 }
 
 impl Peer {
-    pub fn new(address: Address, is_shadow: bool) -> Self {
+    pub fn new(ours: &Address, address: Address, is_shadow: bool) -> Self {
+        let listeners = ours.listener().zip(address.listener());
         Self {
             probe: address.ports.beacon.map(|beacon| Probe::new(beacon, address.listener())),
-            outgoing: None,
+            // UCX 1.13 connects from any local address.
+            connection: listeners.map(|(ours, theirs)| Connection::new(ours, theirs, false)),
             address,
             endpoint: None,
             is_shadow,
             failure: None,
             in_flight: 0,
-            open_writes: 0,
             is_connecting: false,
         }
     }
 
-    /// It has a new endpoint. UCX 1.13 connects from any local address.
+    /// It has a new endpoint.
     pub fn connecting(&mut self, endpoint: sys::ucp_ep_h) {
         (self.endpoint, self.is_connecting) = (Some(endpoint), true);
-        self.outgoing = self.address.listener().map(Outgoing::new);
-        self.outgoing.iter_mut().for_each(|outgoing| outgoing.connecting(|_| true));
+        self.connection.iter_mut().for_each(Connection::connecting);
     }
 
     /// An operation has succeeded.
@@ -50,10 +48,7 @@ impl Peer {
     pub fn connected(&mut self) {
         if std::mem::take(&mut self.is_connecting) {
             self.failure = None;
-            self.outgoing
-                .as_mut()
-                .and_then(|outgoing| outgoing.find(|_| true))
-                .inspect(Socket::tune);
+            self.connection.iter_mut().for_each(Connection::connected);
         }
     }
 }

@@ -21,6 +21,7 @@ use super::operation::{Operation, Operations, Work};
 use super::peer::Peer;
 use super::wire::{Address, Ports};
 use super::worker::{MESSAGE_ID, Worker};
+use crate::connection::Connection;
 use crate::probe::{Beacon, Probe};
 use crate::sockets::Socket;
 use crate::topology::{Kind, Nic};
@@ -57,6 +58,8 @@ pub(super) struct Rail {
     lent: Slab<Buffer>,
     /// The results of atomics that ended within the call that started them.
     fetched: VecDeque<Event>,
+    /// Whether UCX has had to emulate a write, a read or an atomic.
+    has_emulated: bool,
 }
 
 // SAFETY: a worker in serialized mode may be used from any thread, one at a time, and every call
@@ -85,6 +88,7 @@ impl Rail {
             peers: Vec::new(),
             lent: Slab::new(),
             fetched: VecDeque::new(),
+            has_emulated: false,
         })
     }
 
@@ -110,7 +114,9 @@ impl Rail {
 
     /// Closes the endpoint of `to`, which cancels its operations.
     fn disconnect(&mut self, to: Endpoint) {
-        if let Some(endpoint) = self.peers[to.0 as usize].endpoint.take() {
+        let peer = &mut self.peers[to.0 as usize];
+        if let Some(endpoint) = peer.endpoint.take() {
+            peer.connection.iter_mut().for_each(Connection::disconnected);
             self.worker.close(endpoint);
             self.memory.detach(to);
         }
@@ -118,7 +124,7 @@ impl Rail {
 
     fn begin(&mut self, to: Endpoint, token: Token, work: Work) -> usize {
         self.peers[to.0 as usize].in_flight += 1;
-        self.peers[to.0 as usize].open_writes += usize::from(work == Work::Write);
+        self.has_emulated |= work != Work::Send && self.info.limits.emulated;
         self.operations.begin(&self.worker.mailbox, to, token, work)
     }
 
@@ -130,13 +136,12 @@ impl Rail {
             return Some(Event::Failed(token, self.failure(peer, status)));
         }
         let peer = &mut self.peers[peer.0 as usize];
-        peer.open_writes -= usize::from(work == Work::Write);
         peer.connected();
         // SAFETY: the scratch is live, and UCX has let go of it.
         let reply = unsafe { (*self.operations.scratch(slot)).reply };
         Some(match work {
             Work::Atomic(width) => Event::Fetched(token, from_leading_bytes(reply, width)),
-            Work::Send | Work::Write | Work::Read => Event::Completed(token),
+            Work::Send | Work::Transfer => Event::Completed(token),
         })
     }
 
@@ -179,8 +184,7 @@ impl Rail {
         let (remote, key) =
             unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
         let region = rdma.region.map(|region| self.memory.handle(region)).transpose()?;
-        let work = if write { Work::Write } else { Work::Read };
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, work));
+        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Transfer));
         let plain = self.operations.parameters(slot);
         let mut params = plain;
         match region {
@@ -257,7 +261,7 @@ impl Transport for Rail {
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
         let address = Address::decode(address)?;
         let is_shadow = self.address.shadows(&address, &self.ips);
-        self.peers.push(Peer::new(address, is_shadow));
+        self.peers.push(Peer::new(&self.address, address, is_shadow));
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -409,12 +413,23 @@ impl Transport for Rail {
     }
 
     fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
-        // A write that UCX emulates goes on from the kernel's buffers, and its target cannot refuse it.
-        if self.info.limits.emulated && self.peers.get(endpoint.0 as usize)?.open_writes > 0 {
+        // UCX aborts a process whose answer to such an operation meets a closed connection.
+        if self.has_emulated {
             return None;
         }
-        self.disconnect(endpoint);
-        Some(Severed::default())
+        if let Some(connection) = &mut self.peers.get_mut(endpoint.0 as usize)?.connection {
+            return Some(connection.sever());
+        }
+        // Nothing must close an endpoint whose socket is alive: UCX would go on in the middle of a message.
+        (self.gather.is_some()).then(|| self.disconnect(endpoint)).map(|()| Severed::default())
+    }
+
+    /// Only messages can be on their way, and UCX may not look at a socket until it is next used.
+    fn shut_out(&mut self, endpoint: Endpoint, severed: Severed) -> bool {
+        let connection =
+            self.peers.get_mut(endpoint.0 as usize).and_then(|it| it.connection.as_mut());
+        let _is_closed = connection.map(|connection| connection.shut_out(severed));
+        true
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {
@@ -444,6 +459,9 @@ impl Drop for Rail {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
+        let busy = self.peers.iter_mut().filter(|peer| peer.in_flight > 0);
+        busy.filter_map(|peer| peer.connection.as_mut())
+            .for_each(|connection| _ = connection.sever());
         for buffer in self.lent.drain() {
             self.worker.release(buffer);
         }
