@@ -27,8 +27,6 @@ const ON_EVERY_NIC: &Defaults = &[
 const ON_SOCKETS: &Defaults = &[
     // A blocking connect to an address that nobody answers would stop the rail for minutes.
     &[("TCP_CONN_NB", "y")],
-    // The link tries again by itself, with a socket that is known and tuned.
-    &[("TCP_MAX_CONN_RETRIES", "1")],
     // Each segment costs a system call, and the default is 8 KiB. This holds 512 and a header.
     &[("TCP_TX_SEG_SIZE", "516k"), ("TCP_RX_SEG_SIZE", "516k")],
 ];

@@ -25,6 +25,8 @@ pub(super) struct Scratch {
 /// What an operation does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Work {
+    /// Waits for the connection. It is the rail's own, and has no event.
+    Connect,
     Send,
     /// A write or a read.
     Transfer,
@@ -116,7 +118,9 @@ impl Operations {
 
     /// Whether a peer still has to answer a write, a read or an atomic.
     pub fn await_answers(&self) -> bool {
-        self.table.iter().any(|(_, operation)| operation.work != Work::Send)
+        self.table
+            .iter()
+            .any(|(_, operation)| matches!(operation.work, Work::Transfer | Work::Atomic(_)))
     }
 
     /// Frees `slot` if its operation has no request left. Its scratch is intact until the next

@@ -18,7 +18,10 @@ pub(super) struct Peer {
     pub probe: Option<Probe>,
     /// Over tcp.
     pub connection: Option<Connection>,
-    is_connecting: bool,
+    /// Whether work is refused until the socket is connected. UCX would hold it for many tries.
+    pub is_connecting: bool,
+    /// Why that has failed, until the caller has been told.
+    pub refusal: Option<sys::ucs_status_t>,
 }
 
 impl Peer {
@@ -34,21 +37,13 @@ impl Peer {
             failure: None,
             in_flight: 0,
             is_connecting: false,
+            refusal: None,
         }
     }
 
-    /// It has a new endpoint.
-    pub fn connecting(&mut self, endpoint: sys::ucp_ep_h) {
-        (self.endpoint, self.is_connecting) = (Some(endpoint), true);
-        self.connection.iter_mut().for_each(Connection::connecting);
-    }
-
-    /// An operation has succeeded.
-    #[inline]
-    pub fn connected(&mut self) {
-        if std::mem::take(&mut self.is_connecting) {
-            self.failure = None;
-            self.connection.iter_mut().for_each(Connection::connected);
-        }
+    /// The attempt to connect has ended.
+    pub fn connected(&mut self, status: sys::ucs_status_t) {
+        (self.is_connecting, self.refusal) = (false, (status != sys::UCS_OK).then_some(status));
+        self.connection.iter_mut().for_each(Connection::connected);
     }
 }

@@ -60,6 +60,8 @@ pub(super) struct Rail {
     fetched: VecDeque<Event>,
     /// Whether UCX has had to emulate a write, a read or an atomic.
     has_emulated: bool,
+    /// Whether work that was refused can be taken, since the last `arm`.
+    has_connected: bool,
 }
 
 // SAFETY: a worker in serialized mode may be used from any thread, one at a time, and every call
@@ -89,27 +91,47 @@ impl Rail {
             lent: Slab::new(),
             fetched: VecDeque::new(),
             has_emulated: false,
+            has_connected: false,
         })
     }
 
-    /// The endpoint for an operation to `to`, or `None` if too many are in flight.
+    /// The endpoint for an operation to `to`, or `None` if it is connecting or too many are in flight.
     fn admit(&mut self, to: Endpoint) -> Result<Option<sys::ucp_ep_h>> {
         let peer = self.peers.get_mut(to.0 as usize);
         let peer = peer.ok_or_else(|| Error::Violation(format!("{to:?} is not connected")))?;
-        if peer.is_shadow {
-            return Err(self.failure(to, sys::UCS_ERR_UNREACHABLE));
+        if peer.endpoint.is_none() || peer.is_connecting || peer.refusal.is_some() {
+            self.pursue_connection(to).map_err(|status| self.failure(to, status))?;
         }
-        if peer.endpoint.is_none() {
+        let peer = &self.peers[to.0 as usize];
+        Ok(peer.endpoint.filter(|_| !peer.is_connecting && peer.in_flight < DEPTH))
+    }
+
+    #[cold]
+    fn pursue_connection(&mut self, to: Endpoint) -> Result<(), sys::ucs_status_t> {
+        let peer = &mut self.peers[to.0 as usize];
+        peer.refusal
+            .take()
+            .or(peer.is_shadow.then_some(sys::UCS_ERR_UNREACHABLE))
+            .map_or(Ok(()), Err)?;
+        if peer.endpoint.is_none() && !peer.is_connecting {
+            // UCX 1.13 aborts if it adopts a socket of the peer's whose failure it has not yet seen.
+            self.worker.progress();
             // SAFETY: the address's checksum shows that a worker made it.
-            match unsafe { self.worker.endpoint(&peer.address.worker) } {
-                Ok(endpoint) => peer.connecting(endpoint),
-                Err(status) => {
-                    peer.failure = Some(status);
-                    return Err(self.failure(to, status));
-                }
+            let endpoint = unsafe { self.worker.endpoint(&peer.address.worker) };
+            let endpoint = endpoint.inspect_err(|&status| peer.failure = Some(status))?;
+            (peer.endpoint, peer.is_connecting) = (Some(endpoint), peer.connection.is_some());
+            if peer.is_connecting {
+                let slot = self.begin(to, Token(0), Work::Connect);
+                // SAFETY: the endpoint is live.
+                let flush = unsafe {
+                    self.worker.ucp.ucp_ep_flush_nbx(endpoint, &self.operations.parameters(slot))
+                };
+                self.operations.started(slot, flush);
+                self.finish(slot);
             }
         }
-        Ok(peer.endpoint.filter(|_| peer.in_flight < DEPTH))
+        self.peers[to.0 as usize].connection.iter_mut().for_each(Connection::connecting);
+        Ok(())
     }
 
     /// Closes the endpoint of `to`, which cancels its operations.
@@ -124,7 +146,8 @@ impl Rail {
 
     fn begin(&mut self, to: Endpoint, token: Token, work: Work) -> usize {
         self.peers[to.0 as usize].in_flight += 1;
-        self.has_emulated |= work != Work::Send && self.info.limits.emulated;
+        self.has_emulated |=
+            matches!(work, Work::Transfer | Work::Atomic(_)) && self.info.limits.emulated;
         self.operations.begin(&self.worker.mailbox, to, token, work)
     }
 
@@ -132,16 +155,20 @@ impl Rail {
     fn finish(&mut self, slot: usize) -> Option<Event> {
         let Operation { token, peer, work, status, .. } = self.operations.finish(slot)?;
         self.peers[peer.0 as usize].in_flight -= 1;
+        if work == Work::Connect {
+            self.peers[peer.0 as usize].connected(status);
+            self.has_connected = true;
+            return None;
+        }
         if status != sys::UCS_OK {
             return Some(Event::Failed(token, self.failure(peer, status)));
         }
-        let peer = &mut self.peers[peer.0 as usize];
-        peer.connected();
+        self.peers[peer.0 as usize].failure = None;
         // SAFETY: the scratch is live, and UCX has let go of it.
         let reply = unsafe { (*self.operations.scratch(slot)).reply };
         Some(match work {
             Work::Atomic(width) => Event::Fetched(token, from_leading_bytes(reply, width)),
-            Work::Send | Work::Transfer => Event::Completed(token),
+            _ => Event::Completed(token),
         })
     }
 
@@ -402,7 +429,7 @@ impl Transport for Rail {
     }
 
     fn arm(&mut self) -> Armed {
-        match self.fetched.is_empty() {
+        match self.fetched.is_empty() && !std::mem::take(&mut self.has_connected) {
             true => self.worker.arm(),
             false => Armed::Busy,
         }
