@@ -28,6 +28,8 @@ const GRACE: Duration = Duration::from_millis(1500);
 /// The longest pause between two hellos, and the longest for which a lane that keeps failing is left out.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(2);
+/// How long a severed lane that answers slowly gets to speed up before it is taken back anyway.
+const TRIAL: Duration = Duration::from_secs(1);
 /// A lane that fails so soon after its return has had a relapse.
 const RELAPSE: Duration = Duration::from_millis(500);
 /// A lane that is out for so long is worth a word to the user.
@@ -59,6 +61,8 @@ struct Outage {
     is_severed: bool,
     /// Whether it has closely followed another.
     is_relapse: bool,
+    /// When the severed lane first answered again, if that was slowly.
+    first_answer: Option<Duration>,
 }
 
 /// What is known about one lane.
@@ -102,7 +106,7 @@ impl Watch {
     fn patience(&self, entry: &Entry, timeouts: Timeouts) -> [u32; 2] {
         let load = (entry.load_bytes / BYTES_A_ROUND) as u32;
         let most = timeouts.rail.div_duration_f32(ROUND).ceil() as u32;
-        [TO_MOVE.max(self.slowness + 1), TO_SEVER.max(3 * self.slowness).max(load)]
+        [TO_MOVE.max(self.slowness + 1), TO_SEVER.max(2 * self.slowness).max(load)]
             .map(|rounds| rounds.min(most))
     }
 
@@ -238,14 +242,30 @@ impl Watchdog {
     pub fn welcome(&mut self, lane: Lane, round: u64, lanes: &mut Lanes) {
         let watch = &mut self.watches[lanes.index(lane)];
         watch.welcomed = watch.welcomed.max(round);
-        let is_back = lanes.state(lane) == State::Silent
-            && watch.outage.is_some_and(|outage| !outage.is_severed || round >= outage.round);
-        if is_back {
-            // One that fails again as soon as it is back is more likely slow than broken.
-            let was_busy = watch.outage.is_some_and(|it| !it.is_severed || it.is_relapse);
-            watch.learn(if was_busy { watch.missed } else { 0 });
-            self.bring_up(lane, lanes);
+        let Some(outage) = watch.outage.as_mut().filter(|_| lanes.state(lane) == State::Silent)
+        else {
+            return;
+        };
+        let (mut slowness, delay) = (watch.missed, (self.round - round) as u32);
+        if outage.is_severed {
+            if round < outage.round {
+                return;
+            }
+            // A connection that took long to make starts out slow.
+            let is_slow = delay > TO_MOVE.max(watch.slowness) && lanes.for_small().is_some();
+            match outage.first_answer {
+                None if is_slow => {
+                    outage.first_answer = Some(self.now);
+                    return watch.hurry();
+                }
+                Some(first) if is_slow && self.now < first + TRIAL => return,
+                // One that fails again as soon as it is back is more likely busy than broken.
+                _ if outage.is_relapse || is_slow => slowness = slowness.max(delay),
+                _ => slowness = 0,
+            }
         }
+        watch.learn(slowness);
+        self.bring_up(lane, lanes);
     }
 
     #[cold]
@@ -268,7 +288,13 @@ impl Watchdog {
             lanes.set_state(lane, State::Silent);
             let is_relapse = watch.outage.is_some() && now < watch.up_since + RELAPSE;
             watch.rest = if is_relapse { watch.rest } else { Duration::ZERO };
-            watch.outage = Some(Outage { since: now, round, is_severed: false, is_relapse });
+            watch.outage = Some(Outage {
+                since: now,
+                round,
+                is_severed: false,
+                is_relapse,
+                first_answer: None,
+            });
             self.mood = Mood::Alert;
         }
         if let Some(outage) = watch.outage.as_mut().filter(|it| is_severed && !it.is_severed) {

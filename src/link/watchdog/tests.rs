@@ -189,7 +189,7 @@ fn a_slow_lane_soon_gets_the_time_that_it_needs() {
         let mut pair = Pair::new(false);
         pair.delays[0] = Some(delay);
         pair.exchange(64 << 10, 20 * SECOND);
-        assert!(pair.is_up(0) && pair.count(Finding::Dead) <= 6, "{delay:?}: {:?}", pair.findings);
+        assert!(pair.is_up(0) && pair.count(Finding::Dead) <= 1, "{delay:?}: {:?}", pair.findings);
     }
 }
 
