@@ -6,7 +6,7 @@ CARGO_TARGET_DIR ?= target
 RELEASE := $(CARGO_TARGET_DIR)/release
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libhwloc-dev libudev-dev libfabric1 libucx0
-TEST_PACKAGES := g++ cmake iproute2 procps hostname util-linux valgrind
+TEST_PACKAGES := g++ cmake iproute2 nftables procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
 LINT_PACKAGES := g++ git shellcheck python3-venv
 
@@ -18,7 +18,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test test-replay test-scale soak install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
+.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -38,6 +38,13 @@ test-scale: test-packages
 SOAK_SECONDS ?= 600
 soak: test-packages
 	TEST_SOAK_SECONDS=$(SOAK_SECONDS) $(TESTS) --test conformance soak -- --nocapture
+
+# Cuts, resets and restores links under checked traffic, on each fabric.
+LINK_SECONDS ?= 300
+soak-links: test-packages
+	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
+	FARSIDE_FABRIC=ofi benches/failover/run '$(CARGO_TARGET_DIR)/interop' $(LINK_SECONDS)
+	FARSIDE_FABRIC=ucx benches/failover/run '$(CARGO_TARGET_DIR)/interop' $(LINK_SECONDS)
 
 install: packages
 	cargo build --release --package farside --package farside-mpi --features '$(FEATURES)'

@@ -27,7 +27,7 @@ pub fn fuzz_message(bytes: &[u8]) -> bool {
     let memory = testing::block(&[GUARD; 7 * SIZE]);
     let cell = |index: usize| memory.slice(index * SIZE..(index + 1) * SIZE);
     let is_intact = |index| contents(cell(index)) == [GUARD; SIZE];
-    let (_, ranks) = rank::start(&[0, 1], &Network::new(Config::default()), [1, 0], usize::MAX);
+    let (_, ranks) = rank::start(&[0, 1], &Network::new(Config::default()), 1, usize::MAX);
     let (rank, peer) = (&ranks[0], ranks[0].meet(1));
     for (window, memory, is_dynamic) in [(1, cell(1), false), (2, cell(3), true)] {
         rank.expose(window, &[testing::part(memory, is_dynamic)], SIZE);

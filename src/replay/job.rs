@@ -71,13 +71,14 @@ impl Job {
         let (rails, is_dynamic) = (rng.u32(1..=3), rng.u8(..6) == 0);
         let max_msg_size = [256, 1001, 4096, 64 << 10, 1 << 20][rng.usize(..5)];
         // Without severing, what fails costs its rail, so the first must never fail.
-        let (severs, spares) = (rng.u8(..8) > 0, rng.u32(..rails) * u32::from(rng.bool()));
+        let severs = rng.u8(..8) > 0;
         let mut rarely =
             |most: f64| if severs && rng.u8(..3) == 0 { most * rng.f64() } else { 0.0 };
         let config = Config {
             fail: rarely(0.02),
             forget: rarely(0.01),
             severs,
+            first_spare: rng.u32(1..=3),
             seed,
             local_registration: rng.bool(),
             emulated: rng.bool(),
@@ -87,14 +88,14 @@ impl Job {
             ..Config::default()
         };
         let network = Network::new(config);
-        let (world, ranks) = rank::start(&hosts, &network, [rails, spares], max_msg_size);
+        let (world, ranks) = rank::start(&hosts, &network, rails, max_msg_size);
         let memory: Vec<_> = hosts.iter().map(|_| testing::block(&vec![0; PART])).collect();
         let parts: Vec<_> = memory.iter().map(|&block| testing::part(block, is_dynamic)).collect();
         ranks.iter().for_each(|rank| rank.expose(WINDOW, &parts, PART));
         let may_be_fatal = severs && rng.u8(..16) == 0;
         let outages = Outages::draw(&mut rng, &network, hosts.len(), !severs, may_be_fatal);
         let trace =
-            format!("hosts {hosts:?}, {rails} rails of {max_msg_size} bytes with {spares} spares, {config:?}\n").into();
+            format!("hosts {hosts:?}, {rails} rails of {max_msg_size} bytes, {config:?}\n").into();
         let (ledgers, readers) = (hosts.iter().map(|_| RefCell::default()).collect(), Cell::new(0));
         let threshold = rng.bool().then(|| 1 << rng.u8(..12));
         Self {

@@ -81,20 +81,17 @@ pub struct Rank {
     errands: RefCell<Vec<Errands>>,
 }
 
-/// Starts a rank on each of `hosts`, with so many `rails`, of which the last are `spares`. No message exceeds `max_msg_size`.
+/// Starts a rank on each of `hosts`, with so many `rails`. No message exceeds `max_msg_size`.
 pub fn start(
     hosts: &[u32],
     network: &Network,
-    [rails, spares]: [u32; 2],
+    rails: u32,
     max_msg_size: usize,
 ) -> (Arc<World>, Vec<Rank>) {
     thread_local! {
         static HEAP: Arc<Heap> = Heap::new(OnFork::Share).expect("a heap");
     }
-    let rail = |index| -> Box<dyn Transport> {
-        let rail = network.rail(index);
-        Box::new(if index + spares < rails { rail } else { rail.into_spare() })
-    };
+    let rail = |index| Box::new(network.rail(index)) as Box<dyn Transport>;
     let open = |_| Rails::new((0..rails).map(rail).collect(), max_msg_size, false);
     let mailbox =
         |_| Arc::new(HEAP.with(|heap| Mailbox::create(heap, hosts.len())).expect("a mailbox"));

@@ -1,61 +1,17 @@
 //! Rails that go down, peers that vanish, and peers that are only stopped.
-#![allow(unsafe_code)]
 
-use std::process::Command;
 use std::time::Duration;
 
-use farside::raw::{Assert, Buffer, Comm, Simulation, Target};
-use farside::{Datatype, ErrorClass, Layout, Op, Primitive};
+use farside::ErrorClass;
+use farside::raw::{Assert, Comm, Simulation};
 
-use crate::support::{Job, Words, word_at};
-
-const ROUNDS: u64 = 24;
-/// The words of a dense put, and of each of the strided put and the accumulate.
-const DENSE: usize = 40_000;
-const SPARSE: usize = 10_000;
-const STRIDED_AT: usize = DENSE;
-const SUMS_AT: usize = STRIDED_AT + 2 * SPARSE;
-const TICKET_AT: usize = SUMS_AT + SPARSE;
-
-fn words(data: &mut [u64]) -> Buffer<'static> {
-    Buffer::new(data.as_mut_ptr().cast(), data.len(), Layout::of(Primitive::U64))
-}
+use crate::support::{Job, Words};
+use crate::traffic::{Traffic, shell};
 
 /// Each of two ranks streams every kind of transfer to the other, and calls `cut` in mid-flight.
 fn stream_through(comm: &Comm, cut: impl Fn()) {
-    let (window, peer) = (Words::allocate(comm, TICKET_AT + 1), 1 - comm.rank());
-    let every_other = Datatype::vector(SPARSE, 1, 2, &Datatype::of(Primitive::U64));
-    let every_other = every_other.unwrap().commit();
-    let strided = Target { layout: &every_other, ..word_at(peer, STRIDED_AT, 1) };
-    let value = |round: u64, index: usize| round << 32 | index as u64;
-    window.lock_all(Assert::default()).unwrap();
-    for round in 1..=ROUNDS {
-        let mut data: Vec<_> = (0..DENSE).map(|index| value(round, index)).collect();
-        let (mut ones, mut back) = (vec![1; SPARSE], vec![0; DENSE]);
-        // SAFETY: each buffer outlives the flush that follows its operation.
-        unsafe {
-            window.put(words(&mut data), word_at(peer, 0, DENSE)).unwrap();
-            window.put(words(&mut data[..SPARSE]), strided).unwrap();
-            window.accumulate(words(&mut ones), word_at(peer, SUMS_AT, SPARSE), Op::Sum).unwrap();
-            if round == ROUNDS / 2 {
-                cut();
-            }
-            assert_eq!(window.fetch(Op::Sum, 1, peer, TICKET_AT), round - 1);
-            window.get(words(&mut back), word_at(peer, 0, DENSE)).unwrap();
-        }
-        window.flush(peer).unwrap();
-        assert!(back == data, "round {round} read back other data");
-    }
-    window.unlock_all().unwrap();
-    comm.barrier().unwrap();
-
-    assert!((0..DENSE).all(|index| window.load(index) == value(ROUNDS, index)));
-    for index in 0..SPARSE {
-        assert_eq!(window.load(STRIDED_AT + 2 * index), value(ROUNDS, index));
-        assert_eq!(window.load(STRIDED_AT + 2 * index + 1), 0);
-        assert_eq!(window.load(SUMS_AT + index), ROUNDS, "every accumulate is applied once");
-    }
-    assert_eq!(window.load(TICKET_AT), ROUNDS);
+    let mut traffic = Traffic::between_halves(comm);
+    (0..24).for_each(|round| traffic.round(|| (round == 11).then(&cut).unwrap_or_default()));
 }
 
 fn impatient(rails: u32, seed: u64) -> Simulation {
@@ -101,8 +57,7 @@ fn with_every_simulated_rail_cut_the_error_names_the_peer() {
 
 /// Takes down an interface of the namespace host that this rank runs on.
 fn unplug(nic: &str) {
-    assert!(Job::is_running());
-    assert!(Command::new("ip").args(["link", "set", nic, "down"]).status().unwrap().success());
+    shell(&format!("ip link set {nic} down"));
 }
 
 fn cut_a_real_rail(fabric: &str, nic: &'static str) {
@@ -164,17 +119,19 @@ fn with_the_only_rail_down_the_error_names_the_peer() {
     assert!(errors.contains("rank 1 cannot be reached over rail0"), "{errors}");
 }
 
-#[test]
-fn a_target_that_is_stopped_is_not_declared_dead() {
-    let job = Job::on_hosts(&[1, 1]).rails(2).setting("FARSIDE_RAIL_TIMEOUT", 1);
-    let output = job.setting("FARSIDE_PEER_TIMEOUT", 4).output(|comm| {
-        stream_through(comm, || {
-            if comm.rank() == 1 {
-                let pause = format!("kill -STOP {0}; sleep 7; kill -CONT {0}", std::process::id());
-                assert!(Command::new("sh").args(["-c", &pause]).status().unwrap().success());
-            }
+crate::on_both_fabrics!(a_target_that_is_stopped_is_not_declared_dead);
+
+/// It is stopped for longer than the kernel keeps a connection that takes no data.
+fn a_target_that_is_stopped_is_not_declared_dead(fabric: &str) {
+    let job = Job::on_hosts(&[1, 1]).rails(2).setting("FARSIDE_FABRIC", fabric);
+    let output =
+        job.setting("FARSIDE_RAIL_TIMEOUT", 1).setting("FARSIDE_PEER_TIMEOUT", 4).output(|comm| {
+            stream_through(comm, || {
+                if comm.rank() == 1 {
+                    shell(&format!("kill -STOP {0}; sleep 11; kill -CONT {0}", std::process::id()));
+                }
+            });
         });
-    });
     let Some(output) = output else { return };
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && !errors.contains("taken out"), "{errors}");

@@ -5,8 +5,10 @@ pub mod support;
 
 mod bench;
 mod counters;
+mod disturbed;
 mod explain;
 mod failover;
+mod fallback;
 mod locks;
 mod migration;
 mod nic_atomics;
@@ -15,6 +17,7 @@ mod rails;
 mod resources;
 mod scaling;
 mod sizes;
+mod traffic;
 
 /// Makes two tests of a function that plays a rank: with all ranks on one host, and with so many on
 /// each of two hosts.
@@ -36,3 +39,21 @@ macro_rules! on_one_host_and_two {
     )*};
 }
 use on_one_host_and_two;
+
+/// Makes a test of `$case` on each fabric.
+macro_rules! on_both_fabrics {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            #[test]
+            fn libfabric() {
+                super::$case("ofi");
+            }
+
+            #[test]
+            fn ucx() {
+                super::$case("ucx");
+            }
+        }
+    )*};
+}
+use on_both_fabrics;

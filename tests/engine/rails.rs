@@ -9,28 +9,12 @@ use std::process::Command;
 use farside::raw::{Assert, Buffer, Comm};
 use farside::{Layout, Primitive};
 
+use crate::on_both_fabrics;
 use crate::support::{Job, Placement, Words, all_gather, word_at};
 
 const WORDS: usize = 256 << 10;
 /// More than greetings and acknowledgements add up to.
 const DATA: u64 = 128 << 10;
-
-/// Makes a test of `$case` on each fabric.
-macro_rules! on_both_fabrics {
-    ($($case:ident),* $(,)?) => {$(
-        mod $case {
-            #[test]
-            fn libfabric() {
-                super::$case("ofi");
-            }
-
-            #[test]
-            fn ucx() {
-                super::$case("ucx");
-            }
-        }
-    )*};
-}
 
 on_both_fabrics!(
     an_interface_that_reaches_nobody_is_dropped,

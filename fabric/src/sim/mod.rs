@@ -42,6 +42,8 @@ pub struct Config {
     pub forget: f64,
     /// Whether a connection can be severed.
     pub severs: bool,
+    /// The rails from this index on are spares, and emulate RDMA.
+    pub first_spare: u32,
     /// Whether the rails have NIC atomics.
     pub atomics: bool,
     /// The most bytes that one registration may pin.
@@ -62,6 +64,7 @@ impl Default for Config {
             fail: 0.0,
             forget: 0.0,
             severs: true,
+            first_spare: u32::MAX,
             atomics: false,
             max_region: usize::MAX,
         }

@@ -104,17 +104,18 @@ enum Step {
 impl Rail {
     pub(super) fn new(network: Network, port: Arc<Port>) -> Self {
         let config = network.0.config;
+        let spare = port.index >= config.first_spare;
         let info = RailInfo {
             nic: format!("sim{}", port.index),
             provider: "sim".into(),
             network: port.index.into(),
-            spare: false,
+            spare,
             limits: Limits {
                 max_rdma: config.max_msg_size,
                 max_send: config.max_msg_size.min(MAX_SEND),
                 local_registration: config.local_registration,
-                emulated: config.emulated,
-                eager: EAGER.if_emulated(config.emulated),
+                emulated: config.emulated || spare,
+                eager: EAGER.if_emulated(config.emulated || spare),
                 atomics: config.atomics,
                 device_memory: false,
             },
@@ -135,14 +136,8 @@ impl Rail {
         }
     }
 
-    /// Makes it one that is used only where no other answers.
-    pub fn into_spare(mut self) -> Self {
-        self.info.spare = true;
-        self
-    }
-
     fn config(&self) -> Config {
-        self.network.0.config
+        Config { emulated: self.info.limits.emulated, ..self.network.0.config }
     }
 
     /// Records a broken rule as a violation.

@@ -125,6 +125,49 @@ fn a_host_answers_while_its_process_does_not_and_until_its_cable_is_out() {
     });
 }
 
+/// Either end may have opened the connection, and both hold work that the other has not seen.
+#[test]
+fn severing_frees_all_work_lets_none_of_it_land_and_leaves_the_way_open() {
+    const LEN: usize = 256 << 10;
+    between_hosts(&["ofi", "ofi:tcp;ofi_rxm", "ucx"], |hosts, fabric| {
+        let [here, there] = [1, 2].map(|seed| Memory::new(&pattern(seed, LEN)));
+        let message = pattern(3, 16 << 10);
+        for origin_connects in [true, false] {
+            let [mut a, mut b] = hosts.each_ref().map(|host| side(host, fabric, "rail0"));
+            let (write, back) = (a.link(&here, &mut b, &there), b.connect(&a));
+            let hello = |to| Work::Send(to, b"hello", b"");
+            if !origin_connects {
+                b.run(&mut a, hello(back)).unwrap();
+            }
+            a.run(&mut b, hello(write.endpoint)).unwrap();
+            a.until(&mut b, |_, b| b.received.len() == 1);
+
+            // The first part lies in the target's socket, and the rest in the origin's or before it.
+            let work = if fabric == "ucx" {
+                Work::Send(write.endpoint, &message, &message)
+            } else {
+                Work::Write(write)
+            };
+            a.offer(work).unwrap();
+            black_hole(&hosts[0]);
+            (0..1000).for_each(|_| _ = a.offer(work));
+            assert!(!a.is_idle());
+            let [ours, theirs] =
+                [a.rail().sever(write.endpoint), b.rail().sever(back)].map(Option::unwrap);
+            b.until(&mut a, |b, _| b.rail().shut_out(back, ours));
+            a.until(&mut b, |a, _| a.rail().shut_out(write.endpoint, theirs) && a.is_idle());
+
+            there.set(&pattern(2, LEN));
+            hosts[0].ip("neighbour delete 10.78.0.2 dev rail0");
+            a.until(&mut b, |a, b| {
+                a.offer(Work::Send(write.endpoint, b"again", b""));
+                b.received.iter().any(|message| message == b"again")
+            });
+            assert!(there.get() == pattern(2, LEN), "a write has landed late");
+        }
+    });
+}
+
 #[test]
 fn a_silent_host_does_not_answer() {
     between_hosts(&["ofi", "ucx"], |[one, two], fabric| {

@@ -20,6 +20,7 @@ pub const HARDWARE: Config = Config {
     fail: 0.0,
     forget: 0.0,
     severs: true,
+    first_spare: u32::MAX,
     atomics: true,
 };
 

@@ -1,7 +1,7 @@
 //! The report of `--stats`, made from the same objects that `--stats-json` writes.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -25,6 +25,7 @@ struct Rank {
     largest_message: u64,
     nics: BTreeMap<String, Nic>,
     peers: BTreeMap<String, Traffic>,
+    fallback: Option<Fallback>,
     #[serde(flatten)]
     others: BTreeMap<String, Value>,
 }
@@ -43,6 +44,12 @@ struct Nic {
     bytes_in: u64,
 }
 
+#[derive(Deserialize)]
+struct Fallback {
+    reason: String,
+    peers: Vec<u32>,
+}
+
 /// Makes one line of a table from values of several types.
 macro_rules! row {
     ($($cell:expr),*) => { [$($cell.to_string()),*] };
@@ -50,7 +57,7 @@ macro_rules! row {
 
 pub fn report(ranks: Vec<Value>) -> serde_json::Result<String> {
     let ranks: Vec<Rank> = serde_json::from_value(ranks.into())?;
-    let parts = [by_path, by_rank, by_nic, busiest_pairs, other_counters, explain_zeros];
+    let parts = [by_path, by_rank, by_nic, busiest_pairs, fallbacks, other_counters, explain_zeros];
     let parts = parts.iter().map(|part| part(&ranks)).filter(|text| !text.is_empty());
     Ok(parts.map(|text| format!("\n{text}")).collect())
 }
@@ -124,6 +131,27 @@ fn busiest_pairs(ranks: &[Rank]) -> String {
     let rows = pairs.iter().take(BUSIEST);
     let rows = rows.map(|(origin, target, t)| row![origin, target, t.operations, t.bytes]);
     section("Busiest pairs", ["origin", "target", "operations", "bytes"], &rows.collect::<Vec<_>>())
+}
+
+/// One row for each host and reason.
+fn fallbacks(ranks: &[Rank]) -> String {
+    let mut hosts = BTreeMap::<_, (usize, BTreeSet<u32>)>::new();
+    for rank in ranks {
+        if let Some(Fallback { reason, peers }) = &rank.fallback {
+            let (count, all) = hosts.entry((&rank.host, reason)).or_default();
+            *count += 1;
+            all.extend(peers);
+        }
+    }
+    let rows = hosts.iter().map(|((host, reason), (count, peers))| {
+        let peers = if peers.is_empty() { "all".into() } else { peers.len().to_string() };
+        row![host, count, peers, reason]
+    });
+    section(
+        "Fell back from RDMA to tcp",
+        ["host", "ranks", "peers", "why"],
+        &rows.collect::<Vec<_>>(),
+    )
 }
 
 fn other_counters(ranks: &[Rank]) -> String {
@@ -228,6 +256,20 @@ cache_hits          7
 RDMA out is 0 for rank 1: the traffic went by mapped.
 ";
         assert_eq!(report(ranks).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_fallback_to_tcp_is_shown_with_its_reason() {
+        let rank = |host, peers| json!({"host": host, "fallback": {"reason": "ib0 is down", "peers": peers}});
+        let report =
+            report(vec![rank("a", vec![2]), rank("a", vec![2, 3]), rank("b", vec![])]).unwrap();
+        let expected = "
+Fell back from RDMA to tcp
+host  ranks  peers  why
+a         2  2      ib0 is down
+b         1  all    ib0 is down
+";
+        assert!(report.contains(expected), "{report}");
     }
 
     #[test]

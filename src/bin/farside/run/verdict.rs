@@ -1,6 +1,6 @@
 //! Decides whether the job goes on, and which failure was the first cause. It does no I/O.
 
-use libc::{SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV};
+use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV};
 
 use super::os::{signal_name, signal_status};
 use super::protocol::{Ending, Exit};
@@ -13,7 +13,7 @@ pub struct Cause {
     pub status: u8,
     /// Empty if the user needs no word about it.
     pub message: String,
-    /// The rank, if it chose to give up, which it may have done because a peer crashed.
+    /// The rank, if it or a library of its chose to give up, which it may have done because a peer crashed.
     gave_up: Option<u32>,
 }
 
@@ -64,7 +64,12 @@ impl Verdict {
                     self.cause.take_if(noticed);
                 }
                 let message = format!("{name} was killed by {}", signal_name(signal));
-                self.fail(signal_status(signal), message);
+                self.fatal = true;
+                self.blame(
+                    signal_status(signal),
+                    message,
+                    (signal == SIGABRT).then_some(exit.rank),
+                );
             }
             Ending::Status(0) if exit.in_session => {
                 self.fail(1, format!("{name} exited without finalising"));
@@ -129,6 +134,17 @@ mod tests {
         verdict.exited(exit(1, Ending::Signal(SIGKILL), 1, true), "b");
         verdict.exited(exit(4, Ending::Signal(SIGSEGV), 1, true), "b");
         assert_eq!(outcome(&verdict), Some((137, "rank 1 on b was killed by SIGKILL")));
+    }
+
+    #[test]
+    fn a_crash_outranks_a_peer_whose_library_aborted_and_the_first_abort_stands() {
+        for (signal, status) in [(SIGKILL, 137), (SIGABRT, 134)] {
+            let mut verdict = Verdict::default();
+            verdict.exited(exit(0, Ending::Signal(SIGABRT), 1, true), "a");
+            verdict.exited(exit(1, Ending::Signal(signal), 1, true), "b");
+            let (blamed, message) = outcome(&verdict).unwrap();
+            assert_eq!((blamed, message.starts_with("rank 1")), (status, signal == SIGKILL));
+        }
     }
 
     #[test]
