@@ -21,10 +21,12 @@ pub fn make_room(count: u64) {
     }
 }
 
-/// Makes sure that another descriptor can be opened. The error names the limit.
-pub fn ensure_one_free() -> Result<()> {
-    if lowest_free() == Err(Errno::MFILE) {
-        make_room(256);
+/// Raises the soft limit if few descriptors are left. It fails if none is, and then names the limit.
+pub fn keep_some_free() -> Result<()> {
+    const SOME: u64 = 64;
+    let soft = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    if lowest_free().map_or_else(|error| error == Errno::MFILE, |free| free as u64 + SOME > soft) {
+        make_room(4 * SOME);
     }
     match lowest_free() {
         Err(Errno::MFILE) => Err(exhausted()),

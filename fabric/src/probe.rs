@@ -11,8 +11,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::sockets::{self, Patience};
 use crate::topology::{Kind, Nic};
 use crate::{Error, Result, descriptors};
 
@@ -62,7 +63,11 @@ impl Beacon {
 
     /// Starts to connect to `to`.
     pub fn knock(&self, to: SocketAddr) -> Knock {
-        let socket = bound_socket(self.address.ip());
+        let socket = bound_socket(self.address.ip()).and_then(|socket| {
+            sockets::claim(&socket, Patience::Connected)?;
+            // libfabric 1.17 never closes a connection that ends in good order before it has said a word.
+            sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).map(|()| socket)
+        });
         let mut knock = Knock { socket, to, started: Instant::now(), answer: None };
         knock.answer();
         knock
@@ -70,15 +75,29 @@ impl Beacon {
 }
 
 fn bound_socket(ip: IpAddr) -> Result<OwnedFd, Errno> {
-    let family = match ip {
-        IpAddr::V4(_) => AddressFamily::INET,
-        IpAddr::V6(_) => AddressFamily::INET6,
-    };
-    crate::stdio::occupy_closed();
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    let socket = new_socket(ip, SocketType::STREAM)?;
     net::bind(&socket, &SocketAddr::new(ip, 0))?;
     Ok(socket)
+}
+
+fn new_socket(like: IpAddr, kind: SocketType) -> Result<OwnedFd, Errno> {
+    let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    crate::stdio::occupy_closed();
+    net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
+}
+
+/// Fails if connecting to `to` would fail at once, for want of a route or a descriptor. Nothing is sent.
+pub(crate) fn check_route(to: SocketAddr) -> Result<()> {
+    let routed = new_socket(to.ip(), SocketType::DGRAM).and_then(|it| net::connect(it, &to));
+    routed.map_err(|error| failure(to, error))
+}
+
+fn failure(to: SocketAddr, error: Errno) -> Error {
+    match error {
+        Errno::MFILE => descriptors::exhausted(),
+        Errno::TIMEDOUT => Error::Link(format!("{} does not answer", to.ip())),
+        _ => Error::Link(format!("cannot connect to {to}: {error}")),
+    }
 }
 
 /// One attempt to connect, which never waits.
@@ -111,14 +130,6 @@ impl Knock {
     /// As [`answer`](Self::answer), and a time-out once `patience` is up.
     fn outcome(&mut self, patience: Duration) -> Option<Result<(), Errno>> {
         self.answer().or((self.started.elapsed() > patience).then_some(Err(Errno::TIMEDOUT)))
-    }
-
-    fn failure(&self, error: Errno) -> Error {
-        match error {
-            Errno::MFILE => descriptors::exhausted(),
-            Errno::TIMEDOUT => Error::Link(format!("{} does not answer", self.to.ip())),
-            _ => Error::Link(format!("cannot connect to {}: {error}", self.to)),
-        }
     }
 }
 
@@ -162,7 +173,8 @@ impl Probe {
         let Some(listener) = self.listener else {
             let outcome = first.outcome(PATIENCE)?;
             return Some(
-                outcome.or_else(|error| host_answered.then_some(()).ok_or(first.failure(error))),
+                outcome
+                    .or_else(|error| host_answered.then_some(()).ok_or(failure(first.to, error))),
             );
         };
         if let Some(credit @ 1..) = &mut self.credit {
@@ -177,7 +189,7 @@ impl Probe {
             Ok(()) => {}
             // Its backlog is full.
             Err(Errno::TIMEDOUT) if host_answered && self.credit.is_some() => {}
-            Err(error) => return Some(Err(second.failure(error))),
+            Err(error) => return Some(Err(failure(listener, error))),
         }
         self.credit = Some(CREDIT);
         Some(Ok(()))

@@ -10,7 +10,7 @@
 #![allow(unsafe_code)]
 
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use rustix::net::{self, SocketAddrAny, sockopt};
@@ -19,12 +19,20 @@ use crate::descriptors;
 
 /// The one algorithm that every kernel has and lets every user choose.
 const UNPACED: &str = "reno";
-/// How long a socket may go unanswered, while it connects and afterwards. The kernel's tries are then
-/// never more than about 3 s apart.
-const CONNECTING: Duration = Duration::from_secs(2);
-const CONNECTED: Duration = Duration::from_secs(8);
 /// After so long without traffic, the kernel asks whether the other end still has the connection.
 const IDLE: Duration = Duration::from_secs(4);
+
+/// How long the other end may take nothing before the kernel gives up on a socket.
+#[derive(Clone, Copy)]
+pub(crate) enum Patience {
+    /// So that the provider's next try starts afresh.
+    Connecting = 2,
+    /// The kernel's tries are then never more than about 3 s apart. It also gives up on a process that is
+    /// stopped and has full buffers, which only costs a new connection.
+    Connected = 8,
+    /// Where a connection that is lost would cost its rail.
+    Endless = 20 * 24 * 3600,
+}
 
 /// A socket that its provider may close at any call. The inode tells it from the next with its number.
 #[derive(Clone, Copy)]
@@ -44,6 +52,11 @@ impl Socket {
     pub fn listeners() -> impl Iterator<Item = Self> {
         let listens = |&number: &RawFd| sockopt::socket_acceptconn(borrow(number)) == Ok(true);
         descriptors::all().filter(listens).filter_map(Self::at)
+    }
+
+    /// The socket that listens at `address`, and the connections that it has accepted.
+    pub fn at_listener(address: SocketAddr) -> impl Iterator<Item = Self> {
+        descriptors::all().filter_map(Self::at).filter(move |socket| socket.local == address)
     }
 
     /// Those `among` some descriptors whose other end is at `remote`.
@@ -72,13 +85,13 @@ impl Socket {
     }
 
     /// A listener passes this on to every connection that it accepts.
-    pub fn tune(&self) {
+    pub fn tune(&self, patience: Patience) {
         let socket = borrow(self.descriptor);
         let is_paced = sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr"));
-        let tuned = sockopt::set_socket_keepalive(socket, true)
+        let tuned = claim(socket, patience)
+            .and_then(|()| sockopt::set_socket_keepalive(socket, true))
             .and_then(|()| sockopt::set_tcp_keepidle(socket, IDLE))
             .and_then(|()| sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1)))
-            .and_then(|()| self.give_up_after(CONNECTED))
             .and_then(
                 |()| if is_paced { sockopt::set_tcp_congestion(socket, UNPACED) } else { Ok(()) },
             );
@@ -87,14 +100,15 @@ impl Socket {
         }
     }
 
-    /// Has it give up early, so that the provider's next try starts afresh.
-    pub fn limit_connecting(&self) {
-        let _ = self.give_up_after(CONNECTING);
+    /// Whether it is known to be a probe, or some rail's connection.
+    pub fn is_claimed(&self) -> bool {
+        sockopt::tcp_user_timeout(borrow(self.descriptor)) != Ok(0)
     }
+}
 
-    fn give_up_after(&self, time: Duration) -> rustix::io::Result<()> {
-        sockopt::set_tcp_user_timeout(borrow(self.descriptor), time.as_millis() as u32)
-    }
+/// No provider sets this option by default, so it also marks the sockets that are accounted for.
+pub(crate) fn claim(socket: impl AsFd, patience: Patience) -> rustix::io::Result<()> {
+    sockopt::set_tcp_user_timeout(socket, 1000 * patience as u32)
 }
 
 impl AsRawFd for Socket {

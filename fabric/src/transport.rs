@@ -291,6 +291,11 @@ pub trait Transport: Send {
     /// Makes progress and returns the next event. An error means that the whole rail has failed.
     fn poll(&mut self) -> Result<Option<Event>>;
 
+    /// Looks for a failure of the whole rail that no poll reports. It is called about once a second.
+    fn check(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives the buffer of a received message back.
     fn recycle(&mut self, message: Message);
 

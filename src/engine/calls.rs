@@ -200,7 +200,10 @@ impl Engine {
     pub fn atomic_network(&mut self) -> Option<u64> {
         let (rail, network) = NicAtomic::rail(self.rails.infos())?;
         self.recovery.atomic_rail = Some(rail);
-        self.rails.why_closed(rail).is_none().then_some(network)
+        let mut channels = self.links.peers().filter_map(|peer| self.links[peer].channel());
+        let is_out =
+            channels.any(|it| it.missed_lanes().any(|(lane, was_up)| was_up && lane.rail == rail));
+        (!is_out && self.rails.why_closed(rail).is_none()).then_some(network)
     }
 
     /// Whether the rails of `peer` are known. Those of a neighbour matter only to NIC atomics.

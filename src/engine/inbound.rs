@@ -81,9 +81,6 @@ impl Engine {
                     self.links.release(peer, packet);
                     self.retire_frames(peer);
                 }
-                Some(RailEvent::Abandoned(lane, piece)) => {
-                    self.rdma.take_back(lane, piece, &mut self.links)
-                }
                 Some(RailEvent::Fetched) => break,
                 Some(RailEvent::Other) => {}
             }

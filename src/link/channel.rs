@@ -51,6 +51,16 @@ pub struct Ends {
     pub destination: u32,
 }
 
+/// An acknowledgement or a welcome that is to be sent.
+#[derive(Clone, Copy)]
+struct Answer {
+    lane: Lane,
+    kind: FrameKind,
+    sequence: u64,
+    /// A long hello tries both ways.
+    is_long: bool,
+}
+
 pub struct Channel {
     ends: Ends,
     lanes: Lanes,
@@ -61,8 +71,7 @@ pub struct Channel {
     /// The lane of the last frame that came in turn, and whether that frame is still being applied.
     last_lane: Option<Lane>,
     is_applying: bool,
-    /// Acknowledgements and welcomes that are to be sent, with the frames that they name.
-    answers: VecDeque<(Lane, FrameKind, u64)>,
+    answers: VecDeque<Answer>,
     /// The least of the limits of both ends' rails.
     max_send: usize,
     max_rdma: usize,
@@ -216,12 +225,13 @@ impl Channel {
         if self.owes_report()
             && let Some(lane) = self.last_lane
         {
-            self.answer(lane, FrameKind::Ack, ack);
+            self.acknowledge(lane, ack);
             self.receiving.report(true);
         }
-        let mut send_bare = |lane, kind, sequence, len| {
+        let mut send_bare = |lane, kind, sequence, is_long| {
             let mut head = FrameBuffer::default();
-            let bytes = head.append(len, pool);
+            let bytes = head
+                .append(if is_long { LONG_HELLO.min(self.max_send) } else { FRAME_HEADER }, pool);
             bytes[FRAME_HEADER..].fill(0);
             header(lane, kind, sequence).write(bytes);
             let sent = send(Packet { lane, head, tail: None, sequence: None });
@@ -232,27 +242,31 @@ impl Channel {
             !refused
         };
         if self.watchdog.owes_hellos() {
-            let (round, long) = (self.watchdog.round(), LONG_HELLO.min(self.max_send));
+            let round = self.watchdog.round();
             self.watchdog.send_hellos(&self.lanes, |lane, is_long| {
-                send_bare(lane, FrameKind::Hello, round, if is_long { long } else { FRAME_HEADER })
+                send_bare(lane, FrameKind::Hello, round, is_long)
             });
         }
         if !self.answers.is_empty() {
             // The peer asks again for what a lane that is out does not take.
-            self.answers.retain(|&(lane, kind, sequence)| {
-                !send_bare(lane, kind, sequence, FRAME_HEADER)
+            self.answers.retain(|&Answer { lane, kind, sequence, is_long }| {
+                !send_bare(lane, kind, sequence, is_long)
                     && matches!(self.lanes.state(lane), State::Greeting | State::Up)
             });
-            self.answers.iter().for_each(|&(lane, ..)| self.lanes.want(lane));
+            self.answers.iter().for_each(|answer| self.lanes.want(answer.lane));
         }
         any_left
     }
 
-    fn answer(&mut self, lane: Lane, kind: FrameKind, sequence: u64) {
+    fn acknowledge(&mut self, lane: Lane, sequence: u64) {
+        self.answer(Answer { lane, kind: FrameKind::Ack, sequence, is_long: false });
+    }
+
+    fn answer(&mut self, answer: Answer) {
         if self.answers.len() == MAX_ANSWERS {
             self.answers.pop_front();
         }
-        self.answers.push_back((lane, kind, sequence));
+        self.answers.push_back(answer);
     }
 
     /// A rail has let go of the `buffer` of frame `sequence`. It is returned if the frame has a copy.
@@ -305,7 +319,12 @@ impl Channel {
             self.watchdog.confirm(lane, &mut self.lanes);
         }
         match header.kind {
-            FrameKind::Hello => self.answer(lane, FrameKind::Welcome, header.sequence.into()),
+            FrameKind::Hello => self.answer(Answer {
+                lane,
+                kind: FrameKind::Welcome,
+                sequence: header.sequence.into(),
+                is_long: !records.is_empty(),
+            }),
             FrameKind::Welcome => {
                 let round = header.sequence_near(self.watchdog.round());
                 if round > self.watchdog.round() {
@@ -323,9 +342,7 @@ impl Channel {
                 match self.receiving.accept(sequence, awaited, records)? {
                     Arrival::InTurn => (self.last_lane, self.is_applying) = (Some(lane), true),
                     Arrival::Early if !awaited => {}
-                    Arrival::Early | Arrival::Duplicate => {
-                        self.answer(lane, FrameKind::Ack, sequence)
-                    }
+                    Arrival::Early | Arrival::Duplicate => self.acknowledge(lane, sequence),
                 }
             }
         }
@@ -350,7 +367,7 @@ impl Channel {
         if self.receiving.tick()
             && let Some(lane) = self.last_lane
         {
-            self.answer(lane, FrameKind::Ack, self.receiving.applied());
+            self.acknowledge(lane, self.receiving.applied());
             self.receiving.report(!self.is_applying);
         }
         let Some(elapsed) = self.watchdog.begin_round(now) else { return Findings::new() };
@@ -407,7 +424,7 @@ impl Channel {
     /// Greets the peer on `lane`, or where it can be reached if that is out. Returns a round of which
     /// [`has_welcomed`](Self::has_welcomed) will hold once the peer has answered.
     pub fn greet(&mut self, lane: Lane) -> u64 {
-        self.watchdog.greet(self.stand_in(lane));
+        self.watchdog.challenge(self.stand_in(lane), &self.lanes);
         self.watchdog.round()
     }
 
@@ -464,7 +481,7 @@ impl Channel {
         self.lanes.for_bulk().filter(|_| self.holds == 0)
     }
 
-    /// A write or read waits for `lane`, which has refused it.
+    /// A write, a read or an atomic waits for `lane`.
     pub fn want(&mut self, lane: Lane) {
         self.lanes.want(lane);
     }

@@ -31,7 +31,7 @@ impl From<&RailInfo> for RailSpec {
 }
 
 /// A local rail and one of the peer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
     pub rail: u16,
     pub peer_rail: u16,

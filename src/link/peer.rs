@@ -1,7 +1,7 @@
 //! Names for the ranks that this one has a link to, and tables by those names.
 
 /// A rank that this one has met. The numbers are dense, so they index tables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub(super) u32);
 
 impl PeerId {

@@ -39,6 +39,8 @@ pub struct SendWindow {
     unsent: VecDeque<u64>,
     bytes: usize,
     acked: u64,
+    /// Whether the peer has answered since the last resend. Otherwise a loss may be due to its being stopped.
+    was_welcomed: bool,
 }
 
 impl SendWindow {
@@ -154,6 +156,7 @@ impl SendWindow {
     /// A hello that left on `lane` in `round` has been answered. The frames that it has overtaken by a
     /// whole round are lost, whatever their rail has said.
     pub fn resend_overtaken(&mut self, lane: Lane, round: u64, lanes: &mut Lanes) {
+        self.was_welcomed = true;
         self.resend(lanes, |frame| {
             frame.lane == Some(lane)
                 && frame.round < round.saturating_sub(1)
@@ -162,9 +165,11 @@ impl SendWindow {
     }
 
     fn resend(&mut self, lanes: &mut Lanes, is_lost: impl Fn(&Frame) -> bool) {
+        let counts = u8::from(self.was_welcomed);
         for sequence in self.acked + 1..=self.sealed() {
             if let Some(frame) = self.frame(sequence).filter(|frame| is_lost(frame)) {
-                (frame.awaited, frame.losses) = (true, frame.losses.saturating_add(1));
+                (frame.awaited, frame.losses) = (true, frame.losses.saturating_add(counts));
+                self.was_welcomed = false;
                 self.arrived(sequence, lanes);
                 self.unsent.push_back(sequence);
             }

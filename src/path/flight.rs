@@ -38,7 +38,7 @@ impl Flight {
         }
     }
 
-    /// It has succeeded. An atomic has fetched the `old` value.
+    /// Its rail has let go of it. An atomic has fetched the `old` value, or has failed.
     #[inline]
     pub fn complete(self, old: Option<u64>) -> RailEvent {
         match self.cargo {
@@ -48,13 +48,6 @@ impl Flight {
                 fetched.get_or_init(|| old);
                 RailEvent::Fetched
             }
-        }
-    }
-
-    pub fn abandon(self) -> RailEvent {
-        match self.complete(None) {
-            RailEvent::Piece(lane, piece) => RailEvent::Abandoned(lane, piece),
-            event => event,
         }
     }
 }

@@ -119,7 +119,10 @@ impl NicAtomic {
             .key(lane.peer_rail)
             .and_then(|key| rails.reach(peer, id, lane, key))
             .ok_or_else(lost)?;
-        if is_overdue && rails.probe(peer, lane) == Some(false) {
+        target.link_mut().channel_mut().into_iter().for_each(|channel| channel.want(lane));
+        let connection = rails.connection(peer, lane).filter(|_| is_overdue);
+        if let Some(Err(_)) = connection.and_then(|(transport, _)| transport.host_answers(endpoint))
+        {
             return Err(lost());
         }
         if self.fetched.is_none() {

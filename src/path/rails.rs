@@ -43,8 +43,8 @@ struct Remote {
 pub enum Fault {
     /// A frame has failed on this lane.
     Frame(PeerId, Lane),
-    /// So has a piece, which may yet land.
-    Piece(PeerId, Lane, Piece),
+    /// So has a piece. It may yet land, unless its lane has been severed since it left.
+    Piece { peer: PeerId, lane: Lane, piece: Piece, is_severed: bool },
     /// The whole rail has, for this reason.
     Rail(u16, String),
 }
@@ -56,8 +56,6 @@ pub enum RailEvent {
     /// The rail has let go of a packet, or of a piece.
     Released(PeerId, Packet),
     Piece(Lane, Piece),
-    /// The same, and the piece has not been completed.
-    Abandoned(Lane, Piece),
     /// An atomic has ended.
     Fetched,
     Other,
@@ -240,7 +238,7 @@ impl Rails {
             }
             Err(cause) => {
                 self.remotes.entry(peer).note(lane, cause);
-                self.faults.push_back(Fault::Piece(peer, lane, piece));
+                self.faults.push_back(Fault::Piece { peer, lane, piece, is_severed: false });
             }
         }
         Ok(None)
@@ -292,18 +290,18 @@ impl Rails {
         };
         if !is_severed {
             self.remotes.entry(peer).note(lane, cause);
-            match flight.cargo {
-                Cargo::Packet(Packet { sequence: Some(_), .. }) => {
-                    self.faults.push_back(Fault::Frame(peer, lane))
-                }
-                Cargo::Piece(piece) => {
-                    self.faults.push_back(Fault::Piece(peer, lane, piece));
-                    return RailEvent::Other;
-                }
-                _ => {}
-            }
         }
-        flight.abandon()
+        match flight.cargo {
+            Cargo::Packet(Packet { sequence: Some(_), .. }) if !is_severed => {
+                self.faults.push_back(Fault::Frame(peer, lane))
+            }
+            Cargo::Piece(piece) => {
+                self.faults.push_back(Fault::Piece { peer, lane, piece, is_severed });
+                return RailEvent::Other;
+            }
+            _ => {}
+        }
+        flight.complete(None)
     }
 
     #[inline]
@@ -336,12 +334,25 @@ impl Rails {
         let connection = self.connection(peer, lane);
         let severed = connection.map_or(Some(Severed::default()), |(it, to)| it.sever(to))?;
         self.in_flight().filter(|it| it.is_on(peer, lane)).for_each(Flight::sever);
+        for fault in &mut self.faults {
+            if let Fault::Piece { peer: its_peer, lane: its_lane, is_severed, .. } = fault {
+                *is_severed |= (*its_peer, *its_lane) == (peer, lane);
+            }
+        }
         Some(severed)
     }
 
     /// See [`Transport::shut_out`].
     pub(super) fn shut_out(&mut self, peer: PeerId, lane: Lane, severed: Severed) -> bool {
         self.connection(peer, lane).is_none_or(|(transport, to)| transport.shut_out(to, severed))
+    }
+
+    /// See [`Transport::check`].
+    pub(super) fn check(&mut self) {
+        for rail in 0..self.infos.len() as u16 {
+            let failure = self.transport(rail).and_then(|transport| transport.check().err());
+            self.faults.extend(failure.map(|cause| Fault::Rail(rail, cause.to_string())));
+        }
     }
 
     /// Closes a rail for good, and returns what was in flight on it, unless it was closed already.

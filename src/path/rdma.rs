@@ -35,7 +35,8 @@ pub struct Piece {
     pub(super) offset: usize,
     /// Its chunk, if it is staged, and its position in the packed stream.
     staged: Option<(usize, usize)>,
-    pub(super) failures: u32,
+    /// How often it has failed, and the [audit](super::Recovery) at which it first did.
+    pub(super) failures: (u32, u32),
 }
 
 impl Piece {
@@ -253,7 +254,7 @@ impl Rdma {
                 local,
                 offset: (place.offset + offset) as usize,
                 staged,
-                failures: 0,
+                failures: (0, 0),
             };
             if piece.writes && staged.is_some() {
                 if buffer.get().needs_driver() {

@@ -4,6 +4,7 @@
 //! the lane and shuts out the other's, and starts no RDMA to its peer until it has heard that the peer
 //! has done so. Only where a transport cannot sever one connection is its whole rail closed.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use farside_fabric::transport::Severed;
@@ -12,15 +13,15 @@ use super::flight::{Cargo, Flight};
 use super::notices::{self, Notices};
 use super::rails::Fault;
 use super::{RailEvent, Rails, Rdma};
-use crate::link::{Finding, Lane, Links, PeerId, Timeouts};
+use crate::link::{Finding, Lane, Links, Packet, PeerId, State, Timeouts};
 use crate::protocol::Origin;
 use crate::wire::{Step, ToPath};
 use crate::{Error, Result};
 
 /// The audits of what is in flight within the rail timeout.
 const AUDITS: u32 = 4;
-/// A piece that has failed so often will never arrive.
-const HOPELESS: u32 = 32;
+/// A piece that has failed so often, and for the peer timeout, will never arrive.
+const HOPELESS: u32 = 4;
 
 /// A step that the peer has taken towards severing a lane.
 struct Severing {
@@ -30,12 +31,15 @@ struct Severing {
     theirs: Option<Severed>,
     /// What this end has severed in turn, once it has.
     ours: Option<Severed>,
-    audits: u32,
+    /// The last audit before it came.
+    audit: u32,
 }
 
 pub struct Recovery {
     timeouts: Timeouts,
     severings: Vec<Severing>,
+    /// Their number so far is a clock that stops while this rank does.
+    audits: u32,
     next_audit: Duration,
     /// The rail of NIC atomics. One that is given up cannot be sent again, so its lanes get every chance.
     pub atomic_rail: Option<u16>,
@@ -47,6 +51,7 @@ impl Recovery {
         Self {
             timeouts,
             severings: Vec::new(),
+            audits: 0,
             next_audit: Duration::ZERO,
             atomic_rail: None,
             notices,
@@ -61,20 +66,25 @@ impl Recovery {
     /// Takes a [`ToPath::Sever`], for [`Repair::advance`] to see to.
     pub fn take_step(&mut self, peer: PeerId, lane: Lane, step: Step, severed: Option<u32>) {
         let theirs = severed.map(Severed);
-        self.severings.push(Severing { peer, lane, step, theirs, ours: None, audits: 0 });
+        self.severings.push(Severing { peer, lane, step, theirs, ours: None, audit: self.audits });
     }
 
     /// Returns whether an [audit](Repair::audit) is due.
     pub fn begin_audit(&mut self, now: Duration) -> bool {
         let is_due = now >= self.next_audit;
         if is_due {
-            self.next_audit = now + self.audit_interval();
+            (self.audits, self.next_audit) = (self.audits + 1, now + self.audit_interval());
         }
         is_due
     }
 
     fn audit_interval(&self) -> Duration {
         self.timeouts.rail.min(self.timeouts.peer) / AUDITS
+    }
+
+    /// Whether so many audits take the peer timeout.
+    fn is_too_long(&self, audits: u32) -> bool {
+        audits * self.audit_interval() >= self.timeouts.peer
     }
 }
 
@@ -174,13 +184,16 @@ impl Repair<'_> {
         while let Some(fault) = self.rails.take_fault() {
             match fault {
                 Fault::Frame(peer, lane) => self.take_out(peer, lane, false),
-                Fault::Piece(peer, lane, mut piece) => {
-                    piece.failures += 1;
-                    if piece.failures == HOPELESS {
+                Fault::Piece { peer, lane, mut piece, is_severed } => {
+                    let (audits, (count, first)) = (self.recovery.audits, piece.failures);
+                    piece.failures = (count + 1, if count == 0 { audits } else { first });
+                    if count >= HOPELESS && self.recovery.is_too_long(audits - first) {
                         return Err(self.loss(peer, "RDMA to it fails again and again"));
                     }
-                    self.give_up(peer, lane)?;
                     self.rdma.take_back(lane, piece, self.links);
+                    if !is_severed {
+                        self.give_up(peer, lane)?;
+                    }
                 }
                 Fault::Rail(rail, cause) => self.close(rail, cause)?,
             }
@@ -226,49 +239,59 @@ impl Repair<'_> {
     /// Finds what a rail has lost without a word: it is still in flight, although the peer has answered
     /// hello after hello that followed it. Its lane is severed, and if that does not free it, its rail closed.
     pub fn audit(&mut self) -> Result<()> {
-        let most =
-            self.recovery.timeouts.peer.div_duration_f32(self.recovery.audit_interval()) as u32;
-        let (mut lost, mut stuck) = (Vec::new(), Vec::new());
+        self.rails.check();
+        let (mut lost, mut stuck) = (BTreeMap::new(), Vec::new());
         for flight @ &mut Flight { peer, lane, .. } in self.rails.in_flight() {
-            let Some(channel) = self.links[peer].channel_mut() else { continue };
+            // A hello matters only for the room that it takes on a lane that is in use.
+            let is_work = !matches!(flight.cargo, Cargo::Packet(Packet { sequence: None, .. }));
+            let channel = self.links[peer].channel_mut();
+            let Some(channel) = channel.filter(|it| is_work || it.lanes().state(lane) == State::Up)
+            else {
+                continue;
+            };
             let is_overtaken = flight.hello.is_some_and(|round| channel.has_welcomed(lane, round));
             flight.overtaken += u32::from(is_overtaken);
             flight.hello = Some(channel.greet(lane));
-            match flight.is_severed {
-                false if flight.overtaken >= AUDITS && !lost.contains(&(peer, lane)) => {
-                    lost.push((peer, lane))
-                }
-                true if flight.overtaken >= most && !channel.holds_rdma() => stuck.push(lane.rail),
-                _ => {}
+            if !flight.is_severed && flight.overtaken >= AUDITS {
+                *lost.entry((peer, lane)).or_default() |= is_work;
+            } else if is_work
+                && !channel.holds_rdma()
+                && self.recovery.is_too_long(flight.overtaken)
+            {
+                stuck.push(lane.rail);
             }
             self.links.activate(peer);
         }
-        for severing in &mut self.recovery.severings {
-            severing.audits += 1;
-            stuck.extend((severing.audits >= most).then_some(severing.lane.rail));
+        let recovery = &*self.recovery;
+        let late =
+            recovery.severings.iter().filter(|it| recovery.is_too_long(recovery.audits - it.audit));
+        stuck.extend(late.map(|severing| severing.lane.rail));
+        for ((peer, lane), is_work) in lost {
+            if is_work { self.give_up(peer, lane)? } else { _ = self.try_to_sever(peer, lane) }
         }
-        lost.into_iter().try_for_each(|(peer, lane)| self.give_up(peer, lane))?;
         let cause = "its provider does not let go of a connection that has failed";
         stuck.into_iter().try_for_each(|rail| self.close(rail, cause.into()))
     }
 
-    /// Closes `rail` for good, for every peer.
+    /// Closes `rail` for good, for every peer. A peer must do the same only if it cannot otherwise be safe
+    /// from this rank's RDMA.
     fn close(&mut self, rail: u16, cause: String) -> Result<()> {
+        let is_open_piece = |it: &&mut Flight| {
+            it.lane.rail == rail && !it.is_severed && matches!(it.cargo, Cargo::Piece(_))
+        };
+        let pieces = self.rails.in_flight().filter(is_open_piece);
+        for (peer, lane) in BTreeSet::from_iter(pieces.map(|flight| (flight.peer, flight.lane))) {
+            let severed = self.rails.sever(peer, lane);
+            self.request(peer, lane, severed);
+        }
         let Some(flights) = self.rails.close_rail(rail, cause) else { return Ok(()) };
-        let mut unfenced = Vec::new();
-        for flight @ Flight { peer, is_severed, .. } in flights {
-            match flight.abandon() {
+        for flight in flights {
+            match flight.complete(None) {
                 RailEvent::Released(peer, packet) => self.links.release(peer, packet),
-                RailEvent::Abandoned(lane, piece) => {
-                    self.rdma.take_back(lane, piece, self.links);
-                    if !is_severed && !unfenced.contains(&(peer, lane)) {
-                        unfenced.push((peer, lane));
-                    }
-                }
+                RailEvent::Piece(lane, piece) => self.rdma.take_back(lane, piece, self.links),
                 _ => {}
             }
         }
-        unfenced.into_iter().for_each(|(peer, lane)| self.request(peer, lane, None));
         self.links.peers().try_for_each(|peer| self.close_lanes(peer, rail))
     }
 

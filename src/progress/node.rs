@@ -15,7 +15,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use super::lending::Lending;
 use super::wakeups::{Signals, Wakeups};
 use crate::engine::{Contact, Surroundings};
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::link::Seat;
 use crate::mutex::lock;
 use crate::path::Card;
@@ -231,15 +231,17 @@ impl Surroundings for Node {
     }
 
     fn check_descriptors(&self, is_unanswered: bool) -> Result<()> {
-        let is_needed = |listeners: &Listeners| is_unanswered || listeners.has_connection_waiting();
-        match self.listeners.as_ref().is_some_and(is_needed).then(descriptors::ensure_one_free) {
-            Some(Err(cause)) if self.starved.fetch_add(1, Relaxed) + 1 >= STARVED => {
-                return Err(error!(
+        let Some(listeners) = &self.listeners else { return Ok(()) };
+        match descriptors::keep_some_free() {
+            Err(cause) if is_unanswered || listeners.has_connection_waiting() => {
+                let is_starved = self.starved.fetch_add(1, Relaxed) + 1 >= STARVED;
+                ensure!(
+                    !is_starved,
                     Other,
-                    "rank {} cannot connect to its peers: {cause}", self.rank
-                ));
+                    "rank {} cannot connect to its peers: {cause}",
+                    self.rank
+                );
             }
-            Some(Err(_)) => {}
             _ => self.starved.store(0, Relaxed),
         }
         Ok(())

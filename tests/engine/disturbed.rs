@@ -7,7 +7,7 @@ use farside::raw::Comm;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::on_both_fabrics;
-use crate::support::{Job, Words, all_gather, require};
+use crate::support::{Job, Words, all_gather, open_descriptors, require};
 use crate::traffic::{Traffic, shell};
 
 on_both_fabrics!(
@@ -87,7 +87,7 @@ fn connections_that_are_reset_for_good_lose_the_peer(fabric: &str) {
     }
 }
 
-/// Rank 0 may open 12 more descriptors than it has after its start, and needs 4 for each of 8 peers.
+/// Rank 0 needs 4 descriptors for each of 8 peers. After its start, it is left with 12.
 fn with_few_descriptors(fabric: &str, is_hard: bool, is_origin: bool) -> Option<Output> {
     let limit =
         |count| Rlimit { current: Some(count), maximum: Some(if is_hard { count } else { 1024 }) };
@@ -95,9 +95,9 @@ fn with_few_descriptors(fabric: &str, is_hard: bool, is_origin: bool) -> Option<
         setrlimit(Resource::Nofile, limit(20)).unwrap();
     }
     job(fabric, &[1, 8], 4).setting("FARSIDE_PEER_TIMEOUT", 20).output(|world| {
-        if world.rank() == 0 {
-            setrlimit(Resource::Nofile, limit(crate::support::open_descriptors() as u64 + 12))
-                .unwrap();
+        // UCX cannot wait for a limit that is lowered under it to be raised again.
+        if world.rank() == 0 && (is_hard || fabric != "ucx") {
+            setrlimit(Resource::Nofile, limit(open_descriptors() as u64 + 12)).unwrap();
         }
         let window = Words::allocate(world, 1);
         window.lock_all(Default::default()).unwrap();
@@ -186,21 +186,28 @@ fn a_pair_that_began_on_the_spare_moves_to_the_better_lane(fabric: &str) {
     }
     with_spares(fabric).run(|world| {
         let mut traffic = Traffic::between_halves(world);
-        traffic.until_carried_by(&["rail0"]);
         traffic.during(&format!("sleep 3; {UNFILTER}"));
-        traffic.until_carried_by(&[own_rail(world)]);
+        let received = || {
+            let count = std::fs::read_to_string("/sys/class/net/rail1/statistics/rx_bytes");
+            count.unwrap().trim().parse::<u64>().unwrap()
+        };
+        let before = received();
+        traffic.until(|_| received() > before + (8 << 20));
     });
 }
 
 fn a_rail_that_returns_is_used_again(fabric: &str) {
     job(fabric, &[1, 1], 2).run(|world| {
         let mut traffic = Traffic::between_halves(world);
+        traffic.until_carried_by(&["rail0", "rail1"]);
+        let descriptors = open_descriptors();
         for rail in ["rail0", "rail1", "rail0"] {
             traffic.during(&format!(
                 "sleep 0.1; ip link set {rail} down; sleep 1; ip link set {rail} up"
             ));
             traffic.until_carried_by(&["rail0", "rail1"]);
         }
+        assert!(open_descriptors() <= descriptors + 6, "the tries to connect have leaked");
     });
 }
 

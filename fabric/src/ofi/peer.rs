@@ -45,14 +45,14 @@ impl Peer {
             probe: peer.beacon.map(|beacon| Probe::new(beacon, listener)),
             connection: local
                 .zip(listener)
-                .map(|(ours, theirs)| Box::new(Connection::new(ours, theirs, true))),
+                .map(|(ours, theirs)| Box::new(Connection::new(ours, theirs, provider.patience()))),
             failure: None,
             depth: if provider.stalls_when_full { SHALLOW } else { DEPTH },
             operations: 0,
             injections: 0,
             unproven: listener.filter(|_| provider.connect_blocks),
             knock: None,
-            is_connecting: true,
+            is_connecting: false,
         }
     }
 
@@ -66,6 +66,8 @@ impl Peer {
             };
             answer?;
             self.unproven = None;
+            // The provider will connect in the call that takes the work.
+            self.refused();
         }
         Ok(self.operations < self.depth)
     }
@@ -98,8 +100,10 @@ impl Peer {
 
     /// The provider has taken work, so it has a connection.
     fn connected(&mut self) {
-        if std::mem::take(&mut self.is_connecting) {
-            self.connection.iter_mut().for_each(|connection| connection.connected());
+        if std::mem::take(&mut self.is_connecting)
+            && let Some(connection) = &mut self.connection
+        {
+            connection.connected();
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use crate::sockets::Patience;
+
 /// Where the kernel lists RDMA devices.
 pub(super) const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
@@ -53,6 +55,10 @@ impl Provider {
             connect_blocks: sockets,
             stalls_when_full: sockets,
         }
+    }
+
+    pub fn patience(&self) -> Patience {
+        if self.reconnects { Patience::Connected } else { Patience::Endless }
     }
 }
 

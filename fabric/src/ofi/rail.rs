@@ -145,7 +145,7 @@ impl Rail {
             domain,
         };
         if let Some(address) = socket_address(&rail.address.name).filter(|_| provider.tcp) {
-            Socket::listeners().filter(|socket| socket.local == address).for_each(|it| it.tune());
+            Socket::at_listener(address).for_each(|socket| socket.tune(provider.patience()));
         }
         rail.post_receives()?;
         Ok(rail)

@@ -5,6 +5,7 @@ use farside_ucx_sys as sys;
 use super::wire::Address;
 use crate::connection::Connection;
 use crate::probe::Probe;
+use crate::sockets::Patience;
 
 pub(super) struct Peer {
     pub address: Address,
@@ -25,12 +26,11 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub fn new(ours: &Address, address: Address, is_shadow: bool) -> Self {
+    pub fn new(ours: &Address, address: Address, is_shadow: bool, patience: Patience) -> Self {
         let listeners = ours.listener().zip(address.listener());
         Self {
             probe: address.ports.beacon.map(|beacon| Probe::new(beacon, address.listener())),
-            // UCX 1.13 connects from any local address.
-            connection: listeners.map(|(ours, theirs)| Connection::new(ours, theirs, false)),
+            connection: listeners.map(|(ours, theirs)| Connection::new(ours, theirs, patience)),
             address,
             endpoint: None,
             is_shadow,

@@ -22,14 +22,14 @@ use super::peer::Peer;
 use super::wire::{Address, Ports};
 use super::worker::{MESSAGE_ID, Worker};
 use crate::connection::Connection;
-use crate::probe::{Beacon, Probe};
-use crate::sockets::Socket;
+use crate::probe::{self, Beacon, Probe};
+use crate::sockets::{Patience, Socket};
 use crate::topology::{Kind, Nic};
 use crate::transport::{
     Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
     RemoteRegion, Severed, Token, Transport,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, descriptors};
 
 /// The most operations in flight to one peer.
 const DEPTH: usize = 128;
@@ -53,6 +53,7 @@ pub(super) struct Rail {
     /// Every address of this host.
     ips: Vec<IpAddr>,
     beacon: Option<Beacon>,
+    listener: Option<Socket>,
     peers: Vec<Peer>,
     /// The messages that the caller holds.
     lent: Slab<Buffer>,
@@ -75,13 +76,16 @@ impl Rail {
         let (address, beacon) = (worker.address()?, Beacon::new(nic.ip));
         let listener = (nic.kind != Kind::Rdma).then(|| listener(nic, &address, &older)).flatten();
         let ports = Ports {
-            listener: listener.inspect(Socket::tune).map_or(0, |socket| socket.local.port()),
+            listener: listener
+                .inspect(|socket| socket.tune(Patience::Connected))
+                .map_or(0, |socket| socket.local.port()),
             beacon: beacon.as_ref().map(|beacon| beacon.address),
         };
         Ok(Self {
             address: Address::local(nic.ip, ports, address),
             ips: if_addrs::get_if_addrs().iter().flatten().map(|nic| nic.ip()).collect(),
             beacon,
+            listener,
             memory: Memory::new(&worker.context),
             gather: (nic.kind == Kind::Rdma).then(|| Gather::new(worker.ucp)).transpose()?,
             worker,
@@ -100,25 +104,34 @@ impl Rail {
         let peer = self.peers.get_mut(to.0 as usize);
         let peer = peer.ok_or_else(|| Error::Violation(format!("{to:?} is not connected")))?;
         if peer.endpoint.is_none() || peer.is_connecting || peer.refusal.is_some() {
-            self.pursue_connection(to).map_err(|status| self.failure(to, status))?;
+            self.pursue_connection(to)?;
         }
         let peer = &self.peers[to.0 as usize];
         Ok(peer.endpoint.filter(|_| !peer.is_connecting && peer.in_flight < DEPTH))
     }
 
     #[cold]
-    fn pursue_connection(&mut self, to: Endpoint) -> Result<(), sys::ucs_status_t> {
-        let peer = &mut self.peers[to.0 as usize];
-        peer.refusal
-            .take()
-            .or(peer.is_shadow.then_some(sys::UCS_ERR_UNREACHABLE))
-            .map_or(Ok(()), Err)?;
+    fn pursue_connection(&mut self, to: Endpoint) -> Result<()> {
+        let (count, peer) = (self.peers.len(), &mut self.peers[to.0 as usize]);
+        if let Some(status) =
+            peer.refusal.take().or(peer.is_shadow.then_some(sys::UCS_ERR_UNREACHABLE))
+        {
+            return Err(self.failure(to, status));
+        }
         if peer.endpoint.is_none() && !peer.is_connecting {
-            // UCX 1.13 aborts if it adopts a socket of the peer's whose failure it has not yet seen.
-            self.worker.progress();
+            // UCX leaks the socket of a connection that fails at once.
+            peer.address.listener().map_or(Ok(()), probe::check_route)?;
+            // UCX 1.13 aborts if it adopts a socket of the peer's whose failure it has not yet seen. It
+            // looks at 16 sockets at a time.
+            (0..2 + count / 16).for_each(|_| _ = self.worker.progress());
             // SAFETY: the address's checksum shows that a worker made it.
-            let endpoint = unsafe { self.worker.endpoint(&peer.address.worker) };
-            let endpoint = endpoint.inspect_err(|&status| peer.failure = Some(status))?;
+            let endpoint = match unsafe { self.worker.endpoint(&peer.address.worker) } {
+                Ok(endpoint) => endpoint,
+                Err(status) => {
+                    peer.failure = Some(status);
+                    return Err(self.failure(to, status));
+                }
+            };
             (peer.endpoint, peer.is_connecting) = (Some(endpoint), peer.connection.is_some());
             if peer.is_connecting {
                 let slot = self.begin(to, Token(0), Work::Connect);
@@ -146,9 +159,24 @@ impl Rail {
 
     fn begin(&mut self, to: Endpoint, token: Token, work: Work) -> usize {
         self.peers[to.0 as usize].in_flight += 1;
-        self.has_emulated |=
-            matches!(work, Work::Transfer | Work::Atomic(_)) && self.info.limits.emulated;
+        if matches!(work, Work::Transfer | Work::Atomic(_))
+            && self.info.limits.emulated
+            && !self.has_emulated
+        {
+            self.begin_emulating();
+        }
         self.operations.begin(&self.worker.mailbox, to, token, work)
+    }
+
+    /// UCX aborts a process whose answer to an emulated operation meets a closed connection. So from now
+    /// on, none is ended on purpose.
+    #[cold]
+    fn begin_emulating(&mut self) {
+        self.has_emulated = true;
+        let accepted = self.listener.into_iter().flat_map(|it| Socket::at_listener(it.local));
+        accepted.for_each(|socket| socket.tune(Patience::Endless));
+        let connections = self.peers.iter_mut().filter_map(|peer| peer.connection.as_mut());
+        connections.for_each(|connection| connection.set_patience(Patience::Endless));
     }
 
     /// The event of the operation in `slot`, if all its requests have ended.
@@ -288,7 +316,8 @@ impl Transport for Rail {
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
         let address = Address::decode(address)?;
         let is_shadow = self.address.shadows(&address, &self.ips);
-        self.peers.push(Peer::new(&self.address, address, is_shadow));
+        let patience = if self.has_emulated { Patience::Endless } else { Patience::Connected };
+        self.peers.push(Peer::new(&self.address, address, is_shadow, patience));
         Ok(Endpoint(self.peers.len() as u32 - 1))
     }
 
@@ -422,6 +451,15 @@ impl Transport for Rail {
         Ok(event)
     }
 
+    /// UCX closes its listener for good when it cannot accept a connection.
+    fn check(&mut self) -> Result<()> {
+        if self.listener.is_none_or(|it| it.is_open()) {
+            Ok(())
+        } else {
+            Err(descriptors::exhausted())
+        }
+    }
+
     fn recycle(&mut self, message: Message) {
         if let Some(buffer) = self.lent.try_remove(message.buffer) {
             self.worker.release(buffer);
@@ -440,12 +478,10 @@ impl Transport for Rail {
     }
 
     fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
-        // UCX aborts a process whose answer to such an operation meets a closed connection.
-        if self.has_emulated {
-            return None;
-        }
-        if let Some(connection) = &mut self.peers.get_mut(endpoint.0 as usize)?.connection {
-            return Some(connection.sever());
+        let peer = self.peers.get_mut(endpoint.0 as usize).filter(|_| !self.has_emulated)?;
+        if let Some(connection) = &mut peer.connection {
+            // It has taken no work, and UCX 1.13 may abort if it must try again in mid-handshake.
+            return Some(if peer.is_connecting { Severed::default() } else { connection.sever() });
         }
         // Nothing must close an endpoint whose socket is alive: UCX would go on in the middle of a message.
         (self.gather.is_some()).then(|| self.disconnect(endpoint)).map(|()| Severed::default())
@@ -455,7 +491,7 @@ impl Transport for Rail {
     fn shut_out(&mut self, endpoint: Endpoint, severed: Severed) -> bool {
         let connection =
             self.peers.get_mut(endpoint.0 as usize).and_then(|it| it.connection.as_mut());
-        let _is_closed = connection.map(|connection| connection.shut_out(severed));
+        connection.into_iter().for_each(|connection| connection.abort_accepted(severed));
         true
     }
 

@@ -297,6 +297,8 @@ pub fn closing_with_work_in_flight_leaves_memory_alone(rails: &Rails) {
         let (mut a, mut b) = pair(rails);
         let whole = a.link(&here, &mut b, &there);
         let len = whole.len.min(LEN / 8);
+        // UCX 1.13 aborts if a rail closes in the handshake that its first write or read begins.
+        a.run(&mut b, Work::Read(part(whole, 0, 1))).unwrap();
         for piece in 0..8 {
             let work = [Work::Write, Work::Read][piece % 2];
             a.post(&mut b, work(part(whole, piece * len, len)));

@@ -207,6 +207,12 @@ impl Watchdog {
         }
     }
 
+    /// Greets a lane, and suspects it unless it answers.
+    pub fn challenge(&mut self, lane: Lane, lanes: &Lanes) {
+        self.greet(lane);
+        (self.watches[lanes.index(lane)].is_suspect, self.mood) = (true, Mood::Alert);
+    }
+
     /// Calls `send` for each hello that is due, and says whether that must prove the lane fit for long
     /// messages. A first hello stays due until the call returns true.
     pub fn send_hellos(&mut self, lanes: &Lanes, mut send: impl FnMut(Lane, bool) -> bool) {
@@ -343,8 +349,11 @@ impl Watchdog {
             let has_demand = lanes.take_demand(index);
             let had_demand = std::mem::replace(&mut watch.had_demand, has_demand);
             let entry = &lanes.all()[index];
-            if std::mem::take(&mut watch.has_answered) && entry.state == State::Up {
+            if std::mem::take(&mut watch.has_answered)
+                && (entry.state == State::Up || watch.is_in_doubt(entry))
+            {
                 watch.learn(watch.missed);
+                is_suspicious |= entry.state != State::Up;
             } else if entry.state == State::Up || watch.is_in_doubt(entry) {
                 let is_missing = has_witness && watch.awaited.is_some() && self.mood == Mood::Alert;
                 watch.missed += u32::from(is_missing);

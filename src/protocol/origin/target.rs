@@ -311,6 +311,10 @@ impl<'a> TargetMut<'a> {
         &self.links[self.peer()]
     }
 
+    pub fn link_mut(&mut self) -> &mut Link {
+        &mut self.links[self.state.spec.peer]
+    }
+
     /// Lists it for its window's next flush.
     #[inline(always)]
     fn mark_dirty(&mut self) {
