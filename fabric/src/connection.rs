@@ -3,7 +3,7 @@
 //!
 //! Only the end that has opened a connection can tell whose it is. It names it to the other by its port.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
@@ -42,6 +42,10 @@ impl Connection {
             aborted: Vec::new(),
             shut: None,
         }
+    }
+
+    pub fn peer(&self) -> IpAddr {
+        self.theirs.ip()
     }
 
     /// The provider may just have begun to connect.

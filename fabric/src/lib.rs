@@ -17,6 +17,7 @@ pub mod ucx;
 mod connection;
 mod environment;
 mod error;
+mod flow;
 mod hash;
 mod probe;
 mod sockets;

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::flow::Flows;
 use crate::sockets::{self, Patience};
 use crate::topology::{Kind, Nic};
 use crate::{Error, Result, descriptors};
@@ -29,6 +30,7 @@ pub(crate) struct Beacon {
     socket: OwnedFd,
     nic: String,
     pub address: SocketAddr,
+    flows: Flows,
 }
 
 impl Beacon {
@@ -42,7 +44,17 @@ impl Beacon {
         })?;
         let socket = bound_socket(chosen.ip()).ok()?;
         let address = net::getsockname(&socket).ok()?.try_into().ok()?;
-        Some(Self { address, nic: chosen.name, socket })
+        Some(Self { address, flows: Flows::new(chosen.ip()), nic: chosen.name, socket })
+    }
+
+    /// The rail is about to get another connection.
+    pub fn expect_connection(&mut self) {
+        self.flows.has_changed = true;
+    }
+
+    /// Whether the rail's tcp connections show the path to `theirs` to be alive, without any probe.
+    pub fn is_moving(&mut self, theirs: IpAddr) -> bool {
+        self.flows.is_moving(theirs) && !self.is_down()
     }
 
     /// Whether the NIC is down, has no carrier, or is gone.

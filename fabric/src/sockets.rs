@@ -9,7 +9,7 @@
 //! sit out its backoff, and libfabric would refuse a peer whose old connection it still holds.
 #![allow(unsafe_code)]
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
@@ -32,6 +32,17 @@ pub(crate) enum Patience {
     Connected = 8,
     /// Where a connection that is lost would cost its rail.
     Endless = 20 * 24 * 3600,
+}
+
+/// What a connection is doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// Something has come from the other end within about two round trips.
+    Moving,
+    /// The other end's kernel has all that was sent, and may have no room for more.
+    Delivered,
+    Stalled,
+    Closed,
 }
 
 /// A socket that its provider may close at any call. The inode tells it from the next with its number.
@@ -65,6 +76,38 @@ impl Socket {
         among: impl Iterator<Item = RawFd>,
     ) -> impl Iterator<Item = Self> {
         among.filter(move |&number| other_end(number) == Some(remote)).filter_map(Self::at)
+    }
+
+    /// The connections from `ours`, each with the address of its other end.
+    pub fn connected_from(ours: IpAddr) -> impl Iterator<Item = (IpAddr, Self)> {
+        let sockets =
+            descriptors::all().filter_map(Self::at).filter(move |it| it.local.ip() == ours);
+        sockets.filter_map(|socket| Some((other_end(socket.descriptor)?.ip(), socket)))
+    }
+
+    pub fn flow(&self) -> Flow {
+        const ESTABLISHED: u8 = 1;
+        // SAFETY: zeros are a valid `tcp_info`, and the call stores at most `len` bytes of one.
+        let info = unsafe {
+            let (mut info, mut len) =
+                (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as _);
+            libc::getsockopt(
+                self.descriptor,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            );
+            info
+        };
+        // The kernel counts this in milliseconds, as coarsely as in tens, and round trips in microseconds.
+        let quiet = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        match info.tcpi_state {
+            _ if !self.is_open() => Flow::Closed,
+            ESTABLISHED if quiet <= 10 + info.tcpi_rtt / 500 => Flow::Moving,
+            ESTABLISHED if info.tcpi_unacked == 0 && info.tcpi_probes == 0 => Flow::Delivered,
+            _ => Flow::Stalled,
+        }
     }
 
     pub fn is_open(&self) -> bool {

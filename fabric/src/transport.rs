@@ -317,6 +317,11 @@ pub trait Transport: Send {
         true
     }
 
+    /// Whether the network is known to be carrying what is sent to the peer, however late it is answered.
+    fn is_moving(&mut self, _endpoint: Endpoint) -> bool {
+        false
+    }
+
     /// Whether the peer would answer on this rail if its process ran: its *host* does, and nothing shows
     /// the rail to be broken. The error says why not. The first call starts a probe, a later one returns
     /// its verdict, and the one after that starts the next.

@@ -256,7 +256,7 @@ impl Engine {
                 return;
             }
             self.rdma.tick(peer, now, &mut self.links);
-            for finding in self.links.tick(peer, now, |lane| self.rails.probe(peer, lane)) {
+            for finding in self.links.tick(peer, now, &mut self.rails) {
                 self.repair(|repair| repair.heed(peer, finding));
             }
             match self.links[peer].channel().is_some_and(|channel| channel.is_silent()) {

@@ -13,7 +13,7 @@ use super::lanes::{Lane, Lanes, RailSpec, State};
 use super::silence::Silence;
 use super::watchdog::{Finding, Findings, Mood, ROUND, Watchdog};
 use super::window::{Arrival, Frame, ReceiveWindow, SendWindow};
-use super::{BULK, Tail, Timeouts};
+use super::{BULK, PeerId, Sensors, Tail, Timeouts};
 use crate::memory::HostBlock;
 use crate::plan::LaneCosts;
 use crate::wire::{FRAME_HEADER, FrameHeader, FrameKind, Malformed};
@@ -357,12 +357,13 @@ impl Channel {
         next
     }
 
-    /// Does what is due by the clock. `probe` asks whether the peer's host answers on a lane.
+    /// Does what is due by the clock.
     pub(super) fn tick(
         &mut self,
         now: Duration,
         timeouts: Timeouts,
-        probe: impl FnMut(Lane) -> Option<bool>,
+        peer: PeerId,
+        sensors: &mut impl Sensors,
     ) -> Findings {
         if self.receiving.tick()
             && let Some(lane) = self.last_lane
@@ -374,7 +375,10 @@ impl Channel {
         let is_undeliverable = self.pursue_oldest_frame(timeouts);
         let is_vouched_for =
             self.silence.as_ref().is_some_and(|it| it.is_vouched_for(timeouts.peer));
-        let mut findings = self.watchdog.hold_round(timeouts, is_vouched_for, &mut self.lanes);
+        let mut findings =
+            self.watchdog.hold_round(timeouts, is_vouched_for, &mut self.lanes, |lane| {
+                sensors.is_moving(peer, lane)
+            });
         findings.extend(is_undeliverable.then_some(Finding::Undeliverable));
         // A peer that sends new frames is alive, however slow the way to it is.
         let has_sent = self.traffic[1] != self.receiving.applied();
@@ -383,7 +387,7 @@ impl Channel {
             self.silence = None;
         } else if (self.silence)
             .get_or_insert_with(|| Silence::new(timeouts.peer, &self.lanes))
-            .lengthen(elapsed, timeouts.peer, &self.lanes, probe)
+            .lengthen(elapsed, timeouts.peer, &self.lanes, |lane| sensors.probe(peer, lane))
         {
             findings.push(Finding::Unreachable);
         }

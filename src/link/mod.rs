@@ -100,6 +100,14 @@ pub trait Outlet {
     fn send(&mut self, peer: PeerId, packet: Packet) -> Sent;
 }
 
+/// What can be learnt about a lane without its peer's help.
+pub trait Sensors {
+    /// Whether the network is known to carry what is sent on it.
+    fn is_moving(&mut self, peer: PeerId, lane: Lane) -> bool;
+    /// Whether the peer's host answers on it. The verdict takes some calls.
+    fn probe(&mut self, peer: PeerId, lane: Lane) -> Option<bool>;
+}
+
 /// A set of peers, in the order of their joining.
 #[derive(Default)]
 struct PeerSet {
@@ -457,15 +465,10 @@ impl Links {
         next
     }
 
-    /// Does what is due by the clock. `probe` asks whether the peer's host answers on a lane.
-    pub fn tick(
-        &mut self,
-        peer: PeerId,
-        now: Duration,
-        probe: impl FnMut(Lane) -> Option<bool>,
-    ) -> Findings {
+    /// Does what is due by the clock.
+    pub fn tick(&mut self, peer: PeerId, now: Duration, sensors: &mut impl Sensors) -> Findings {
         let timeouts = self.config.timeouts;
         let channel = self[peer].channel_mut();
-        channel.map(|channel| channel.tick(now, timeouts, probe)).unwrap_or_default()
+        channel.map(|channel| channel.tick(now, timeouts, peer, sensors)).unwrap_or_default()
     }
 }

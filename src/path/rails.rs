@@ -19,7 +19,7 @@ use super::Nics;
 use super::flight::{Cargo, Flight};
 use super::nic_atomics::Fetched;
 use super::rdma::Piece;
-use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sent};
+use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sensors, Sent};
 use crate::protocol::TargetId;
 use crate::{NicTraffic, Stats};
 
@@ -379,14 +379,6 @@ impl Rails {
         }
     }
 
-    /// Asks whether the peer's host answers on `lane`. The verdict takes some calls.
-    pub fn probe(&mut self, peer: PeerId, lane: Lane) -> Option<bool> {
-        self.remotes.entry(peer).is_probed = true;
-        let Some((transport, endpoint)) = self.connection(peer, lane) else { return Some(false) };
-        let verdict = transport.host_answers(endpoint)?;
-        Some(verdict.map_err(|cause| self.remotes.entry(peer).note(lane, cause)).is_ok())
-    }
-
     #[inline(always)]
     pub fn is_probing(&self, peer: PeerId) -> bool {
         self.remotes.get(peer).is_some_and(|remote| remote.is_probed)
@@ -445,6 +437,19 @@ impl Remote {
         tracing::debug!(%cause, ?lane);
         self.troubles.retain(|&(its, _)| its != lane);
         self.troubles.push((lane, cause.to_string()));
+    }
+}
+
+impl Sensors for Rails {
+    fn is_moving(&mut self, peer: PeerId, lane: Lane) -> bool {
+        self.connection(peer, lane).is_some_and(|(transport, to)| transport.is_moving(to))
+    }
+
+    fn probe(&mut self, peer: PeerId, lane: Lane) -> Option<bool> {
+        self.remotes.entry(peer).is_probed = true;
+        let Some((transport, endpoint)) = self.connection(peer, lane) else { return Some(false) };
+        let verdict = transport.host_answers(endpoint)?;
+        Some(verdict.map_err(|cause| self.remotes.entry(peer).note(lane, cause)).is_ok())
     }
 }
 

@@ -33,7 +33,7 @@ pub(super) struct Peer {
     unproven: Option<SocketAddr>,
     knock: Option<Knock>,
     /// Whether the provider may be making a connection.
-    is_connecting: bool,
+    pub is_connecting: bool,
 }
 
 impl Peer {

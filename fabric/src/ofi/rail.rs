@@ -242,6 +242,7 @@ impl Rail {
     fn accepted_for(&mut self, to: Endpoint, status: isize) -> Result<bool> {
         if status == AGAIN {
             self.peers[to.0 as usize].refused();
+            self.beacon.iter_mut().for_each(Beacon::expect_connection);
         }
         self.accepted(status)
     }
@@ -392,6 +393,7 @@ impl Transport for Rail {
             return Err(self.link_error("the peer's address is of another IP version"));
         }
         let address = self.domain.insert(&peer.name)?;
+        self.beacon.iter_mut().for_each(Beacon::expect_connection);
         self.peers.push(Peer::new(address, &self.address, &peer, &self.provider));
         if self.provider.tcp
             && self.peers.len() < STREAM_RECEIVES.min(self.domain.info.rx_attr().size)
@@ -601,6 +603,12 @@ impl Transport for Rail {
     fn shut_out(&mut self, endpoint: Endpoint, severed: Severed) -> bool {
         let peer = self.peers.get_mut(endpoint.0 as usize);
         peer.and_then(|peer| peer.connection.as_mut()).is_none_or(|it| it.shut_out(severed))
+    }
+
+    fn is_moving(&mut self, endpoint: Endpoint) -> bool {
+        let peer = self.peers.get(endpoint.0 as usize).filter(|peer| !peer.is_connecting);
+        let both = peer.and_then(|peer| peer.connection.as_ref()).zip(self.beacon.as_mut());
+        both.is_some_and(|(connection, beacon)| beacon.is_moving(connection.peer()))
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {

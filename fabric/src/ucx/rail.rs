@@ -186,6 +186,7 @@ impl Rail {
         if work == Work::Connect {
             self.peers[peer.0 as usize].connected(status);
             self.has_connected = true;
+            self.beacon.iter_mut().for_each(Beacon::expect_connection);
             return None;
         }
         if status != sys::UCS_OK {
@@ -493,6 +494,15 @@ impl Transport for Rail {
             self.peers.get_mut(endpoint.0 as usize).and_then(|it| it.connection.as_mut());
         connection.into_iter().for_each(|connection| connection.abort_accepted(severed));
         true
+    }
+
+    fn is_moving(&mut self, endpoint: Endpoint) -> bool {
+        let peer = self
+            .peers
+            .get(endpoint.0 as usize)
+            .filter(|peer| peer.endpoint.is_some() && !peer.is_connecting);
+        let both = peer.and_then(|peer| peer.connection.as_ref()).zip(self.beacon.as_mut());
+        both.is_some_and(|(connection, beacon)| beacon.is_moving(connection.peer()))
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {

@@ -3,7 +3,8 @@
 //! A rank's silence proves nothing: it may be stopped in a debugger, or wait for a core. So a lane is
 //! only counted as missing in rounds in which another lane answers. Its frames move after a few such
 //! rounds, which costs no more than duplicates. Its connection is severed only after several more. A
-//! lane that turns out to have been busy gets more time from then on.
+//! lane misses nothing while its rail can see it move, and one that turns out to have been busy gets more
+//! time from then on.
 
 use std::time::Duration;
 
@@ -73,6 +74,9 @@ struct Watch {
     had_demand: bool,
     /// Whether it has work, and has been silent for a whole round.
     is_suspect: bool,
+    /// Since when its silence has needed an excuse, and until when it has one.
+    doubted: Option<Duration>,
+    excused_until: Duration,
     /// Since when an answer is awaited, since when the pauses between hellos grow, and when one ends.
     awaited: Option<Duration>,
     hurried: Option<Duration>,
@@ -117,8 +121,24 @@ impl Watch {
             self.slowness /= 2;
         }
         self.slowness = self.slowness.max(rounds);
-        (self.is_suspect, self.awaited, self.missed) = (false, None, 0);
+        (self.is_suspect, self.doubted, self.awaited, self.missed) = (false, None, None, 0);
+        self.excused_until = Duration::ZERO;
         self.hurry();
+    }
+
+    /// Whether its silence is only that of a busy path. That holds for the rail timeout at most, since
+    /// other connections may be all that moves.
+    fn is_excused(
+        &mut self,
+        now: Duration,
+        timeouts: Timeouts,
+        is_moving: impl FnOnce() -> bool,
+    ) -> bool {
+        let since = *self.doubted.get_or_insert(now);
+        if now >= self.excused_until && now < since + timeouts.rail && is_moving() {
+            self.excused_until = now + (2 * ROUND).max((now - since) / 2);
+        }
+        now < self.excused_until.min(since + timeouts.rail)
     }
 
     /// Starts again with the shortest pause between hellos.
@@ -340,6 +360,7 @@ impl Watchdog {
         timeouts: Timeouts,
         is_vouched_for: bool,
         lanes: &mut Lanes,
+        mut is_moving: impl FnMut(Lane) -> bool,
     ) -> Findings {
         let now = self.now;
         let pairs = || lanes.all().iter().zip(&self.watches);
@@ -355,9 +376,16 @@ impl Watchdog {
                 watch.learn(watch.missed);
                 is_suspicious |= entry.state != State::Up;
             } else if entry.state == State::Up || watch.is_in_doubt(entry) {
+                watch.is_suspect |= had_demand && has_demand;
+                let is_doubted =
+                    watch.is_suspect || watch.awaited.is_some() || entry.state != State::Up;
+                if is_doubted && watch.is_excused(now, timeouts, || is_moving(entry.lane)) {
+                    (watch.is_suspect, watch.missed) = (false, 0);
+                    is_suspicious |= entry.state != State::Up;
+                    continue;
+                }
                 let is_missing = has_witness && watch.awaited.is_some() && self.mood == Mood::Alert;
                 watch.missed += u32::from(is_missing);
-                watch.is_suspect |= had_demand && has_demand;
                 is_suspicious |= watch.is_suspect || entry.state != State::Up;
                 match (entry.state, watch.patience(entry, timeouts)) {
                     (State::Up, [rounds, _]) if is_missing && watch.missed >= rounds => {

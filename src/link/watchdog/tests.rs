@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use farside_fabric::transport::RailInfo;
 
 use super::*;
-use crate::link::PeerId;
 use crate::link::testing::{Message, RAIL_TIMEOUT, Star, rail};
 use crate::link::tests::{frames, numbers};
+use crate::link::{PeerId, Sensors};
 
 const PEER_TIMEOUT: Duration = RAIL_TIMEOUT.saturating_mul(10);
 const SECOND: Duration = Duration::from_secs(1);
@@ -15,6 +15,21 @@ const DIRECT: [Lane; 2] = [Lane { rail: 0, peer_rail: 0 }, Lane { rail: 1, peer_
 
 fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
+}
+
+struct Kernel {
+    delays: [Option<Duration>; 2],
+    sees_flows: bool,
+}
+
+impl Sensors for Kernel {
+    fn is_moving(&mut self, peer: PeerId, lane: Lane) -> bool {
+        self.sees_flows && self.probe(peer, lane) == Some(true)
+    }
+
+    fn probe(&mut self, _: PeerId, lane: Lane) -> Option<bool> {
+        Some(DIRECT.contains(&lane) && self.delays[usize::from(lane.rail)].is_some())
+    }
 }
 
 struct Pair {
@@ -26,6 +41,8 @@ struct Pair {
     longest: [usize; 2],
     /// Whether a longer one holds up all behind it until the lane is severed, as over tcp.
     is_jammed: Option<[bool; 2]>,
+    /// Whether the rails can tell that a network is not cut.
+    sees_flows: bool,
     /// Whether the peer runs. If not, its host still answers.
     runs: bool,
     on_the_way: VecDeque<(Duration, Message)>,
@@ -48,6 +65,7 @@ impl Pair {
             delays,
             longest,
             is_jammed: None,
+            sees_flows: false,
             runs: true,
             on_the_way,
             sent: 0,
@@ -68,7 +86,9 @@ impl Pair {
         self.now += ms(1);
         let (links, delays) = (&mut self.star.links, self.delays);
         let delay = |lane: Lane| delays[usize::from(lane.rail)].filter(|_| DIRECT.contains(&lane));
-        for finding in links.tick(self.peer, self.now, |lane| Some(delay(lane).is_some())) {
+        for finding in
+            links.tick(self.peer, self.now, &mut Kernel { delays, sees_flows: self.sees_flows })
+        {
             if let Finding::Silent(lane) | Finding::Dead(lane) = finding {
                 links.channel(self.peer).take_out(lane, finding == Finding::Dead(lane));
             }
@@ -191,6 +211,18 @@ fn a_slow_lane_soon_gets_the_time_that_it_needs() {
         pair.exchange(64 << 10, 20 * SECOND);
         assert!(pair.is_up(0) && pair.count(Finding::Dead) <= 1, "{delay:?}: {:?}", pair.findings);
     }
+}
+
+#[test]
+fn a_lane_that_is_seen_to_move_is_left_alone_for_the_rail_timeout() {
+    let mut pair = Pair::new(false);
+    (pair.sees_flows, pair.delays[0]) = (true, Some(RAIL_TIMEOUT - ms(100)));
+    pair.exchange(64 << 10, 20 * SECOND);
+    assert_eq!(pair.findings, []);
+
+    let mut pair = Pair::new(false);
+    (pair.sees_flows, pair.longest[0]) = (true, 0);
+    assert!(pair.exchange(64 << 10, 20 * SECOND) <= RAIL_TIMEOUT + ms(100) && !pair.is_up(0));
 }
 
 #[test]
