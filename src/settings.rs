@@ -39,7 +39,7 @@ pub struct Settings {
     pub gpu_rdma: GpuRdma,
     /// How long a peer's host may be out of reach before waits fail.
     pub peer_timeout: Duration,
-    /// How long one rail may be silent, while another answers, before it is taken out.
+    /// The longest for which a lane may be silent, while another answers, before it is taken out.
     pub rail_timeout: Duration,
     /// A filter for log lines.
     pub log: Option<tracing_subscriber::filter::Targets>,

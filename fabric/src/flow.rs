@@ -1,8 +1,10 @@
 //! Tells a path that is busy from one that is cut, by what the kernel knows of a rail's tcp sockets.
 //!
 //! A peer's answer may wait behind megabytes, or for a core. Its kernel's acknowledgements do not. All
-//! ranks of a host share the path to its NIC, so any of their connections can vouch for it.
+//! ranks of a host share the path to its NIC, so any of their connections can vouch for it, unless
+//! another is stuck: a network with many routes may lose just one.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -11,41 +13,65 @@ use crate::sockets::{Flow, Socket};
 /// How long the list of the sockets is kept: if connections have come or gone, and otherwise.
 const SHORTEST: Duration = Duration::from_millis(100);
 const LONGEST: Duration = Duration::from_secs(4);
+/// How long a verdict holds for all the ranks of its host.
+const VERDICT: Duration = Duration::from_millis(4);
+
+/// The connections to one address.
+#[derive(Default)]
+struct Route {
+    sockets: Vec<Socket>,
+    verdict: Option<(Instant, bool)>,
+}
 
 /// The connections of the rail at one address.
 pub(crate) struct Flows {
     ours: IpAddr,
-    /// By the address of the other end.
-    sockets: Vec<(IpAddr, Socket)>,
+    routes: BTreeMap<IpAddr, Route>,
     listed: Option<Instant>,
     pub has_changed: bool,
 }
 
 impl Flows {
     pub fn new(ours: IpAddr) -> Self {
-        Self { ours, sockets: Vec::new(), listed: None, has_changed: false }
+        Self { ours, routes: BTreeMap::new(), listed: None, has_changed: false }
     }
 
     /// Whether the kernel has just heard from `theirs`, or has delivered all that it was given for there.
     pub fn is_moving(&mut self, theirs: IpAddr) -> bool {
         let life = if self.has_changed { SHORTEST } else { LONGEST };
         if self.listed.is_none_or(|when| when.elapsed() > life) {
-            self.sockets = Socket::connected_from(self.ours).collect();
-            self.sockets.sort_unstable_by_key(|&(ip, _)| ip);
+            self.routes.clear();
+            for (ip, socket) in Socket::connected_from(self.ours) {
+                self.routes.entry(ip).or_default().sockets.push(socket);
+            }
             (self.listed, self.has_changed) = (Some(Instant::now()), false);
         }
-        let first = self.sockets.partition_point(|&(ip, _)| ip < theirs);
-        let mut is_delivered = None;
-        for (_, socket) in self.sockets[first..].iter().take_while(|&&(ip, _)| ip == theirs) {
-            match socket.flow() {
-                Flow::Moving => return true,
-                Flow::Closed => {
-                    self.has_changed = true;
-                    return false;
-                }
-                flow => *is_delivered.get_or_insert(true) &= flow == Flow::Delivered,
-            }
+        let Some(Route { sockets, verdict }) = self.routes.get_mut(&theirs) else { return false };
+        verdict.take_if(|(when, _)| when.elapsed() > VERDICT);
+        let (_, is_moving) = verdict.get_or_insert_with(|| {
+            let flows: Vec<_> = sockets.iter().map(Socket::flow).collect();
+            self.has_changed |= flows.contains(&Flow::Closed);
+            (Instant::now(), show_a_live_path(&flows))
+        });
+        *is_moving
+    }
+}
+
+fn show_a_live_path(flows: &[Flow]) -> bool {
+    let any = |flow| flows.contains(&flow);
+    !any(Flow::Closed) && !any(Flow::Stuck) && (any(Flow::Moving) || !any(Flow::Stalled))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Flow::*;
+    use super::*;
+
+    #[test]
+    fn a_connection_that_moves_vouches_for_one_that_stalls_but_not_for_one_that_is_stuck() {
+        assert!(show_a_live_path(&[Stalled, Moving]) && show_a_live_path(&[Delivered, Delivered]));
+        for flows in [[Delivered, Stalled], [Moving, Stuck], [Moving, Closed]] {
+            assert!(!show_a_live_path(&flows));
         }
-        is_delivered == Some(true)
     }
 }

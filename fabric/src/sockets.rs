@@ -42,6 +42,8 @@ pub(crate) enum Flow {
     /// The other end's kernel has all that was sent, and may have no room for more.
     Delivered,
     Stalled,
+    /// It has stalled for so long that the kernel will only go on after a timeout.
+    Stuck,
     Closed,
 }
 
@@ -102,10 +104,14 @@ impl Socket {
         };
         // The kernel counts this in milliseconds, as coarsely as in tens, and round trips in microseconds.
         let quiet = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        let (round_trip, waited) = (info.tcpi_rtt / 1000, quiet.min(info.tcpi_last_data_sent));
         match info.tcpi_state {
             _ if !self.is_open() => Flow::Closed,
-            ESTABLISHED if quiet <= 10 + info.tcpi_rtt / 500 => Flow::Moving,
+            ESTABLISHED if quiet <= 10 + 2 * round_trip => Flow::Moving,
             ESTABLISHED if info.tcpi_unacked == 0 && info.tcpi_probes == 0 => Flow::Delivered,
+            // An acknowledgement may be put off for 40 ms. A full window is no fault of the path.
+            ESTABLISHED if info.tcpi_unacked > 0 && waited > 60 + 4 * round_trip => Flow::Stuck,
+            ESTABLISHED if info.tcpi_retransmits > 0 => Flow::Stuck,
             _ => Flow::Stalled,
         }
     }

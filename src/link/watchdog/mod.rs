@@ -366,6 +366,7 @@ impl Watchdog {
         let pairs = || lanes.all().iter().zip(&self.watches);
         let has_witness = pairs().any(|(entry, it)| it.has_answered && entry.state == State::Up);
         let (mut findings, mut is_suspicious) = (Findings::new(), lanes.for_small().is_none());
+        let mut excused = SmallVec::<[Lane; 4]>::new();
         for (index, watch) in self.watches.iter_mut().enumerate() {
             let has_demand = lanes.take_demand(index);
             let had_demand = std::mem::replace(&mut watch.had_demand, has_demand);
@@ -379,7 +380,11 @@ impl Watchdog {
                 watch.is_suspect |= had_demand && has_demand;
                 let is_doubted =
                     watch.is_suspect || watch.awaited.is_some() || entry.state != State::Up;
-                if is_doubted && watch.is_excused(now, timeouts, || is_moving(entry.lane)) {
+                let ask_the_rail = || {
+                    excused.extend(is_moving(entry.lane).then_some(entry.lane));
+                    excused.last() == Some(&entry.lane)
+                };
+                if is_doubted && watch.is_excused(now, timeouts, ask_the_rail) {
                     (watch.is_suspect, watch.missed) = (false, 0);
                     is_suspicious |= entry.state != State::Up;
                     continue;
@@ -398,6 +403,8 @@ impl Watchdog {
                 }
             }
         }
+        // A rail that only waits, as for a read, would never learn of a cut.
+        excused.into_iter().for_each(|lane| self.greet(lane));
         self.unanswered = if is_suspicious && !has_witness { self.unanswered + 1 } else { 0 };
         self.try_more_lanes(now, is_vouched_for, lanes);
         self.mood = if is_suspicious { Mood::Alert } else { Mood::Calm };
