@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use crate::sockets::{Flow, Socket};
+use crate::sockets::Socket;
+use crate::transport::Flow;
 
 /// How long the list of the sockets is kept: if connections have come or gone, and otherwise.
 const SHORTEST: Duration = Duration::from_millis(100);
@@ -20,7 +21,7 @@ const VERDICT: Duration = Duration::from_millis(4);
 #[derive(Default)]
 struct Route {
     sockets: Vec<Socket>,
-    verdict: Option<(Instant, bool)>,
+    verdict: Option<(Instant, Flow)>,
 }
 
 /// The connections of the rail at one address.
@@ -36,8 +37,7 @@ impl Flows {
         Self { ours, routes: BTreeMap::new(), listed: None, has_changed: false }
     }
 
-    /// Whether the kernel has just heard from `theirs`, or has delivered all that it was given for there.
-    pub fn is_moving(&mut self, theirs: IpAddr) -> bool {
+    pub fn to(&mut self, theirs: IpAddr) -> Flow {
         let life = if self.has_changed { SHORTEST } else { LONGEST };
         if self.listed.is_none_or(|when| when.elapsed() > life) {
             self.routes.clear();
@@ -46,32 +46,15 @@ impl Flows {
             }
             (self.listed, self.has_changed) = (Some(Instant::now()), false);
         }
-        let Some(Route { sockets, verdict }) = self.routes.get_mut(&theirs) else { return false };
+        let Some(Route { sockets, verdict }) = self.routes.get_mut(&theirs) else {
+            return Flow::Unknown;
+        };
         verdict.take_if(|(when, _)| when.elapsed() > VERDICT);
-        let (_, is_moving) = verdict.get_or_insert_with(|| {
-            let flows: Vec<_> = sockets.iter().map(Socket::flow).collect();
-            self.has_changed |= flows.contains(&Flow::Closed);
-            (Instant::now(), show_a_live_path(&flows))
+        let (_, flow) = verdict.get_or_insert_with(|| {
+            let flows: Option<Vec<_>> = sockets.iter().map(Socket::flow).collect();
+            self.has_changed |= flows.is_none();
+            (Instant::now(), flows.into_iter().flatten().max().unwrap_or(Flow::Unknown))
         });
-        *is_moving
-    }
-}
-
-fn show_a_live_path(flows: &[Flow]) -> bool {
-    let any = |flow| flows.contains(&flow);
-    !any(Flow::Closed) && !any(Flow::Stuck) && (any(Flow::Moving) || !any(Flow::Stalled))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Flow::*;
-    use super::*;
-
-    #[test]
-    fn a_connection_that_moves_vouches_for_one_that_stalls_but_not_for_one_that_is_stuck() {
-        assert!(show_a_live_path(&[Stalled, Moving]) && show_a_live_path(&[Delivered, Delivered]));
-        for flows in [[Delivered, Stalled], [Moving, Stuck], [Moving, Closed]] {
-            assert!(!show_a_live_path(&flows));
-        }
+        *flow
     }
 }

@@ -16,6 +16,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use crate::flow::Flows;
 use crate::sockets::{self, Patience};
 use crate::topology::{Kind, Nic};
+use crate::transport::Flow;
 use crate::{Error, Result, descriptors};
 
 /// How long the beacon has to answer before the provider's port is tried too.
@@ -52,9 +53,9 @@ impl Beacon {
         self.flows.has_changed = true;
     }
 
-    /// Whether the rail's tcp connections show the path to `theirs` to be alive, without any probe.
-    pub fn is_moving(&mut self, theirs: IpAddr) -> bool {
-        self.flows.is_moving(theirs) && !self.is_down()
+    /// What the rail's tcp connections show about the path to `theirs`, without any probe.
+    pub fn flow(&mut self, theirs: IpAddr) -> Flow {
+        if self.is_down() { Flow::Stuck } else { self.flows.to(theirs) }
     }
 
     /// Whether the NIC is down, has no carrier, or is gone.

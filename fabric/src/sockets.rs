@@ -16,6 +16,7 @@ use std::time::Duration;
 use rustix::net::{self, SocketAddrAny, sockopt};
 
 use crate::descriptors;
+use crate::transport::Flow;
 
 /// The one algorithm that every kernel has and lets every user choose.
 const UNPACED: &str = "reno";
@@ -32,19 +33,6 @@ pub(crate) enum Patience {
     Connected = 8,
     /// Where a connection that is lost would cost its rail.
     Endless = 20 * 24 * 3600,
-}
-
-/// What a connection is doing.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Flow {
-    /// Something has come from the other end within about two round trips.
-    Moving,
-    /// The other end's kernel has all that was sent, and may have no room for more.
-    Delivered,
-    Stalled,
-    /// It has stalled for so long that the kernel will only go on after a timeout.
-    Stuck,
-    Closed,
 }
 
 /// A socket that its provider may close at any call. The inode tells it from the next with its number.
@@ -87,7 +75,8 @@ impl Socket {
         sockets.filter_map(|socket| Some((other_end(socket.descriptor)?.ip(), socket)))
     }
 
-    pub fn flow(&self) -> Flow {
+    /// Unless it has been closed.
+    pub fn flow(&self) -> Option<Flow> {
         const ESTABLISHED: u8 = 1;
         // SAFETY: zeros are a valid `tcp_info`, and the call stores at most `len` bytes of one.
         let info = unsafe {
@@ -102,18 +91,20 @@ impl Socket {
             );
             info
         };
-        // The kernel counts this in milliseconds, as coarsely as in tens, and round trips in microseconds.
-        let quiet = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-        let (round_trip, waited) = (info.tcpi_rtt / 1000, quiet.min(info.tcpi_last_data_sent));
-        match info.tcpi_state {
-            _ if !self.is_open() => Flow::Closed,
-            ESTABLISHED if quiet <= 10 + 2 * round_trip => Flow::Moving,
+        // The kernel counts times in milliseconds, as coarsely as in tens, and round trips in microseconds.
+        let round_trip = info.tcpi_rtt / 1000;
+        let (lately, waited) =
+            (10 + 2 * round_trip, info.tcpi_last_ack_recv.min(info.tcpi_last_data_sent));
+        self.is_open().then_some(match info.tcpi_state {
+            ESTABLISHED if info.tcpi_last_data_recv <= lately => Flow::Moving,
+            // A full window is no fault of the path.
             ESTABLISHED if info.tcpi_unacked == 0 && info.tcpi_probes == 0 => Flow::Delivered,
-            // An acknowledgement may be put off for 40 ms. A full window is no fault of the path.
-            ESTABLISHED if info.tcpi_unacked > 0 && waited > 60 + 4 * round_trip => Flow::Stuck,
+            ESTABLISHED if info.tcpi_last_ack_recv <= lately => Flow::Moving,
             ESTABLISHED if info.tcpi_retransmits > 0 => Flow::Stuck,
-            _ => Flow::Stalled,
-        }
+            // An acknowledgement may be put off for 40 ms.
+            ESTABLISHED if info.tcpi_unacked > 0 && waited > 60 + 4 * round_trip => Flow::Stuck,
+            _ => Flow::Unknown,
+        })
     }
 
     pub fn is_open(&self) -> bool {

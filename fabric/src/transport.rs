@@ -80,6 +80,19 @@ pub struct Endpoint(pub u32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Severed(pub u32);
 
+/// What a rail sees of a path without its peer's help. Of several connections on it, the greatest tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flow {
+    /// The peer's host has all that was sent, and nothing is coming.
+    Delivered,
+    /// The rail cannot tell, or not yet.
+    Unknown,
+    /// Bytes are passing, in either direction.
+    Moving,
+    /// Packets are lost, and go again only after a timeout.
+    Stuck,
+}
+
 /// Local memory, as [`Transport::register`] names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Region(pub u32);
@@ -317,9 +330,9 @@ pub trait Transport: Send {
         true
     }
 
-    /// Whether the network is known to be carrying what is sent to the peer, however late it is answered.
-    fn is_moving(&mut self, _endpoint: Endpoint) -> bool {
-        false
+    /// What the network does with the traffic between this rail and the peer's.
+    fn flow(&mut self, _endpoint: Endpoint) -> Flow {
+        Flow::Unknown
     }
 
     /// Whether the peer would answer on this rail if its process ran: its *host* does, and nothing shows

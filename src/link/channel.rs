@@ -377,7 +377,7 @@ impl Channel {
             self.silence.as_ref().is_some_and(|it| it.is_vouched_for(timeouts.peer));
         let mut findings =
             self.watchdog.hold_round(timeouts, is_vouched_for, &mut self.lanes, |lane| {
-                sensors.is_moving(peer, lane)
+                sensors.flow(peer, lane)
             });
         findings.extend(is_undeliverable.then_some(Finding::Undeliverable));
         // A peer that sends new frames is alive, however slow the way to it is.

@@ -11,7 +11,7 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use farside_fabric::shm::{MAX_LETTER, Mailbox};
-use farside_fabric::transport::RailInfo;
+use farside_fabric::transport::{Flow, RailInfo};
 use rustc_hash::FxHashMap;
 
 use crate::memory::HostBlock;
@@ -102,8 +102,8 @@ pub trait Outlet {
 
 /// What can be learnt about a lane without its peer's help.
 pub trait Sensors {
-    /// Whether the network is known to carry what is sent on it.
-    fn is_moving(&mut self, peer: PeerId, lane: Lane) -> bool;
+    /// What the network does with its traffic.
+    fn flow(&mut self, peer: PeerId, lane: Lane) -> Flow;
     /// Whether the peer's host answers on it. The verdict takes some calls.
     fn probe(&mut self, peer: PeerId, lane: Lane) -> Option<bool>;
 }

@@ -7,8 +7,8 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use farside_fabric::shm::Mailbox;
 use farside_fabric::transport::{
-    self, Armed, Endpoint, Event, Message, Posted, RailInfo, Region, RemoteRegion, Severed, Token,
-    Transport,
+    self, Armed, Endpoint, Event, Flow, Message, Posted, RailInfo, Region, RemoteRegion, Severed,
+    Token, Transport,
 };
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -441,8 +441,8 @@ impl Remote {
 }
 
 impl Sensors for Rails {
-    fn is_moving(&mut self, peer: PeerId, lane: Lane) -> bool {
-        self.connection(peer, lane).is_some_and(|(transport, to)| transport.is_moving(to))
+    fn flow(&mut self, peer: PeerId, lane: Lane) -> Flow {
+        self.connection(peer, lane).map_or(Flow::Unknown, |(transport, to)| transport.flow(to))
     }
 
     fn probe(&mut self, peer: PeerId, lane: Lane) -> Option<bool> {

@@ -25,8 +25,8 @@ use super::provider::Provider;
 use crate::probe::{Beacon, Probe};
 use crate::sockets::Socket;
 use crate::transport::{
-    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Interface, Message, Posted, RailInfo, Rdma,
-    Region, RemoteRegion, Severed, Token, Transport,
+    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Flow, Interface, Message, Posted, RailInfo,
+    Rdma, Region, RemoteRegion, Severed, Token, Transport,
 };
 use crate::{Error, Result};
 
@@ -605,10 +605,10 @@ impl Transport for Rail {
         peer.and_then(|peer| peer.connection.as_mut()).is_none_or(|it| it.shut_out(severed))
     }
 
-    fn is_moving(&mut self, endpoint: Endpoint) -> bool {
+    fn flow(&mut self, endpoint: Endpoint) -> Flow {
         let peer = self.peers.get(endpoint.0 as usize).filter(|peer| !peer.is_connecting);
         let both = peer.and_then(|peer| peer.connection.as_ref()).zip(self.beacon.as_mut());
-        both.is_some_and(|(connection, beacon)| beacon.is_moving(connection.peer()))
+        both.map_or(Flow::Unknown, |(connection, beacon)| beacon.flow(connection.peer()))
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {

@@ -26,8 +26,8 @@ use crate::probe::{self, Beacon, Probe};
 use crate::sockets::{Patience, Socket};
 use crate::topology::{Kind, Nic};
 use crate::transport::{
-    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Message, Posted, RailInfo, Rdma, Region,
-    RemoteRegion, Severed, Token, Transport,
+    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Flow, Message, Posted, RailInfo, Rdma,
+    Region, RemoteRegion, Severed, Token, Transport,
 };
 use crate::{Error, Result, descriptors};
 
@@ -496,13 +496,13 @@ impl Transport for Rail {
         true
     }
 
-    fn is_moving(&mut self, endpoint: Endpoint) -> bool {
+    fn flow(&mut self, endpoint: Endpoint) -> Flow {
         let peer = self
             .peers
             .get(endpoint.0 as usize)
             .filter(|peer| peer.endpoint.is_some() && !peer.is_connecting);
         let both = peer.and_then(|peer| peer.connection.as_ref()).zip(self.beacon.as_mut());
-        both.is_some_and(|(connection, beacon)| beacon.is_moving(connection.peer()))
+        both.map_or(Flow::Unknown, |(connection, beacon)| beacon.flow(connection.peer()))
     }
 
     fn host_answers(&mut self, endpoint: Endpoint) -> Option<Result<()>> {

@@ -8,6 +8,7 @@
 
 use std::time::Duration;
 
+use farside_fabric::transport::Flow;
 use smallvec::SmallVec;
 
 use super::Timeouts;
@@ -20,6 +21,8 @@ const TO_MOVE: u32 = 4;
 const TO_SEVER: u32 = 9;
 /// What a slow link carries in one round.
 const BYTES_A_ROUND: usize = 1 << 20;
+/// How long a peer that has all that was sent may take to answer, before other lanes are asked.
+const LEISURE: Duration = Duration::from_millis(40);
 /// After so many answers in time, half of a lane's slowness is forgotten.
 const MEMORY: u32 = 256;
 /// How long the pairs of one tier get before the next is tried as well.
@@ -126,19 +129,28 @@ impl Watch {
         self.hurry();
     }
 
-    /// Whether its silence is only that of a busy path. That holds for the rail timeout at most, since
-    /// other connections may be all that moves.
-    fn is_excused(
+    /// Looks whether its silence is only that of a busy path or peer, and returns whether it has got a new
+    /// excuse. Those last for the rail timeout at most, since other connections may be all that moves.
+    fn seek_excuse(
         &mut self,
         now: Duration,
         timeouts: Timeouts,
-        is_moving: impl FnOnce() -> bool,
+        flow: impl FnOnce() -> Flow,
     ) -> bool {
         let since = *self.doubted.get_or_insert(now);
-        if now >= self.excused_until && now < since + timeouts.rail && is_moving() {
-            self.excused_until = now + (2 * ROUND).max((now - since) / 2);
+        let end = since + timeouts.rail;
+        if now < self.excused_until || now >= end {
+            return false;
         }
-        now < self.excused_until.min(since + timeouts.rail)
+        let renewed = end.min(now + (2 * ROUND).max((now - since) / 2));
+        match flow() {
+            Flow::Moving => self.excused_until = renewed,
+            Flow::Delivered if now < since + LEISURE => self.excused_until = renewed,
+            // A path that loses packets, either way, has not earned the patience of one that is slow.
+            Flow::Delivered | Flow::Stuck => self.slowness = 0,
+            Flow::Unknown => {}
+        }
+        now < self.excused_until
     }
 
     /// Starts again with the shortest pause between hellos.
@@ -360,7 +372,7 @@ impl Watchdog {
         timeouts: Timeouts,
         is_vouched_for: bool,
         lanes: &mut Lanes,
-        mut is_moving: impl FnMut(Lane) -> bool,
+        mut flow: impl FnMut(Lane) -> Flow,
     ) -> Findings {
         let now = self.now;
         let pairs = || lanes.all().iter().zip(&self.watches);
@@ -380,11 +392,10 @@ impl Watchdog {
                 watch.is_suspect |= had_demand && has_demand;
                 let is_doubted =
                     watch.is_suspect || watch.awaited.is_some() || entry.state != State::Up;
-                let ask_the_rail = || {
-                    excused.extend(is_moving(entry.lane).then_some(entry.lane));
-                    excused.last() == Some(&entry.lane)
-                };
-                if is_doubted && watch.is_excused(now, timeouts, ask_the_rail) {
+                if is_doubted && watch.seek_excuse(now, timeouts, || flow(entry.lane)) {
+                    excused.push(entry.lane);
+                }
+                if is_doubted && now < watch.excused_until {
                     (watch.is_suspect, watch.missed) = (false, 0);
                     is_suspicious |= entry.state != State::Up;
                     continue;

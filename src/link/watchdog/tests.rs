@@ -19,12 +19,12 @@ fn ms(milliseconds: u64) -> Duration {
 
 struct Kernel {
     delays: [Option<Duration>; 2],
-    seems_alive: [bool; 2],
+    flows: [Flow; 2],
 }
 
 impl Sensors for Kernel {
-    fn is_moving(&mut self, _: PeerId, lane: Lane) -> bool {
-        DIRECT.contains(&lane) && self.seems_alive[usize::from(lane.rail)]
+    fn flow(&mut self, _: PeerId, lane: Lane) -> Flow {
+        if DIRECT.contains(&lane) { self.flows[usize::from(lane.rail)] } else { Flow::Unknown }
     }
 
     fn probe(&mut self, _: PeerId, lane: Lane) -> Option<bool> {
@@ -41,8 +41,8 @@ struct Pair {
     longest: [usize; 2],
     /// Whether a longer one holds up all behind it until the lane is severed, as over tcp.
     is_jammed: Option<[bool; 2]>,
-    /// Whether the rails take each network for alive. They learn of a cut only by sending into it.
-    seems_alive: [bool; 2],
+    /// What the rails see of each network. They learn of a cut only by sending into it.
+    flows: [Flow; 2],
     /// Whether the peer runs. If not, its host still answers.
     runs: bool,
     on_the_way: VecDeque<(Duration, Message)>,
@@ -65,7 +65,7 @@ impl Pair {
             delays,
             longest,
             is_jammed: None,
-            seems_alive: [false; 2],
+            flows: [Flow::Unknown; 2],
             runs: true,
             on_the_way,
             sent: 0,
@@ -86,9 +86,7 @@ impl Pair {
         self.now += ms(1);
         let (links, delays) = (&mut self.star.links, self.delays);
         let delay = |lane: Lane| delays[usize::from(lane.rail)].filter(|_| DIRECT.contains(&lane));
-        for finding in
-            links.tick(self.peer, self.now, &mut Kernel { delays, seems_alive: self.seems_alive })
-        {
+        for finding in links.tick(self.peer, self.now, &mut Kernel { delays, flows: self.flows }) {
             if let Finding::Silent(lane) | Finding::Dead(lane) = finding {
                 links.channel(self.peer).take_out(lane, finding == Finding::Dead(lane));
             }
@@ -112,7 +110,9 @@ impl Pair {
         for (lane, bytes) in messages {
             let network = usize::from(lane.rail);
             self.hellos += usize::from(bytes.len() == crate::wire::FRAME_HEADER);
-            self.seems_alive[network] &= self.delays[network].is_some();
+            if self.delays[network].is_none() {
+                self.flows[network] = Flow::Unknown;
+            }
             let mut is_carried = DIRECT.contains(&lane) && bytes.len() <= self.longest[network];
             if let Some(is_jammed) = self.is_jammed.as_mut().filter(|_| DIRECT.contains(&lane)) {
                 is_jammed[network] |= !is_carried;
@@ -217,20 +217,30 @@ fn a_slow_lane_soon_gets_the_time_that_it_needs() {
 #[test]
 fn a_lane_that_is_seen_to_move_is_left_alone_for_the_rail_timeout() {
     let mut pair = Pair::new(false);
-    (pair.seems_alive, pair.delays[0]) = ([true; 2], Some(RAIL_TIMEOUT - ms(100)));
+    (pair.flows, pair.delays[0]) = ([Flow::Moving; 2], Some(RAIL_TIMEOUT - ms(100)));
     pair.exchange(64 << 10, 20 * SECOND);
     assert_eq!(pair.findings, []);
 
     let mut pair = Pair::new(false);
-    (pair.seems_alive, pair.longest[0]) = ([true; 2], 0);
+    (pair.flows, pair.longest[0]) = ([Flow::Moving; 2], 0);
     assert!(pair.exchange(64 << 10, 20 * SECOND) <= RAIL_TIMEOUT + ms(100) && !pair.is_up(0));
+}
+
+#[test]
+fn a_lane_that_is_slow_because_it_loses_packets_is_not_waited_for() {
+    for flow in [Flow::Stuck, Flow::Delivered] {
+        let mut pair = Pair::new(false);
+        (pair.flows[0], pair.delays[0]) = (flow, Some(ms(400)));
+        let longest = pair.exchange(64 << 10, 20 * SECOND);
+        assert!(longest < ms(100), "{flow:?}: {longest:?}");
+    }
 }
 
 #[test]
 fn a_cut_is_found_while_a_read_only_waits_for_its_answer() {
     let mut pair = Pair::new(false);
     (0..100).for_each(|_| pair.tick());
-    (pair.seems_alive, pair.delays[0]) = ([true; 2], None);
+    (pair.flows, pair.delays[0]) = ([Flow::Moving; 2], None);
     pair.star.links.channel(pair.peer).begin_rdma(DIRECT[0], 64 << 10);
     (0..100).for_each(|_| pair.tick());
     assert_eq!(pair.findings, [Finding::Silent(DIRECT[0]), Finding::Dead(DIRECT[0])]);
