@@ -11,12 +11,12 @@ use farside_fabric::shm::{Heap, Mailbox, OnFork};
 use farside_fabric::sim::Network;
 use farside_fabric::transport::Transport;
 
+use crate::Result;
 use crate::engine::{Contact, Engine, Errands, Membership, Surroundings};
 use crate::link::{LinkConfig, PeerId, Seat, Timeouts};
 use crate::part::Part;
 use crate::path::{Card, Rails, Tally};
 use crate::protocol::{Descriptor, Exposure, Neighbour, parent_of};
-use crate::{Error, Result};
 
 pub const SECRET: u64 = 0x5ec2e7;
 pub const TICK: Duration = Duration::from_millis(1);
@@ -141,7 +141,8 @@ impl Rank {
     }
 
     /// Why its engine has stopped, if it has.
-    pub fn failure(&self) -> Option<Error> {
+    #[cfg(test)]
+    pub fn failure(&self) -> Option<crate::Error> {
         self.call(|engine| engine.has_failed()).then(|| self.run_errands())?;
         self.call(|engine| engine.failure().cloned())
     }

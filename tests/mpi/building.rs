@@ -44,6 +44,14 @@ fn the_header_is_strict_c89_and_cxx() {
 }
 
 #[test]
+fn the_benchmarks_compile_without_warnings() {
+    let folders = fs::read_dir(Path::new(ROOT).join("benches")).unwrap().flatten();
+    let files = folders.flat_map(|it| fs::read_dir(it.path())).flatten().flatten();
+    let sources = files.map(|it| it.path()).filter(|it| it.extension().is_some_and(|it| it == "c"));
+    stdout_of(tool("mpicc").args(["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]).args(sources));
+}
+
+#[test]
 fn pkg_config_gives_flags_that_build_a_program() {
     if has("pkg-config") {
         let mut query = Command::new("pkg-config");
