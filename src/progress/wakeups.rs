@@ -81,6 +81,8 @@ pub struct Wakeups {
     busy: AtomicBool,
     used: AtomicBool,
     dozing: AtomicBool,
+    /// The last use was by a waiter that then went to sleep for far longer than the timer would linger.
+    abandoned: AtomicBool,
     /// The progress thread has left the timed work to whoever is polling.
     tick_due: AtomicBool,
     /// The nanoseconds from which whoever polls may start the alarm again. Whatever races with that,
@@ -91,13 +93,14 @@ pub struct Wakeups {
 
 impl Wakeups {
     pub fn new(tick: Duration, linger: u32) -> Self {
-        let [busy, used, dozing, tick_due, stopping] = [false; 5].map(AtomicBool::new);
+        let [busy, used, dozing, abandoned, tick_due, stopping] = [false; 6].map(AtomicBool::new);
         Self {
             tick,
             linger,
             busy,
             used,
             dozing,
+            abandoned,
             tick_due,
             snooze_from: AtomicU64::new(NEVER),
             stopping,
@@ -191,6 +194,9 @@ impl Wakeups {
             Turn::Idle if signals.has_letter() => Turn::Worked,
             Turn::Idle => {
                 if signals.has_rails() {
+                    if limit > 4 * self.linger * self.tick {
+                        self.abandoned.store(true, Relaxed);
+                    }
                     signals.wake_thread();
                 }
                 signals.sleep(announced, limit);
@@ -273,8 +279,12 @@ impl Wakeups {
         signals: &impl Signals,
     ) -> Option<Option<Duration>> {
         let is_in_use = self.used.swap(false, Relaxed) || load.is_busy;
-        *linger =
-            if is_in_use { self.linger } else { linger.saturating_sub(load.has_ticked.into()) };
+        let is_abandoned = self.abandoned.load(Relaxed) && self.abandoned.swap(false, Relaxed);
+        *linger = match is_in_use {
+            _ if is_abandoned && !load.is_busy => 0,
+            true => self.linger,
+            false => linger.saturating_sub(load.has_ticked.into()),
+        };
         Some(match load.rest? {
             _ if Self::arm_bell(signals) && load.reads_letters => return None,
             Rest::None => Some(Duration::ZERO),

@@ -240,7 +240,8 @@ fn polls_once_and_computes(process: &Process) {
 }
 
 fn waits_for_the_peer(process: &Process) {
-    let wait = || while process.wakeups.sleep(process, TICK, || process.turn()) != Turn::Done {};
+    let wait =
+        || while process.wakeups.sleep(process, 8 * TICK, || process.turn()) != Turn::Done {};
     process.wakeups.attend(process, wait, || _ = process.turn());
 }
 
