@@ -8,6 +8,7 @@ mod agenda;
 mod port;
 mod rail;
 mod rules;
+mod strays;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -16,6 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use crate::{Error, Result};
 use port::{Packet, Port};
 pub use rail::Rail;
+use strays::Strays;
 
 /// How a [`Network`] behaves.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +82,7 @@ struct Shared {
     /// Every rail ever made. Its place here is its address.
     ports: RwLock<Vec<Arc<Port>>>,
     cuts: Mutex<HashMap<u32, Arc<AtomicBool>>>,
+    strays: Mutex<Strays>,
     violations: Mutex<Vec<String>>,
     next_key: AtomicU64,
 }
@@ -96,6 +99,7 @@ impl Network {
             config,
             ports: RwLock::default(),
             cuts: Mutex::default(),
+            strays: Mutex::default(),
             violations: Mutex::default(),
             next_key: AtomicU64::new(1),
         }))

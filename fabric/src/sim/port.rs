@@ -14,6 +14,9 @@ use super::{Network, lock};
 use crate::transport::AtomicOp;
 use crate::{Error, Result};
 
+/// The slot of a request that has failed. No operation has it, so the reply is dropped.
+pub(super) const STRAY: usize = 0;
+
 /// What travels between rails.
 pub(super) enum Packet {
     Message(Vec<u8>),
@@ -122,8 +125,19 @@ impl Port {
         !lock(&self.inbox).closed
     }
 
-    pub fn shut_out(&self, origin: u64, before: u32) {
+    /// `request` has failed on its way here.
+    pub fn expect_stray(&self, request: &Request, network: &Network) {
+        let first = lock(&self.admitted).get(&request.origin.id).copied().unwrap_or(0);
+        if let Some(&base) = lock(&self.exposed).get(&request.key)
+            && request.connection >= first
+        {
+            lock(&network.0.strays).add(request, self.id, base);
+        }
+    }
+
+    pub fn shut_out(&self, origin: u64, before: u32, network: &Network) {
         lock(&self.admitted).insert(origin, before);
+        lock(&network.0.strays).shut_out(origin, self.id, before);
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -209,6 +223,12 @@ impl Port {
                 request.offset, request.key
             )));
         };
+        if request.slot != STRAY && lock(&network.0.strays).could_undo(request, *base) {
+            return Err(network.violation(format!(
+                "offset {} of key {} is written while a write that has failed may still land there",
+                request.offset, request.key
+            )));
+        }
         let at = std::ptr::with_exposed_provenance_mut::<u8>(base + request.offset);
         // SAFETY: the origin checked the range against the region of this key. Keys are never
         // reused, and the region stays registered, so mapped, while `exposed` is locked.

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use slab::Slab;
 
 use super::agenda::Agenda;
-use super::port::{Action, Outcome, Packet, Port, Request, snapshot};
+use super::port::{Action, Outcome, Packet, Port, Request, STRAY, snapshot};
 use super::rules::{Books, Span};
-use super::{Config, Network};
+use super::{Config, Network, lock};
 use crate::transport::{
     Access, Armed, Atomic, Eager, Endpoint, Event, Interface, Limits, Message, Posted, RailInfo,
     Rdma, Region, RemoteRegion, Severed, Token, Transport,
@@ -242,8 +242,8 @@ impl Rail {
         match self.packet(slot, operation) {
             mut packet if chance < fail + forget => {
                 if let Packet::Request(request) = &mut packet {
-                    // No operation has this slot, so the reply is dropped.
-                    request.slot = 0;
+                    request.slot = STRAY;
+                    peer.expect_stray(request, &self.network);
                 }
                 if self.random.bool() {
                     peer.deliver(Packet::Late(Box::new(packet)));
@@ -510,7 +510,7 @@ impl Transport for Rail {
     fn shut_out(&mut self, endpoint: Endpoint, Severed(before): Severed) -> bool {
         let is_done = self.random.bool();
         if let (true, Ok(peer)) = (is_done, self.peer(endpoint)) {
-            self.port.shut_out(peer.id, before);
+            self.port.shut_out(peer.id, before, &self.network);
             self.give_up(endpoint);
         }
         is_done
@@ -532,6 +532,7 @@ impl Transport for Rail {
 impl Drop for Rail {
     fn drop(&mut self) {
         self.port.close();
+        lock(&self.network.0.strays).close(self.port.id);
         let waiting = self.steps.drain().filter_map(|step| match step {
             Step::Arrive(packet) => Some(packet),
             _ => None,
