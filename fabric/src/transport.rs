@@ -320,7 +320,8 @@ pub trait Transport: Send {
 
     /// Gives up on all that is in flight to the peer. Once the peer has severed too, and each end has
     /// [shut out](Self::shut_out) what the other's call returned, every operation from before gets its
-    /// event, and then has no further effect. An RDMA NIC may first use up its retries.
+    /// event, and then has no further effect. An RDMA NIC may first use up its retries. Without the
+    /// peer's part, the events come when the kernel or the NIC gives up.
     ///
     /// `None` means that nothing was done, since only dropping the transports would achieve that.
     fn sever(&mut self, endpoint: Endpoint) -> Option<Severed>;

@@ -425,6 +425,10 @@ impl Channel {
         self.watchdog.missed(&self.lanes)
     }
 
+    pub fn jammed_lanes(&self) -> impl Iterator<Item = Lane> {
+        self.watchdog.jammed(&self.lanes)
+    }
+
     /// Greets the peer on `lane`, or where it can be reached if that is out. Returns a round of which
     /// [`has_welcomed`](Self::has_welcomed) will hold once the peer has answered.
     pub fn greet(&mut self, lane: Lane) -> u64 {

@@ -20,12 +20,14 @@ pub(super) struct Flight {
     /// The round of a hello that has followed it, and how many such hellos have overtaken it.
     pub hello: Option<u64>,
     pub overtaken: u32,
+    /// The audits in a row at which its rail had no room for a hello.
+    pub jams: u32,
 }
 
 impl Flight {
     #[inline(always)]
     pub fn new(peer: PeerId, lane: Lane, cargo: Cargo) -> Self {
-        Self { peer, lane, cargo, is_severed: false, hello: None, overtaken: 0 }
+        Self { peer, lane, cargo, is_severed: false, hello: None, overtaken: 0, jams: 0 }
     }
 
     pub fn is_on(&self, peer: PeerId, lane: Lane) -> bool {

@@ -7,13 +7,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use farside_fabric::transport::Severed;
+use farside_fabric::transport::{Flow, Severed};
 
 use super::flight::{Cargo, Flight};
 use super::notices::{self, Notices};
 use super::rails::Fault;
 use super::{RailEvent, Rails, Rdma};
-use crate::link::{Finding, Lane, Links, Packet, PeerId, State, Timeouts};
+use crate::link::{Channel, Finding, Lane, Links, Packet, PeerId, Sensors, State, Timeouts};
 use crate::protocol::Origin;
 use crate::wire::{Step, ToPath};
 use crate::{Error, Result};
@@ -240,6 +240,7 @@ impl Repair<'_> {
     /// hello after hello that followed it. Its lane is severed, and if that does not free it, its rail closed.
     pub fn audit(&mut self) -> Result<()> {
         self.rails.check();
+        self.clear_jams();
         let (mut lost, mut stuck) = (BTreeMap::new(), Vec::new());
         for flight @ &mut Flight { peer, lane, .. } in self.rails.in_flight() {
             // A hello matters only for the room that it takes on a lane that is in use.
@@ -271,6 +272,26 @@ impl Repair<'_> {
         }
         let cause = "its provider does not let go of a connection that has failed";
         stuck.into_iter().try_for_each(|rail| self.close(rail, cause.into()))
+    }
+
+    /// What a rail has lost may take all its room, so that no hello can follow. Its lanes are then severed
+    /// without proof, which costs a peer that is merely stopped no more than a new connection.
+    fn clear_jams(&mut self) {
+        let channels = self.links.active().iter().filter_map(|&peer| self.links[peer].channel());
+        let jammed =
+            BTreeSet::from_iter(channels.flat_map(Channel::jammed_lanes).map(|it| it.rail));
+        let mut lanes = BTreeSet::new();
+        for flight in self.rails.in_flight().filter(|flight| !flight.is_severed) {
+            flight.jams = if jammed.contains(&flight.lane.rail) { flight.jams + 1 } else { 0 };
+            lanes.extend((flight.jams >= AUDITS).then_some((flight.peer, flight.lane)));
+        }
+        for (peer, lane) in lanes {
+            if self.recovery.atomic_rail != Some(lane.rail)
+                && self.rails.flow(peer, lane) != Flow::Moving
+            {
+                self.try_to_sever(peer, lane);
+            }
+        }
     }
 
     /// Closes `rail` for good, for every peer. A peer must do the same only if it cannot otherwise be safe

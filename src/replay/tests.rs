@@ -36,6 +36,12 @@ fn every_seed_ends_with_exact_data_unless_no_lane_is_left() {
     assert!(with_failover > seeds / 4 && (1..seeds / 10).contains(&with_loss));
 }
 
+/// Under this seed, a cut swallows so many hellos that the only rail of a rank takes nothing more.
+#[test]
+fn a_rail_that_is_full_of_lost_work_recovers() {
+    assert!(!run(9995).has_lost_a_peer);
+}
+
 #[test]
 fn a_seed_gives_the_same_trace_twice_and_another_does_not() {
     for seed in 0..10 {

@@ -275,13 +275,18 @@ impl Rail {
         self.schedule(Step::Complete(slot, Err(Error::Link(reason.into()))));
     }
 
-    /// Fails what is in flight on the severed connections to `to`.
-    fn give_up(&mut self, to: Endpoint) {
+    /// Fails what is in flight on the severed connections to `to`, perhaps only as `late` as a timeout would.
+    fn give_up(&mut self, to: Endpoint, late: bool) {
         let current = self.peers[to.0 as usize].connection;
         let severed =
             self.operations.iter().filter(|(_, it)| it.to == to && it.connection < current);
         for slot in Vec::from_iter(severed.map(|(&slot, _)| slot)) {
-            self.fail(slot, "the connection has been severed");
+            match late {
+                true => self
+                    .stragglers
+                    .add(LATEST, Packet::Reply(slot, Err(Error::Link("timed out".into())))),
+                false => self.fail(slot, "the connection has been severed"),
+            }
         }
     }
 
@@ -500,10 +505,9 @@ impl Transport for Rail {
     fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
         self.peer(endpoint).ok().filter(|_| self.config().severs)?;
         self.peers[endpoint.0 as usize].connection += 1;
-        // Or else this is the end that cannot tell its connection from others.
-        if self.random.bool() {
-            self.give_up(endpoint);
-        }
+        // This may be the end that cannot tell its connection from others.
+        let late = self.random.bool();
+        self.give_up(endpoint, late);
         Some(Severed(self.peers[endpoint.0 as usize].connection))
     }
 
@@ -511,7 +515,7 @@ impl Transport for Rail {
         let is_done = self.random.bool();
         if let (true, Ok(peer)) = (is_done, self.peer(endpoint)) {
             self.port.shut_out(peer.id, before, &self.network);
-            self.give_up(endpoint);
+            self.give_up(endpoint, false);
         }
         is_done
     }

@@ -84,6 +84,8 @@ struct Watch {
     awaited: Option<Duration>,
     hurried: Option<Duration>,
     next_hello: Duration,
+    /// Whether its rail has refused the latest hello.
+    is_refused: bool,
     /// The round of the latest hello that was answered.
     welcomed: u64,
     /// The rounds that it has missed now, and the most that it has lately missed and yet been alive.
@@ -249,12 +251,19 @@ impl Watchdog {
     /// messages. A first hello stays due until the call returns true.
     pub fn send_hellos(&mut self, lanes: &Lanes, mut send: impl FnMut(Lane, bool) -> bool) {
         self.hellos_due.retain(|&mut lane| {
-            let (state, outage) = (lanes.state(lane), self.watches[lanes.index(lane)].outage);
+            let (state, watch) = (lanes.state(lane), &mut self.watches[lanes.index(lane)]);
             let is_on_trial = state == State::Silent
-                && outage.is_some_and(|outage| outage.is_severed)
+                && watch.outage.is_some_and(|outage| outage.is_severed)
                 && lanes.for_small().is_some();
-            state != State::Closed && !send(lane, is_on_trial) && state == State::Greeting
+            watch.is_refused = state != State::Closed && !send(lane, is_on_trial);
+            watch.is_refused && state == State::Greeting
         });
+    }
+
+    /// The lanes that do not even take a hello, while the peer is silent on all.
+    pub fn jammed<'a>(&'a self, lanes: &'a Lanes) -> impl Iterator<Item = Lane> + 'a {
+        let all = lanes.all().iter().zip(&self.watches);
+        all.filter(|(_, watch)| watch.is_refused && self.is_unanswered()).map(|(it, _)| it.lane)
     }
 
     /// Whether a hello on `lane` has been answered that left in `round` or later.
