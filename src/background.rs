@@ -3,10 +3,11 @@
 //! They take no signal, so a handler cannot run there, and they do not call a `tracing` subscriber
 //! that is the program's. The work that they are given holds no callback: see
 //! [`Pollers`](crate::progress::Pollers).
-#![allow(unsafe_code)]
 
 use std::io;
 use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
+
+use farside_fabric::signals;
 
 use crate::trace;
 
@@ -15,7 +16,7 @@ pub(crate) fn spawn<T: Send + 'static>(
     thread: Builder,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    without_signals(|| thread.spawn(|| trace::without_foreign_subscriber(work)))
+    signals::blocked_for(|| thread.spawn(|| trace::without_foreign_subscriber(work)))
 }
 
 /// As [`Builder::spawn_scoped`].
@@ -23,26 +24,9 @@ pub(crate) fn spawn_scoped<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> io::Result<ScopedJoinHandle<'scope, T>> {
-    without_signals(|| {
+    signals::blocked_for(|| {
         Builder::new().spawn_scoped(scope, || trace::without_foreign_subscriber(work))
     })
-}
-
-/// Runs `start` with all signals blocked but faults. A new thread inherits that, so it has no
-/// moment in which one could reach it.
-fn without_signals<R>(start: impl FnOnce() -> R) -> R {
-    // SAFETY: zeros are a valid `sigset_t`, and each call gets valid sets or null.
-    unsafe {
-        let [mut blocked, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
-        libc::sigfillset(&raw mut blocked);
-        for fault in [libc::SIGSEGV, libc::SIGBUS] {
-            libc::sigdelset(&raw mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, &raw mut before);
-        let started = start();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut());
-        started
-    }
 }
 
 #[cfg(test)]

@@ -5,9 +5,11 @@
 pub mod bootstrap;
 pub mod descriptors;
 pub mod device;
+pub mod monitor;
 pub mod ofi;
 pub mod rails;
 pub mod shm;
+pub mod signals;
 pub mod sim;
 pub mod stdio;
 pub mod topology;

@@ -241,7 +241,7 @@ pub trait Transport: Send {
     /// Registers `len` bytes, at least one, from `base`. Nothing is cached between calls.
     ///
     /// # Safety
-    /// The memory stays mapped until it is deregistered or the transport is dropped.
+    /// The memory is mapped now, and whenever an operation, also a peer's, uses the region.
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region>;
 
     /// As [`register`](Self::register), for a device's memory. The error is [`Error::Unavailable`]

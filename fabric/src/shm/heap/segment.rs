@@ -14,6 +14,7 @@ use rustix::param::page_size;
 
 use super::fork::{self, OnFork};
 use crate::Result;
+use crate::monitor::Owned;
 use crate::shm::{Mapping, Share};
 
 /// Fewer bytes than these are cleared sooner than the kernel can say which of them need it.
@@ -59,6 +60,7 @@ impl Pages {
 pub struct Segment {
     /// First, so that no fork meets a segment that has been unmapped.
     _copied: Option<fork::Copied>,
+    owned: Owned,
     mapping: Mapping,
     pages: Pages,
     /// How much of the file is reserved for it.
@@ -84,7 +86,7 @@ impl Segment {
         let base = mapping.base().expose_provenance();
         let pages = Pages { bytes: base..base + len, file: Arc::clone(file), offset: extent.start };
         let _copied = (on_fork == OnFork::Copy).then(|| fork::Copied::new(pages.clone()));
-        Ok(Self { _copied, mapping, pages, span: extent.len() })
+        Ok(Self { _copied, owned: Owned::new(pages.bytes.clone()), mapping, pages, span: extent.len() })
     }
 
     /// The addresses that blocks may have.
@@ -127,7 +129,8 @@ impl Segment {
         let start = self.pages.offset_of(bytes.start);
         if fallocate(&self.pages.file, punch, start, bytes.len() as u64).is_err() {
             // SAFETY: as the caller promises.
-            unsafe { self.clear(bytes) };
+            unsafe { self.clear(bytes.clone()) };
         }
+        self.owned.report(bytes);
     }
 }

@@ -1,0 +1,118 @@
+#![allow(unsafe_code)]
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+
+use super::log::{CAPACITY, Log};
+use super::*;
+use crate::shm::{Heap, OnFork};
+
+const LEN: usize = 1 << 20;
+const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+fn map(at: usize, access: ProtFlags, flags: MapFlags) -> Range<usize> {
+    // SAFETY: a fixed address is one that the test has mapped.
+    let start = unsafe { mm::mmap_anonymous(at as _, LEN, access, flags) }.unwrap() as usize;
+    start..start + LEN
+}
+
+fn has_kernel() -> bool {
+    let Err(cause) = availability() else { return true };
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{cause}");
+    eprintln!("skipped: {cause}");
+    false
+}
+
+fn has_changed(changes: &mut Changes, address: usize) -> bool {
+    let mut found = false;
+    changes.take(|bytes| found |= bytes.contains(&address));
+    found
+}
+
+#[test]
+fn every_call_that_replaces_pages_is_reported() {
+    type Call = fn(usize);
+    // SAFETY: each is given a mapping of `LEN` bytes, which nothing uses.
+    let calls: [(&str, Call); 6] = unsafe {
+        [
+            ("munmap", |at| mm::munmap(at as _, LEN).unwrap()),
+            ("mmap", |at| drop(map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED))),
+            ("dontneed", |at| mm::madvise(at as _, LEN, Advice::LinuxDontNeed).unwrap()),
+            ("free", |at| mm::madvise(at as _, LEN, Advice::LinuxFree).unwrap()),
+            ("shrink", |at| _ = mm::mremap(at as _, LEN, LEN / 4, MremapFlags::empty()).unwrap()),
+            ("move", |at| {
+                let to = map(0, WRITABLE, MapFlags::PRIVATE).start;
+                mm::mremap_fixed(at as _, LEN, LEN, MremapFlags::MAYMOVE, to as _).unwrap();
+            }),
+        ]
+    };
+    for (name, call) in calls.into_iter().filter(|_| has_kernel()) {
+        let (bytes, mut changes) = (map(0, WRITABLE, MapFlags::PRIVATE), Changes::default());
+        let middle = bytes.start + LEN / 2;
+        assert!(watch(middle..middle + 1), "{name}");
+        changes.take(drop);
+        call(bytes.start);
+        assert!(has_changed(&mut changes, middle), "{name}");
+    }
+}
+
+/// The thread that unmaps may still be waiting for its report to be read.
+#[test]
+fn a_thread_that_finds_the_addresses_free_hears_of_it() {
+    let rounds = if has_kernel() { 200 } else { 0 };
+    for _ in 0..rounds {
+        let (bytes, mut changes) = (map(0, WRITABLE, MapFlags::PRIVATE), Changes::default());
+        assert!(watch(bytes.clone()));
+        changes.take(drop);
+        let has_returned = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                // SAFETY: nothing uses the mapping.
+                unsafe { mm::munmap(bytes.start as _, LEN) }.unwrap();
+                has_returned.store(true, SeqCst);
+            });
+            // SAFETY: it changes nothing, and fails where nothing is mapped.
+            let is_mapped = || unsafe { mm::msync(bytes.start as _, 1, mm::MsyncFlags::ASYNC) };
+            while is_mapped().is_ok() && !has_returned.load(SeqCst) {}
+            assert!(has_changed(&mut changes, bytes.start));
+        });
+    }
+}
+
+#[test]
+fn memory_that_may_change_unseen_is_not_watched() {
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(LEN as u64).unwrap();
+    // SAFETY: the kernel chooses the address.
+    let of_file = unsafe { mm::mmap(null_mut(), LEN, WRITABLE, MapFlags::PRIVATE, &file, 0) };
+    let of_file = of_file.unwrap() as usize;
+    assert!(!watch(of_file..of_file + LEN));
+    assert!(!watch(map(0, WRITABLE, MapFlags::SHARED)));
+    assert!(!watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)));
+    assert!(!watch(4096..8192));
+}
+
+#[test]
+fn a_heap_reports_the_pages_that_it_gives_back() {
+    let (heap, mut changes) = (Heap::new(OnFork::Share).unwrap(), Changes::default());
+    let block = heap.zeroed(64 << 20).unwrap();
+    let start = block.base().addr();
+    assert!(watch(start..start + block.size()));
+    changes.take(drop);
+    drop(block);
+    assert!(changes.are_waiting() && has_changed(&mut changes, start));
+}
+
+#[test]
+fn a_reader_that_has_fallen_behind_is_told_so() {
+    let (log, mut read, mut seen) = (Log::new(), 0, Vec::new());
+    let write = |count| (0..count as usize).for_each(|at| log.write(|record| record(at..at + 1)));
+    write(CAPACITY);
+    assert!(log.read(&mut read, &mut |bytes| seen.push(bytes.start)));
+    assert_eq!(seen, Vec::from_iter(0..CAPACITY as usize));
+    write(CAPACITY + 1);
+    assert!(!log.read(&mut read, &mut drop));
+    assert!(log.read(&mut read, &mut |_| panic!("nothing is new")));
+}
