@@ -106,7 +106,7 @@ pub mod raw {
     pub use crate::group::Likeness;
     pub use crate::memory::{alloc_kinds, pack, unpack};
     pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
-    pub use crate::path::forecast;
+    pub use crate::path::{describe_cache, forecast};
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};
     pub use crate::progress::{Runtime, Simulation};
     pub use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};

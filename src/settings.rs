@@ -37,6 +37,8 @@ pub struct Settings {
     pub density_threshold: Option<usize>,
     /// Whether device memory goes by RDMA.
     pub gpu_rdma: GpuRdma,
+    /// The most registrations that are kept for later transfers.
+    pub registration_cache: usize,
     /// How long a peer's host may be out of reach before waits fail.
     pub peer_timeout: Duration,
     /// The longest for which a lane may be silent, while another answers, before it is taken out.
@@ -53,6 +55,7 @@ impl Default for Settings {
             max_msg_size: None,
             density_threshold: None,
             gpu_rdma: GpuRdma::default(),
+            registration_cache: 1024,
             peer_timeout: Duration::from_secs(30),
             rail_timeout: Duration::from_secs(3),
             log: None,
@@ -97,6 +100,7 @@ impl Settings {
                     _ => return Err("give auto, on or off".into()),
                 }
             }
+            "REGISTRATION_CACHE" => self.registration_cache = at_least(0, value)?,
             "PEER_TIMEOUT" => self.peer_timeout = seconds(value)?,
             "RAIL_TIMEOUT" => self.rail_timeout = seconds(value)?,
             "LOG" => self.log = Some(parsed(value)?),
@@ -136,6 +140,7 @@ mod tests {
             ("FARSIDE_MAX_MSG_SIZE", "255"),
             ("FARSIDE_DENSITY_THRESHOLD", "-1"),
             ("FARSIDE_GPU_RDMA", "yes"),
+            ("FARSIDE_REGISTRATION_CACHE", "off"),
             ("FARSIDE_PEER_TIMEOUT", "nan"),
             ("FARSIDE_LOG", "farside=loud"),
         ] {

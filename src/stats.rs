@@ -74,6 +74,8 @@ pub struct Stats {
     pub messages_out: u64,
     /// The bytes in the largest message, write or read. Only a whole rank has this.
     pub largest_message: u64,
+    /// The times that the program's memory was registered with the NICs. Only a whole rank has these.
+    pub registrations: u64,
     /// The times that a lane was taken out, even briefly. Only a whole rank has these.
     pub failovers: u64,
     /// What fell back from RDMA to tcp, if anything. Only a whole rank has this.

@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use farside_fabric::shm::cross_memory::Direction;
-use farside_fabric::transport::RemoteRegion;
 use smallvec::SmallVec;
 
 use super::Engine;
 use crate::link::PeerId;
 use crate::memory::ValidBuffer;
-use crate::part::{SmallOp, Transfer};
-use crate::path::{Card, Local, NicAtomic, Nics, Tally};
-use crate::plan::{PathTuners, Route};
+use crate::part::{Place, SmallOp, Transfer, Verb};
+use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
+use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
-    Claimed, Delivery, Envelope, Exposure, Matcher, Pattern, Request, SendMode, Server, Sink,
-    Status, TargetId, TargetMut, TargetSpec,
+    Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Request, SendMode,
+    Server, Sink, Status, TargetId, TargetMut, TargetSpec,
 };
 use crate::wire::{MAX_HEAD, ToPath, ToServer};
 use crate::{Path, Result};
@@ -36,15 +35,41 @@ impl Engine {
         }
     }
 
-    /// Forgets a window that has no operation in progress, but for its counters. Returns the keys that
-    /// the [NICs](Nics::release) can forget.
-    pub fn withdraw(&mut self, window: u64) -> Vec<(u16, RemoteRegion)> {
+    /// Forgets a window that has no operation in progress, but for its counters.
+    pub fn withdraw(&mut self, window: u64) {
         let mut totals = std::mem::take(&mut self.totals);
         self.add_window_stats(window, &mut totals);
         self.totals = totals;
         self.tallies.remove(&window);
         self.server.withdraw(window);
-        self.rails.take_imported(&self.origin.remove_window(window))
+        self.grants.remove_window(window);
+        self.origin.remove_window(window, |peer, part| {
+            part.into_iter().for_each(|part| self.rails.remove_remote(part));
+            self.rdma.leases.remove_lessor((peer, window), &mut self.rails);
+        });
+    }
+
+    /// See [`Grants::recall`](crate::path::Grants::recall).
+    pub fn recall_lease(&mut self, window: u64, start: usize) -> Option<Request> {
+        self.grants.recall(window, start, &mut self.links)
+    }
+
+    /// Works towards a lease for a transfer to a dynamic window. Returns whether there is none to wait for.
+    pub fn pursue_lease(
+        &mut self,
+        id: TargetId,
+        transfer: &Transfer<'_>,
+        query: &mut LeaseQuery,
+    ) -> bool {
+        let target = &mut self.origin.target(id, &mut self.links);
+        self.rdma.leases.pursue(query, target, transfer.place, transfer.len)
+    }
+
+    /// Whether this rank may use RDMA on `place`, as far as leases go.
+    #[inline]
+    pub fn may_reach(&mut self, id: TargetId, place: Place<'_>) -> bool {
+        let target = self.origin.target(id, &mut self.links);
+        !target.spec().is_dynamic || self.rdma.leases.cover(target.spec(), place)
     }
 
     pub fn server(&mut self) -> &mut Server {
@@ -85,8 +110,8 @@ impl Engine {
 
     /// The targets of `window` that a flush may have to wait for.
     #[inline]
-    pub fn dirty_targets(&mut self, window: u64, remote: bool) -> SmallVec<[TargetId; 8]> {
-        self.origin.dirty_targets(window, remote, &self.links)
+    pub fn dirty_targets(&mut self, window: u64, goal: Completeness) -> SmallVec<[TargetId; 8]> {
+        self.origin.dirty_targets(window, goal, &self.links)
     }
 
     pub fn tuners(&mut self, id: TargetId) -> &mut PathTuners {
@@ -96,8 +121,8 @@ impl Engine {
 
     /// The NICs, unless they are lent.
     #[inline]
-    pub fn nics(&self) -> Option<&Nics> {
-        self.rails.nics()
+    pub fn nics(&mut self) -> Option<&mut Nics> {
+        self.rails.nics_mut()
     }
 
     /// Has a small operation [join](crate::protocol::Origin::join_record) a record, if it can.
@@ -106,14 +131,34 @@ impl Engine {
         self.origin.join_record(window, rank, op, &mut self.links)
     }
 
+    /// Whether small puts over this rank's best rails go by RDMA.
+    pub fn injects(&self) -> bool {
+        let close = self.rails.infos().iter().filter(|rail| !rail.spare);
+        let mut plans = close.map(|rail| Plan::new(Route::Net(rail.limits.into()), None));
+        plans.any(|plan| plan.path(&Demand::block(Verb::Put, 1)).is_rdma())
+    }
+
+    /// [Injects](crate::path::Rdma::inject) a small put that is in bounds at `offset`, if it can. That leaves
+    /// the engine busy, and with nothing to settle.
+    #[inline(always)]
+    pub fn try_inject(&mut self, id: TargetId, op: SmallOp, offset: usize) -> bool {
+        let (has_failed, target) =
+            (self.has_failed(), &mut self.origin.target(id, &mut self.links));
+        let started = !has_failed
+            && self.rdma.inject(id, target, op.source, offset, &mut self.rails).is_some();
+        if started {
+            target.count(Path::Rdma, op.len);
+        }
+        started
+    }
+
     /// Starts a small operation that is in bounds at `offset`, unless that needs a wait. Returns
     /// whether it did.
     #[inline(always)]
     pub fn try_small(&mut self, id: TargetId, op: SmallOp, offset: usize, path: Path) -> bool {
-        let started = if path.is_rdma() {
-            self.try_small_rdma(id, &op.at(offset), path)
-        } else {
-            self.origin.begin_record(id, op, offset, &mut self.links)
+        let started = match Role::on(path, op.verb) {
+            Some(role) => self.try_small_rdma(id, &op.at(offset), path, role),
+            None => self.origin.begin_record(id, op, offset, &mut self.links),
         };
         if started {
             self.target(id).count(path, op.len);
@@ -122,10 +167,14 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn try_small_rdma(&mut self, id: TargetId, transfer: &Transfer<'_>, path: Path) -> bool {
-        let local = self
-            .nics()
-            .and_then(|nics| nics.at_once(transfer.local(), transfer.len, path == Path::PackRdma));
+    fn try_small_rdma(
+        &mut self,
+        id: TargetId,
+        transfer: &Transfer<'_>,
+        path: Path,
+        role: Role,
+    ) -> bool {
+        let local = self.nics().and_then(|nics| nics.at_once(transfer.local(), transfer.len, role));
         local
             .filter(|_| self.admits(id, transfer, path))
             .map(|local| self.submit_rdma(id, transfer, local))
@@ -153,7 +202,7 @@ impl Engine {
         request
     }
 
-    /// Starts a transfer by RDMA. It gets a request if it wants one.
+    /// Starts a transfer by RDMA, which [may reach](Self::may_reach) its place. It gets a request if it wants one.
     #[inline]
     pub fn submit_rdma(
         &mut self,
@@ -162,7 +211,8 @@ impl Engine {
         local: Local,
     ) -> Option<Request> {
         let mut target = self.origin.target(id, &mut self.links);
-        let (peer, request) = (target.peer(), self.rdma.submit(id, &mut target, transfer, local));
+        let (peer, request) =
+            (target.peer(), self.rdma.submit(id, &mut target, transfer, local, &mut self.rails));
         self.start_transfers(peer);
         request
     }
@@ -225,7 +275,7 @@ impl Engine {
         let mut target = self.origin.target(id, &mut self.links);
         let (peer, old) = (
             target.peer(),
-            atomic.pursue(id, &mut target, &mut self.rdma, &mut self.rails, is_overdue),
+            atomic.pursue(&mut target, &mut self.rdma, &mut self.rails, is_overdue),
         );
         self.links.activate(peer);
         old
@@ -241,7 +291,7 @@ impl Engine {
         self.matcher.is_eager(peer, len, mode, &self.links)
     }
 
-    /// Starts to send `data`. If that is on a device, it can travel whole only as a `packed` copy.
+    /// Sends a message that [is eager](Self::is_eager). If `data` is on a device, there is a `packed` copy.
     #[inline]
     pub fn send(
         &mut self,
@@ -249,11 +299,7 @@ impl Engine {
         envelope: Envelope,
         data: ValidBuffer<'_>,
         packed: Option<&[u8]>,
-        mode: SendMode,
     ) -> Request {
-        if !self.is_eager(peer, data.len(), mode) || (data.needs_driver() && packed.is_none()) {
-            return self.matcher.offer(peer, envelope, data, &mut self.links);
-        }
         self.matcher.send(peer, envelope, data.len(), &mut self.links, |to| match packed {
             Some(packed) => to.copy_from_slice(packed),
             None => data.read(0, to),

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::Engine;
 use crate::Result;
 use crate::link::PeerId;
-use crate::path::{Chore, Nics};
+use crate::path::Nics;
 
 /// What an errand leaves to do under the lock.
 type Sequel = Box<dyn FnOnce(&mut Engine) + Send>;
-pub(super) type Errand = Box<dyn FnOnce(Option<&mut Nics>) -> Sequel + Send>;
+pub(super) type Errand = Box<dyn FnOnce() -> Sequel + Send>;
+pub(super) type NicErrand = Box<dyn FnOnce(&mut Nics) -> Sequel + Send>;
 
 /// The NICs, while the engine does without them.
 pub struct Loan {
@@ -37,13 +38,17 @@ impl DerefMut for Loan {
 pub struct Errands {
     undone: Vec<Errand>,
     sequels: Vec<Sequel>,
-    loan: Option<Loan>,
+    loan: Option<(Loan, Vec<NicErrand>)>,
     _absence: Arc<()>,
 }
 
 impl Errands {
     pub fn run(&mut self) {
-        self.sequels.extend(self.undone.drain(..).map(|errand| errand(self.loan.as_deref_mut())));
+        if let Some((nics, undone)) = &mut self.loan {
+            nics.deregister_retired();
+            self.sequels.extend(undone.drain(..).map(|errand| errand(nics)));
+        }
+        self.sequels.extend(self.undone.drain(..).map(|errand| errand()));
     }
 }
 
@@ -54,8 +59,20 @@ impl Engine {
         work: impl FnOnce() -> T + Send + 'static,
         sequel: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
-        self.errands.push(Box::new(move |_| {
+        self.errands.push(Box::new(move || {
             let result = work();
+            Box::new(move |engine| sequel(engine, result))
+        }));
+    }
+
+    /// As [`later`](Self::later), for `work` that needs the NICs.
+    pub(super) fn later_with_nics<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Nics) -> T + Send + 'static,
+        sequel: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        self.nic_errands.push(Box::new(move |nics| {
+            let result = work(nics);
             Box::new(move |engine| sequel(engine, result))
         }));
     }
@@ -101,45 +118,42 @@ impl Engine {
         self.pump();
     }
 
+    /// Whether the NICs are here, and an errand needs them.
+    #[inline(always)]
+    fn has_work_for_nics(&self) -> bool {
+        self.rails.nics().is_some_and(|nics| nics.has_retired() || !self.nic_errands.is_empty())
+    }
+
+    #[inline(always)]
+    pub(super) fn has_errands(&self) -> bool {
+        !self.errands.is_empty() || self.rdma.has_stages() || self.has_work_for_nics()
+    }
+
     pub fn take_errands(&mut self) -> Option<Errands> {
-        if self.has_failed() {
+        if self.has_failed() || !self.has_errands() {
             return None;
         }
-        let mut loan = None;
-        for chore in self.rdma.take_chores(self.rails.nics().is_some()) {
-            match chore {
-                Chore::Stage(piece, buffer) => self.later(
-                    move || {
-                        piece.stage(&buffer);
-                        piece
-                    },
-                    |engine, piece| {
-                        engine.rdma.staged(piece, &mut engine.origin, &mut engine.links)
-                    },
-                ),
-                Chore::Deregister(transfer, regions) => {
-                    loan = loan.or_else(|| self.lend_nics());
-                    self.errands.push(Box::new(move |nics| {
-                        nics.expect("they are lent for this").release(regions, []);
-                        Box::new(move |engine| {
-                            engine.rdma.end(transfer, &mut engine.origin, &mut engine.links)
-                        })
-                    }));
-                }
-            }
+        for stage in self.rdma.take_stages() {
+            self.later(
+                move || stage.run(),
+                |engine, piece| {
+                    let (rdma, mut context) = engine.rdma();
+                    rdma.staged(piece, &mut context)
+                },
+            );
         }
-        let undone = std::mem::take(&mut self.errands);
-        (!undone.is_empty()).then(|| Errands {
-            undone,
+        let loan = self.has_work_for_nics().then(|| self.lend_nics()).flatten();
+        Some(Errands {
+            undone: std::mem::take(&mut self.errands),
             sequels: Vec::new(),
-            loan,
+            loan: loan.map(|loan| (loan, std::mem::take(&mut self.nic_errands))),
             _absence: Arc::clone(&self.absence),
         })
     }
 
     /// Goes on from errands that have been run.
     pub fn resume(&mut self, Errands { sequels, loan, .. }: Errands) {
-        loan.into_iter().for_each(|loan| self.rails.restore(loan.nics));
+        loan.into_iter().for_each(|(loan, _)| self.rails.restore(loan.nics));
         for sequel in sequels {
             if !self.has_failed() {
                 sequel(self);

@@ -3,6 +3,7 @@
 use super::Engine;
 use crate::error::error;
 use crate::link::{Outlet, PeerId, Stamp};
+use crate::part::Place;
 use crate::path::{RailEvent, assist};
 use crate::protocol::{Delivery, Event, Handled, Outcome, Slow, reply};
 use crate::wire::{self, Malformed, Record, ToPath};
@@ -47,8 +48,10 @@ impl Engine {
     /// Returns whether any rail had an event.
     #[inline(always)]
     pub(super) fn poll_rails(&mut self) -> bool {
-        let rails = 0..self.rails.infos().len() as u16;
-        let worked = rails.fold(false, |worked, rail| worked | self.poll_rail(rail));
+        let (polls_all, mut worked) = (self.rails.polling.begin_step(), false);
+        for rail in 0..self.rails.infos().len() as u16 {
+            worked |= (polls_all || !self.rails.polling.is_idle(rail)) && self.poll_rail(rail);
+        }
         if self.recovery.has_work() {
             self.recover();
         }
@@ -56,7 +59,7 @@ impl Engine {
     }
 
     /// Stops at the first message or completion that a caller may be waiting for, since a poll that
-    /// finds nothing costs a system call.
+    /// finds nothing may cost a system call.
     fn poll_rail(&mut self, rail: u16) -> bool {
         for handled in 0..EVENTS {
             match if self.is_paused { None } else { self.rails.poll(rail) } {
@@ -67,15 +70,13 @@ impl Engine {
                     self.rails.recycle(rail, message);
                     break;
                 }
-                Some(RailEvent::Piece(lane, piece)) => {
-                    self.rdma.completed(
-                        lane,
-                        piece,
-                        &mut self.origin,
-                        &mut self.links,
-                        &mut self.rails,
-                    );
-                    break;
+                Some(RailEvent::Piece(peer, lane, piece)) => {
+                    let is_emulated = self.rails.infos()[usize::from(rail)].limits.emulated;
+                    let (rdma, mut context) = self.rdma();
+                    rdma.completed(lane, piece, &mut context);
+                    if is_emulated || !rdma.has_transfers(peer) {
+                        break;
+                    }
                 }
                 Some(RailEvent::Released(peer, packet)) => {
                     self.links.release(peer, packet);
@@ -119,6 +120,7 @@ impl Engine {
         let in_turn = self
             .following_lanes(peer, |engine| engine.links.receive(peer, rail, &header, records))?;
         if in_turn {
+            self.rails.polling.note(rail, true);
             self.apply_frames(peer, records);
         }
         self.retire_frames(peer);
@@ -179,7 +181,7 @@ impl Engine {
             Record::Origin(head) => self.origin.handle(peer, head, payload, &mut self.links),
             Record::Matcher(head) => self
                 .matcher
-                .handle(peer, head, payload, &mut self.links)
+                .handle(peer, head, payload, &self.layouts, &mut self.links)
                 .map(|delivery| self.deliver(delivery)),
             Record::Path(head) => self.serve_path(peer, head, payload),
         }
@@ -190,11 +192,7 @@ impl Engine {
         match delivery {
             Delivery::Done => {}
             Delivery::Slow(slow) => return Some(slow),
-            Delivery::Fetch(fetch) => {
-                let (peer, (mut sender, streams)) = (fetch.peer, self.sender());
-                sender.fetch(streams, *fetch);
-                self.start_transfers(peer);
-            }
+            Delivery::Fetch(fetch) => self.fetch(*fetch),
         }
         None
     }
@@ -232,6 +230,7 @@ impl Engine {
                 None => self.totals.rdma_in += u64::from(transactions),
             },
             (ToPath::RailRdma { rail, written, read }, _) if usize::from(rail) < rails => {
+                self.rails.polling.note(rail, true);
                 self.rails.count(rail, read, written)
             }
             (ToPath::LaneSilent { rail, peer_rail }, None) => {
@@ -245,9 +244,46 @@ impl Engine {
                 let lane = self.links.channel(peer).lane(rail, peer_rail)?;
                 self.recovery.take_step(peer, lane, step, severed);
             }
+            (ToPath::Lease { window, address }, None) => self.serve_lease(peer, window, address)?,
+            (ToPath::Leased { window, grant, start, end, offset }, None) => {
+                let (lessor, grant) = ((peer, window), grant.map(|grant| (grant, start..end)));
+                self.rdma.leases.take_answer(lessor, grant, (offset, payload), &mut self.rails)?
+            }
+            (ToPath::Recall { window, start }, None) => {
+                self.rdma.leases.recall((peer, window), start, &mut self.links, &mut self.rails)?
+            }
+            (ToPath::Returned { grant }, None) => self.grants.take_return(peer, grant)?,
             _ => return Err(Malformed("not for this kind of link")),
         }
         Ok(None)
+    }
+
+    /// Leases the region around `address` to `peer`. The first time, an errand registers it.
+    fn serve_lease(&mut self, peer: PeerId, window: u64, address: usize) -> Result<(), Malformed> {
+        let part = self.server.part(window).copied();
+        let (part, regions) =
+            part.zip(self.server.regions(window)).ok_or(Malformed("no such window"))?;
+        let bytes = regions.around(address);
+        let Some(bytes) = bytes.clone().filter(|it| self.grants.lack(window, it.start)) else {
+            self.grants.answer(peer, window, bytes.map(|it| it.start), &mut self.links);
+            return Ok(());
+        };
+        let site = part.site(Place::bytes(bytes.start, bytes.len()), Some(regions));
+        let (memory, attached) =
+            (site.expect("it is attached").memory().hold(), regions.keep_attached());
+        self.later_with_nics(
+            move |nics| (nics.expose_attached(memory.get().located()), attached),
+            move |engine, (local, _attached)| {
+                // A detach may have begun meanwhile, which has found nothing to recall.
+                let now = engine.server.regions(window).and_then(|it| it.around(address));
+                let start = now.filter(|now| *now == bytes).map(|now| now.start);
+                if start.is_some() {
+                    engine.grants.add(window, bytes, local);
+                }
+                engine.grants.answer(peer, window, start, &mut engine.links);
+            },
+        );
+        Ok(())
     }
 
     /// Returns whether anything happened.

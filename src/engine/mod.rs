@@ -17,17 +17,20 @@ use farside_fabric::transport::Armed;
 use rustc_hash::FxHashMap;
 
 use crate::link::{LinkConfig, Links, PeerId, Seat};
-use crate::path::{Card, Notices, Rails, Rdma, Recovery, Repair, Sender, Streams, Tally};
+use crate::path::{
+    Card, Grants, Notices, Rails, Rdma, RdmaContext, Recovery, Repair, Sender, Streams, Tally,
+};
 use crate::protocol::{LayoutCache, Matcher, Origin, Server};
 use crate::{Error, Result, Stats};
 
 mod calls;
 mod errands;
+mod fetch;
 mod inbound;
 
-use errands::Errand;
 #[cfg(any(test, fuzzing))]
 pub use errands::Errands;
+use errands::{Errand, NicErrand};
 
 /// The shortest turn of a recall between hosts, in ticks.
 const TURN_TICKS: u32 = 8;
@@ -73,6 +76,7 @@ pub struct Engine {
     layouts: LayoutCache,
     streams: Streams,
     rdma: Rdma,
+    grants: Grants,
     recovery: Recovery,
     /// It is away while a letter is being applied.
     inbox: Option<Reader>,
@@ -82,6 +86,7 @@ pub struct Engine {
     tallies: FxHashMap<u64, Arc<Tally>>,
     totals: Stats,
     errands: Vec<Errand>,
+    nic_errands: Vec<NicErrand>,
     /// Whoever is out on errands, or has the NICs, holds a clone.
     absence: Arc<()>,
     /// Whether an errand must return before anything more is received.
@@ -110,7 +115,8 @@ impl Engine {
             matcher: Matcher::default(),
             layouts: LayoutCache::default(),
             streams: Streams::default(),
-            rdma: Rdma::new(),
+            rdma: Rdma::default(),
+            grants: Grants::default(),
             recovery: Recovery::new(
                 membership.link.timeouts,
                 Notices::new(membership.link.rank, membership.fallback.clone()),
@@ -121,6 +127,7 @@ impl Engine {
             tallies: FxHashMap::default(),
             totals: Stats::default(),
             errands: Vec::new(),
+            nic_errands: Vec::new(),
             absence: Arc::default(),
             is_paused: false,
             expects_losses: false,
@@ -199,10 +206,18 @@ impl Engine {
         // Once the engine has failed, their buffers may be gone.
         let streamed =
             !self.streams.is_idle(peer) && !self.has_failed() && self.advance_streams(peer);
-        streamed
-            | (self.rdma.has_transfers(peer)
-                && !self.has_failed()
-                && self.rdma.advance(peer, &mut self.origin, &mut self.links, &mut self.rails))
+        streamed | (self.rdma.has_transfers(peer) && !self.has_failed() && self.advance_rdma(peer))
+    }
+
+    fn advance_rdma(&mut self, peer: PeerId) -> bool {
+        let (rdma, mut context) = self.rdma();
+        rdma.advance(peer, &mut context)
+    }
+
+    #[inline(always)]
+    fn rdma(&mut self) -> (&mut Rdma, RdmaContext<'_>) {
+        let Self { rdma, origin, links, rails, .. } = self;
+        (rdma, RdmaContext { origin, links, rails })
     }
 
     fn advance_streams(&mut self, peer: PeerId) -> bool {
@@ -248,6 +263,7 @@ impl Engine {
     /// the engine is busy.
     pub fn tick(&mut self, now: Duration) {
         self.server.tick();
+        self.rails.tick();
         let mut is_unanswered = false;
         for index in 0..self.links.active().len() {
             let peer = self.links.active()[index];
@@ -299,7 +315,7 @@ impl Engine {
         if self.links.active().last().is_some_and(|&last| !self.links[last].has_batch()) {
             self.release_last_peer();
         }
-        !self.errands.is_empty() || self.rdma.has_chores() || self.has_failed()
+        self.has_errands() || self.has_failed()
     }
 
     /// Spares the next wait a step, if a call has left its peer with nothing to do.
@@ -352,8 +368,8 @@ impl Engine {
 
     /// Whether everything that this rank has sent is sure to be applied.
     pub fn is_drained(&self) -> bool {
-        !self.origin.has_operations()
-            && self.links.active().iter().all(|&peer| self.links[peer].is_drained())
+        let is_drained = |&peer| self.links[peer].is_drained() && !self.rdma.has_transfers(peer);
+        !self.origin.has_operations() && self.links.active().iter().all(is_drained)
     }
 
     /// Tells of the lanes that are still out. From now on, one that fails is no news.
@@ -380,6 +396,7 @@ impl Engine {
     pub fn failure(&mut self) -> Option<&Error> {
         let failure = self.failure.as_ref()?;
         self.errands.clear();
+        self.nic_errands.clear();
         self.rails.close();
         Arc::get_mut(&mut self.absence).map(|()| failure)
     }
@@ -395,6 +412,7 @@ impl Engine {
         let largest_message = longest_frame.max(self.rdma.longest()) as u64;
         let mut stats = Stats { messages_out, largest_message, ..self.totals.clone() };
         self.tallies.keys().for_each(|&window| self.add_window_stats(window, &mut stats));
+        stats.rdma_out += self.rdma.message_reads();
         self.rails.add_stats(&mut stats);
         self.recovery.notices.add_stats(&mut stats);
         stats

@@ -489,6 +489,12 @@ impl Channel {
         self.lanes.for_bulk().filter(|_| self.holds == 0)
     }
 
+    /// The same for one that is too short to matter to the balance.
+    #[inline(always)]
+    pub fn lane_for_short_rdma(&self) -> Option<Lane> {
+        self.lanes.for_small().filter(|_| self.holds == 0)
+    }
+
     /// A write, a read or an atomic waits for `lane`.
     pub fn want(&mut self, lane: Lane) {
         self.lanes.want(lane);

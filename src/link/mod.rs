@@ -269,6 +269,12 @@ impl Links {
         self.write(peer, head, 0, urgent, |_| ());
     }
 
+    /// Sends such a record at once, and urgently.
+    pub fn send_now(&mut self, peer: PeerId, head: impl Head) {
+        self.send(peer, head, true);
+        self.seal(peer, false);
+    }
+
     /// Appends `bytes` in as many records with this head as it takes.
     pub fn send_in_pieces(&mut self, peer: PeerId, head: impl Head, bytes: &[u8]) {
         for piece in bytes.chunks(self[peer].capacity() - head.size()) {

@@ -22,6 +22,11 @@ impl<T: Default> PerPeer<T> {
     }
 
     #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut T> {
+        self.0.get_mut(peer.index())
+    }
+
+    #[inline(always)]
     pub fn entry(&mut self, peer: PeerId) -> &mut T {
         if peer.index() >= self.0.len() {
             self.grow(peer);

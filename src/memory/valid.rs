@@ -268,6 +268,14 @@ impl HostBlock {
         unsafe { farside_datatype::copy_bytes(to.as_mut_ptr(), self.base, self.len) }
     }
 
+    /// Fills all of it from another block.
+    #[inline(always)]
+    pub fn copy_from(self, from: Self) {
+        assert!(from.len == self.len);
+        // SAFETY: both have so many bytes.
+        unsafe { farside_datatype::copy_bytes(self.base, from.base, self.len) }
+    }
+
     /// Fills all of it from `from`.
     #[inline(always)]
     pub fn write(self, from: &[u8]) {

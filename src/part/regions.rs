@@ -125,6 +125,12 @@ impl Regions {
         })
     }
 
+    /// The region that has `address`.
+    pub fn around(&self, address: usize) -> Option<Range<usize>> {
+        let (&start, &Region { end, .. }) = self.filled.range(..=address).next_back()?;
+        (address < end).then_some(start..end)
+    }
+
     /// Whether every byte of `range` is attached. It may run through regions that touch.
     fn contains(&self, range: Range<isize>) -> bool {
         let Ok(mut next) = usize::try_from(range.start) else { return false };

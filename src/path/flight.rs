@@ -45,7 +45,7 @@ impl Flight {
     pub fn complete(self, old: Option<u64>) -> RailEvent {
         match self.cargo {
             Cargo::Packet(packet) => RailEvent::Released(self.peer, packet),
-            Cargo::Piece(piece) => RailEvent::Piece(self.lane, piece),
+            Cargo::Piece(piece) => RailEvent::Piece(self.peer, self.lane, piece),
             Cargo::Atomic(fetched) => {
                 fetched.get_or_init(|| old);
                 RailEvent::Fetched

@@ -4,7 +4,7 @@ use farside_datatype::{Buffer, Cursor};
 
 use super::messages::Cutter;
 use super::rdma::MAX_PIECE;
-use super::registration::CHUNK;
+use super::staging::CHUNK;
 use crate::Path;
 use crate::link::{frame_capacity, preferred_chunk};
 use crate::part::{Place, Verb};

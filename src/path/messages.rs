@@ -178,7 +178,7 @@ impl Sender<'_> {
             )
         });
         if let (Some(op), false) = (op, is_short) {
-            target.begin_transfer(path);
+            target.begin_stream();
             let peer = target.peer();
             let gathers =
                 path == Path::ActiveMessage && !verb.fetches() && target.link().channel().is_some();
@@ -212,7 +212,7 @@ impl Sender<'_> {
     pub fn fetch(
         &mut self,
         streams: &mut Streams,
-        Fetch { peer, send, len, sink, completion }: Fetch,
+        Fetch { peer, send, len, sink, completion, .. }: Fetch,
     ) {
         let op = self.origin.begin_receive(peer, Sink::new(sink.get()), completion);
         streams.0.entry(peer).push_back(Job::Pull { op, send, remaining: len });
@@ -230,22 +230,12 @@ impl Sender<'_> {
     ) -> ToServer {
         let TargetSpec { window, peer, .. } = *self.origin.target(id, self.links).spec();
         let Place { offset, count, layout } = place;
-        let (offset, count, position, layout) = match layout.as_block(count) {
+        let ((offset, count, layout), position) = if fits_cache(layout) {
             // The whole place is named, so that a dynamic target applies none of it or all.
-            Some(first) => (offset + first, count * layout.size(), range.start, None),
-            None if fits_cache(layout) => {
-                (offset, count, range.start, Some(self.layouts.slot_for(peer, layout, self.links)))
-            }
-            None => (
-                offset,
-                1,
-                0,
-                Some(self.layouts.slot_for_slice(
-                    peer,
-                    &layout.slice(count, range.clone()),
-                    self.links,
-                )),
-            ),
+            (self.layouts.name(peer, place, self.links), range.start)
+        } else {
+            let slice = layout.slice(count, range.clone());
+            ((offset, 1, Some(self.layouts.slot_for_slice(peer, &slice, self.links))), 0)
         };
         let (len, reply) = (range.len() as u32, op.filter(|_| verb.fetches()));
         ToServer::Piece { verb, len, reply, window, offset, count, position, layout }
@@ -325,7 +315,7 @@ impl Sender<'_> {
             }
             return Step::Moved;
         }
-        self.origin.target(id, self.links).end_transfer(Path::ActiveMessage, stream.notify);
+        self.origin.target(id, self.links).end_stream(stream.notify);
         if end > BATCHED {
             // A flush that follows then needs no message of its own.
             self.links.seal(peer, !verb.fetches() && !in_place);

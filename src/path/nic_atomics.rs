@@ -14,7 +14,7 @@ use crate::Result;
 use crate::error::{ensure, error};
 use crate::link::Lane;
 use crate::part::{Reduction, Transfer, Verb};
-use crate::protocol::{TargetId, TargetMut};
+use crate::protocol::TargetMut;
 
 /// Receives the old value of the word, or `None` if the atomic has failed.
 pub(super) type Fetched = Arc<OnceLock<Option<u64>>>;
@@ -88,7 +88,6 @@ impl NicAtomic {
     /// descriptor and cards are known. If it `is_overdue`, the target's host is probed.
     pub fn pursue(
         &mut self,
-        id: TargetId,
         target: &mut TargetMut<'_>,
         rdma: &mut Rdma,
         rails: &mut Rails,
@@ -115,10 +114,8 @@ impl NicAtomic {
         if rails.nics().is_none() {
             return Ok(None);
         }
-        let (endpoint, remote) = target
-            .key(lane.peer_rail)
-            .and_then(|key| rails.reach(peer, id, lane, key))
-            .ok_or_else(lost)?;
+        let part = target.remote_or(|keys| rails.add_remote(keys));
+        let (endpoint, remote) = rails.reach(peer, part, lane).ok_or_else(lost)?;
         target.link_mut().channel_mut().into_iter().for_each(|channel| channel.want(lane));
         let connection = rails.connection(peer, lane).filter(|_| is_overdue);
         if let Some(Err(_)) = connection.and_then(|(transport, _)| transport.host_answers(endpoint))

@@ -10,7 +10,6 @@ use farside_fabric::transport::{
     self, Armed, Endpoint, Event, Flow, Message, Posted, RailInfo, Region, RemoteRegion, Severed,
     Token, Transport,
 };
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -18,9 +17,12 @@ use smallvec::SmallVec;
 use super::Nics;
 use super::flight::{Cargo, Flight};
 use super::nic_atomics::Fetched;
+use super::polling::Polling;
 use super::rdma::Piece;
+use super::remote::RemoteMemories;
 use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sensors, Sent};
-use crate::protocol::TargetId;
+use crate::protocol::RemoteId;
+use crate::settings::Settings;
 use crate::{NicTraffic, Stats};
 
 /// What a peer learns about one rail.
@@ -55,7 +57,7 @@ pub enum RailEvent {
     Received(Received),
     /// The rail has let go of a packet, or of a piece.
     Released(PeerId, Packet),
-    Piece(Lane, Piece),
+    Piece(PeerId, Lane, Piece),
     /// An atomic has ended.
     Fetched,
     Other,
@@ -79,7 +81,9 @@ pub struct Rails {
     infos: Vec<RailInfo>,
     traffic: Vec<NicTraffic>,
     remotes: PerPeer<Remote>,
-    imported: FxHashMap<TargetId, SmallVec<[(Lane, RemoteRegion); 2]>>,
+    memories: RemoteMemories,
+    pub polling: Polling,
+    registrations: u64,
     in_flight: Slab<Flight>,
     faults: VecDeque<Fault>,
     /// The rails that have been closed for a failure, and why.
@@ -88,8 +92,8 @@ pub struct Rails {
 }
 
 impl Rails {
-    /// No message will exceed `limit`.
-    pub fn new(transports: Vec<Box<dyn Transport>>, limit: usize, takes_devices: bool) -> Self {
+    pub fn new(transports: Vec<Box<dyn Transport>>, settings: &Settings) -> Self {
+        let limit = settings.max_msg_size.unwrap_or(usize::MAX);
         let mut infos: Vec<_> =
             transports.iter().map(|transport| transport.info().clone()).collect();
         for RailInfo { limits, .. } in &mut infos {
@@ -97,16 +101,18 @@ impl Rails {
                 (limits.max_send.min(limit), limits.max_rdma.min(limit));
         }
         let (nics, traffic) = (
-            Some(Box::new(Nics::new(transports, takes_devices))),
+            Some(Box::new(Nics::new(transports, settings))),
             vec![NicTraffic::default(); infos.len()],
         );
-        let (remotes, imported, in_flight, faults, closed) = Default::default();
+        let (remotes, memories, in_flight, faults, closed) = Default::default();
         Self {
             nics,
+            polling: Polling::new(&infos),
             infos,
             traffic,
             remotes,
-            imported,
+            memories,
+            registrations: 0,
             in_flight,
             faults,
             closed,
@@ -143,14 +149,21 @@ impl Rails {
         self.nics.as_deref()
     }
 
+    #[inline(always)]
+    pub fn nics_mut(&mut self) -> Option<&mut Nics> {
+        self.nics.as_deref_mut()
+    }
+
     /// Until they are [restored](Self::restore), the rails take nothing and report nothing.
     pub fn lend(&mut self) -> Option<Box<Nics>> {
         assert!(!self.has_message_out);
         self.nics.take()
     }
 
-    pub fn restore(&mut self, nics: Box<Nics>) {
+    pub fn restore(&mut self, mut nics: Box<Nics>) {
+        self.registrations += nics.take_registrations();
         self.nics = Some(nics);
+        self.forget_unused_keys();
     }
 
     #[inline(always)]
@@ -176,35 +189,50 @@ impl Rails {
         Some((transport, endpoint))
     }
 
-    /// As [`connection`](Self::connection), with the `key` of a target imported.
-    #[inline]
+    /// Names memory of a peer by its `keys`, until it is [removed](Self::remove_remote).
+    pub(super) fn add_remote(&mut self, keys: &[u8]) -> RemoteId {
+        self.memories.add(keys)
+    }
+
+    pub fn remove_remote(&mut self, memory: RemoteId) {
+        self.memories.remove(memory);
+        self.forget_unused_keys();
+    }
+
+    fn forget_unused_keys(&mut self) {
+        let Some(nics) = &mut self.nics else { return };
+        for (rail, remote) in self.memories.take_unused() {
+            nics.transport(rail).into_iter().for_each(|transport| transport.forget(remote));
+        }
+    }
+
+    /// The endpoint of a lane, and the peer's `memory` as that lane knows it. The watchdog will find a
+    /// lane silent for whose rail the peer has no key.
+    #[inline(always)]
     pub(super) fn reach(
         &mut self,
         peer: PeerId,
-        target: TargetId,
+        memory: RemoteId,
         lane: Lane,
-        key: &[u8],
     ) -> Option<(Endpoint, RemoteRegion)> {
-        let known = self
-            .imported
-            .get(&target)
-            .and_then(|lanes| lanes.iter().find(|&&(known, _)| known == lane).copied());
-        let (transport, endpoint) = self.connection(peer, lane)?;
-        if let Some((_, remote)) = known {
-            return Some((endpoint, remote));
-        }
-        let remote = transport
+        self.memories.imported(memory, lane).or_else(|| self.import(peer, memory, lane))
+    }
+
+    #[inline(never)]
+    fn import(
+        &mut self,
+        peer: PeerId,
+        memory: RemoteId,
+        lane: Lane,
+    ) -> Option<(Endpoint, RemoteRegion)> {
+        let (_, endpoint) = self.connection(peer, lane)?;
+        let key = self.memories.key(memory, lane.peer_rail)?;
+        let remote = (self.nics.as_mut()?.transport(lane.rail)?)
             .import(endpoint, key)
             .map_err(|cause| self.faults.push_back(Fault::Rail(lane.rail, cause.to_string())))
             .ok()?;
-        self.imported.entry(target).or_default().push((lane, remote));
+        self.memories.note_import(memory, lane, endpoint, remote);
         Some((endpoint, remote))
-    }
-
-    /// The keys of `targets` that each rail has imported, for it to forget.
-    pub fn take_imported(&mut self, targets: &[TargetId]) -> Vec<(u16, RemoteRegion)> {
-        let lanes = targets.iter().filter_map(|target| self.imported.remove(target)).flatten();
-        lanes.map(|(lane, remote)| (lane.rail, remote)).collect()
     }
 
     #[inline(always)]
@@ -212,21 +240,24 @@ impl Rails {
         Token(self.in_flight.vacant_key() as u64)
     }
 
-    /// Starts a write or a read on a lane that has been [reached](Self::reach). The piece is handed
-    /// back if it is complete already, or as an error if it must be tried again.
-    #[inline]
+    /// Starts a write or a read. The piece is handed back if it is complete already, or as an error if it
+    /// must be tried again.
+    #[inline(always)]
     pub(super) fn post(
         &mut self,
         peer: PeerId,
         lane: Lane,
         piece: Piece,
-        (endpoint, remote): (Endpoint, RemoteRegion),
         region: Option<Region>,
     ) -> Result<Option<Piece>, Piece> {
+        let Some((endpoint, remote)) = self.reach(peer, piece.remote, lane) else {
+            return Err(piece);
+        };
         let (local, len, token) =
             (piece.local.as_ptr().cast(), piece.local.len(), self.next_token());
         let rdma = transport::Rdma { endpoint, local, region, remote, offset: piece.offset, len };
-        let transport = self.transport(lane.rail).expect("the lane has been reached");
+        self.polling.note(lane.rail, true);
+        let Some(transport) = self.transport(lane.rail) else { return Err(piece) };
         // SAFETY: the block is valid until its transfer is complete, which waits for this piece.
         match unsafe {
             if piece.writes { transport.write(rdma, token) } else { transport.read(rdma, token) }
@@ -244,7 +275,7 @@ impl Rails {
         Ok(None)
     }
 
-    /// Starts a NIC atomic on such a lane, if the rail has room.
+    /// Starts a NIC atomic on a lane that has been [reached](Self::reach), if the rail has room.
     pub(super) fn post_atomic(
         &mut self,
         peer: PeerId,
@@ -252,8 +283,8 @@ impl Rails {
         atomic: transport::Atomic,
     ) -> crate::Result<Option<Fetched>> {
         let token = self.next_token();
-        let posted =
-            self.transport(lane.rail).expect("the lane has been reached").atomic(atomic, token)?;
+        let Some(transport) = self.transport(lane.rail) else { return Ok(None) };
+        let posted = transport.atomic(atomic, token)?;
         let fetched = (posted == Posted::Pending).then(Fetched::default);
         Ok(fetched.inspect(|fetched| {
             _ = self.in_flight.insert(Flight::new(peer, lane, Cargo::Atomic(fetched.clone())))
@@ -265,6 +296,7 @@ impl Rails {
         let (token, old) = match self.transport(rail)?.poll().transpose()? {
             Ok(Event::Received(message)) => {
                 self.has_message_out = true;
+                self.polling.note(rail, false);
                 self.traffic[usize::from(rail)].bytes_in += message.len as u64;
                 return Some(RailEvent::Received(Received(message)));
             }
@@ -399,9 +431,16 @@ impl Rails {
         }
     }
 
+    pub fn tick(&mut self) {
+        self.polling.tick();
+        self.nics_mut().into_iter().for_each(Nics::sweep);
+    }
+
     /// Prepares every rail for a sleep, and adds their descriptors to `watched`.
     pub fn arm(&mut self, watched: &mut Vec<RawFd>) -> Armed {
         let mut verdict = Armed::Sleep;
+        self.polling.poll_all_once();
+        watched.extend(self.nics_mut().and_then(Nics::arm).map(|fd| fd.as_raw_fd()));
         for rail in 0..self.infos.len() as u16 {
             let Some(transport) = self.transport(rail) else { continue };
             match transport.arm() {
@@ -423,6 +462,7 @@ impl Rails {
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
+        stats.registrations = self.registrations;
         for (info, traffic) in self.infos.iter().zip(&self.traffic) {
             let nic = stats.nics.entry(info.nic.clone()).or_default();
             nic.bytes_out += traffic.bytes_out;
@@ -464,6 +504,7 @@ impl Outlet for Rails {
 
     fn send(&mut self, peer: PeerId, packet: Packet) -> Sent {
         let (token, lane, is_frame) = (self.next_token(), packet.lane, packet.sequence.is_some());
+        self.polling.note(lane.rail, is_frame);
         let Some((transport, endpoint)) = self.connection(peer, packet.lane) else {
             return if is_frame || self.nics.is_none() {
                 Sent::Refused(packet)

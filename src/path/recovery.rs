@@ -190,7 +190,7 @@ impl Repair<'_> {
                     if count >= HOPELESS && self.recovery.is_too_long(audits - first) {
                         return Err(self.loss(peer, "RDMA to it fails again and again"));
                     }
-                    self.rdma.take_back(lane, piece, self.links);
+                    self.rdma.take_back(peer, lane, piece, self.links);
                     if !is_severed {
                         self.give_up(peer, lane)?;
                     }
@@ -309,7 +309,9 @@ impl Repair<'_> {
         for flight in flights {
             match flight.complete(None) {
                 RailEvent::Released(peer, packet) => self.links.release(peer, packet),
-                RailEvent::Piece(lane, piece) => self.rdma.take_back(lane, piece, self.links),
+                RailEvent::Piece(peer, lane, piece) => {
+                    self.rdma.take_back(peer, lane, piece, self.links)
+                }
                 _ => {}
             }
         }

@@ -10,6 +10,7 @@ use farside_datatype::Layout;
 use farside_fabric::transport::{Eager, Limits};
 use serde::{Serialize, Serializer};
 
+use crate::memory::ValidBuffer;
 use crate::part::Verb;
 
 mod tuner;
@@ -112,7 +113,7 @@ pub enum Route {
     CrossMemory,
     /// RDMA, or messages over the rails.
     Net(LaneCosts),
-    /// Only send messages: the window is dynamic, a NIC cannot reach it, or the kernel refuses.
+    /// Only send messages: it is a neighbour's dynamic window, no NIC reaches it, or the kernel refuses.
     Messages,
 }
 
@@ -142,6 +143,8 @@ pub struct Demand {
     pub memory: Memory,
     /// Whether a message would have to wake a neighbour that computes, for this operation alone.
     pub wakes_target: bool,
+    /// Whether its lock is not granted yet. A message can follow the request, and RDMA would have to wait.
+    pub awaits_lock: bool,
 }
 
 impl Demand {
@@ -156,6 +159,23 @@ impl Demand {
             target_density,
             memory: Memory::Host,
             wakes_target: false,
+            awaits_lock: false,
+        }
+    }
+
+    /// Between the buffer `origin`, which has been located, and `count` copies of `layout`.
+    #[inline]
+    pub(crate) fn between(
+        verb: Verb,
+        len: usize,
+        origin: ValidBuffer<'_>,
+        (layout, count): (&Layout, usize),
+    ) -> Self {
+        Self {
+            origin_density: Self::density(origin.raw().layout, origin.count()),
+            target_density: Self::density(layout, count),
+            memory: if origin.needs_driver() { Memory::RegistrableDevice } else { Memory::Host },
+            ..Self::block(verb, len)
         }
     }
 
@@ -211,10 +231,11 @@ impl Plan {
     /// The size up to which `demand` goes in messages, whatever its shape.
     #[inline(always)]
     pub fn eager_limit(&self, demand: &Demand) -> usize {
-        match demand.verb {
-            _ if demand.wakes_target && self.route == Route::CrossMemory => 0,
-            Verb::Get => self.eager.read,
-            _ => self.eager.write,
+        let limit = if demand.verb == Verb::Get { self.eager.read } else { self.eager.write };
+        match self.route {
+            Route::CrossMemory if demand.wakes_target => 0,
+            _ if demand.awaits_lock && self.fixed.is_none() => limit.max(BATCHED),
+            _ => limit,
         }
     }
 
@@ -291,6 +312,14 @@ mod tests {
             assert_eq!(row(TCP, None, Demand::block(verb, limit + 1))[0], Rdma);
             assert_eq!(row(NIC, None, Demand::block(verb, 8))[0], Rdma);
         }
+    }
+
+    #[test]
+    fn only_a_short_operation_follows_a_lock_request() {
+        let behind_lock = |len| Demand { awaits_lock: true, ..Demand::block(Verb::Put, len) };
+        assert_eq!(row(NIC, None, behind_lock(BATCHED))[0], ActiveMessage);
+        assert_eq!(row(NIC, None, behind_lock(BATCHED + 1))[0], Rdma);
+        assert_eq!(row(NIC, Some(64), behind_lock(8))[0], Rdma);
     }
 
     #[test]

@@ -11,6 +11,7 @@ use super::Runtime;
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::{AllocRequest, Allocation, ValidBuffer};
+use crate::path::Role;
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
 #[inline]
@@ -37,7 +38,12 @@ impl Runtime {
         let peer = engine.peer(rank)?;
         let packs = data.needs_driver() && engine.is_eager(peer, data.len(), mode);
         let packed = packs.then(|| engine.unlocked(|| data.to_vec(0..data.len())));
-        Ok(engine.send(peer, envelope, data, packed.as_deref(), mode))
+        if packs == data.needs_driver() && engine.is_eager(peer, data.len(), mode) {
+            return Ok(engine.send(peer, envelope, data, packed.as_deref()));
+        }
+        let is_read = engine.would_be_read(peer, data);
+        let local = is_read.then(|| engine.local(data, data.len(), Role::Offer)).transpose()?;
+        Ok(engine.offer(peer, envelope, data, local))
     }
 
     /// Starts to receive the first message that matches `pattern`.

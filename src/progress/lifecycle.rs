@@ -96,12 +96,12 @@ impl Runtime {
         rails: Vec<Box<dyn Transport>>,
         fallback: Option<String>,
     ) -> Result<Self> {
-        let Settings { max_msg_size, gpu_rdma, rail_timeout, peer_timeout, .. } = node.settings;
+        let Settings { max_msg_size, rail_timeout, peer_timeout, .. } = node.settings;
         let (max_msg_size, timeouts) = (
             max_msg_size.unwrap_or(usize::MAX),
             Timeouts { rail: rail_timeout, peer: peer_timeout },
         );
-        let mut rails = Rails::new(rails, max_msg_size, gpu_rdma != GpuRdma::Off);
+        let mut rails = Rails::new(rails, &node.settings);
         let link = LinkConfig {
             rank: node.rank,
             secret: node.join_job(&rails.cards())?,

@@ -12,7 +12,8 @@ use super::Node;
 use crate::Result;
 use crate::engine::{Engine, Surroundings};
 use crate::link::PeerId;
-use crate::path::Nics;
+use crate::memory::ValidBuffer;
+use crate::path::{Local, Nics, Role};
 
 /// The tries at the lock before a thread announces its sleep, and after.
 const SPINS: usize = 64;
@@ -100,6 +101,15 @@ pub struct Held<'a> {
     lock: WakesSleepers<'a>,
 }
 
+impl Held<'_> {
+    /// Unlocks an engine that is busy, and has nothing to settle.
+    #[inline(always)]
+    pub fn leave_busy(self) {
+        let node = self.lock.0.node();
+        node.wakeups.leave_engine(true, node);
+    }
+}
+
 /// The locked engine. Unlocking it sends what is ready, runs the errands, and leaves all other work
 /// in the care of the progress thread.
 pub struct Locked<'a> {
@@ -152,6 +162,15 @@ impl Locked<'_> {
         let node = self.lock.node();
         let contact = self.unlocked(|| node.health().and_then(|()| node.look_up(rank)))?;
         Ok(self.add_peer(rank, contact))
+    }
+
+    /// Readies `len` bytes of `buffer` for RDMA. If that is slow, the engine is unlocked meanwhile.
+    #[inline]
+    pub fn local(&mut self, buffer: ValidBuffer<'_>, len: usize, role: Role) -> Result<Local> {
+        match self.nics().and_then(|nics| nics.at_once(buffer, len, role)) {
+            Some(local) => Ok(local),
+            None => self.with_nics(|nics| nics.prepare(buffer, len, role))?,
+        }
     }
 
     /// Unlocks the engine while `work` has its NICs.

@@ -6,6 +6,7 @@
 use farside_datatype::Layout;
 
 use crate::link::{Links, PeerId, PerPeer};
+use crate::part::Place;
 use crate::wire::{Malformed, Slot, ToServer};
 
 /// The encoded bytes that a target holds for one origin, and for its slice slot on top.
@@ -45,6 +46,21 @@ pub struct LayoutCache {
 }
 
 impl LayoutCache {
+    /// The offset, the count and the slot by which a record names `place`, whose layout [fits](fits_cache).
+    #[inline]
+    pub fn name(
+        &mut self,
+        peer: PeerId,
+        place: Place<'_>,
+        links: &mut Links,
+    ) -> (isize, usize, Option<Slot>) {
+        let Place { offset, count, layout } = place;
+        match layout.as_block(count) {
+            Some(first) => (offset + first, count * layout.size(), None),
+            None => (offset, count, Some(self.slot_for(peer, layout, links))),
+        }
+    }
+
     /// The slot in which `peer` holds `layout`, which is sent if it does not. It [fits](fits_cache).
     pub fn slot_for(&mut self, peer: PeerId, layout: &Layout, links: &mut Links) -> Slot {
         let sent = self.sent.entry(peer);

@@ -3,15 +3,18 @@
 //! A short message travels whole, within a credit that bounds what the receiver must hold. Any
 //! other is offered, and the receiver fetches it once it has a buffer. Sending never waits.
 
+use std::any::Any;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::{Completion, Outcome, Request, Slow, Status, check_reply, reply};
+use super::{Completion, LayoutCache, Outcome, Request, Slow, Status, check_reply, reply};
 use crate::error::error;
 use crate::link::{Links, PeerId, PerPeer};
 use crate::memory::{HeldBuffer, ValidBuffer};
+use crate::part::{HeldPlace, Place};
 use crate::plan::is_eager_message;
 use crate::wire::{MAX_HEAD, Malformed, OpId, SendId, ToMatcher};
 
@@ -86,6 +89,21 @@ impl Arrival {
 pub struct Claimed {
     arrival: Arrival,
     bytes: SmallVec<[u8; 32]>,
+    readable: Option<Arc<Readable>>,
+}
+
+/// Where RDMA finds an offer: its place under the sender's keys.
+#[derive(Debug)]
+pub struct Readable {
+    pub place: HeldPlace,
+    pub keys: Box<[u8]>,
+}
+
+/// What opens a buffer to RDMA: its base lies at `offset` under `keys`, for as long as `keeper` lives.
+pub struct Registered<'a> {
+    pub keys: &'a [u8],
+    pub offset: isize,
+    pub keeper: Arc<dyn Any + Send + Sync>,
 }
 
 impl Claimed {
@@ -109,6 +127,7 @@ pub struct Fetch {
     pub send: SendId,
     pub len: usize,
     pub sink: HeldBuffer,
+    pub readable: Option<Arc<Readable>>,
     pub completion: Completion,
 }
 
@@ -123,6 +142,7 @@ struct Offer {
     source: HeldBuffer,
     position: usize,
     request: Request,
+    _keeper: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// The eager bytes that a peer may be holding, and those that it has not been told are gone.
@@ -166,18 +186,38 @@ impl Matcher {
         links.seal(peer, false);
     }
 
-    /// Offers `data`. The request is complete once the receiver has taken it.
+    /// Offers `data`, for RDMA too if it is `registered`. Its layout then [fits](super::fits_cache). The
+    /// request is complete once the receiver has taken it.
     pub fn offer(
         &mut self,
         peer: PeerId,
-        envelope: Envelope,
+        Envelope { context, source, tag }: Envelope,
         data: ValidBuffer<'_>,
+        registered: Option<Registered<'_>>,
+        layouts: &mut LayoutCache,
         links: &mut Links,
     ) -> Request {
-        let (Envelope { context, source, tag }, request) = (envelope, Request::pending());
-        let offer = Offer { peer, source: data.hold(), position: 0, request: request.clone() };
-        let send = SendId(self.offers.insert(offer) as u32);
-        send_now(links, peer, ToMatcher::Offer { context, source, tag, send, len: data.len() });
+        let (send, request) = (SendId(self.offers.vacant_key() as u32), Request::pending());
+        let registered = registered.filter(|it| MAX_HEAD + it.keys.len() <= links[peer].capacity());
+        match registered {
+            Some(Registered { keys, offset, .. }) => {
+                let place = Place { offset, count: data.count(), layout: data.raw().layout };
+                let (offset, count, layout) = layouts.name(peer, place, links);
+                let head =
+                    ToMatcher::ReadableOffer { context, source, tag, send, offset, count, layout };
+                links.write(peer, head, keys.len(), true, |to| to.copy_from_slice(keys));
+                links.seal(peer, false);
+            }
+            None => links
+                .send_now(peer, ToMatcher::Offer { context, source, tag, send, len: data.len() }),
+        }
+        self.offers.insert(Offer {
+            peer,
+            source: data.hold(),
+            position: 0,
+            request: request.clone(),
+            _keeper: registered.map(|it| it.keeper),
+        });
         request
     }
 
@@ -204,7 +244,14 @@ impl Matcher {
         request: &Request,
         links: &mut Links,
     ) -> Delivery {
-        self.deliver(message.arrival, &message.bytes, sink, request, links)
+        self.deliver(
+            message.arrival,
+            &message.bytes,
+            message.readable.clone(),
+            sink,
+            request,
+            links,
+        )
     }
 
     /// Describes the first message that has arrived and matches `pattern`.
@@ -228,7 +275,7 @@ impl Matcher {
         } else if let Some((key, offer)) =
             self.offers.iter().find(|(_, offer)| offer.request.is_same(request))
         {
-            send_now(links, offer.peer, ToMatcher::Withdraw { send: SendId(key as u32) });
+            links.send_now(offer.peer, ToMatcher::Withdraw { send: SendId(key as u32) });
         }
     }
 
@@ -236,15 +283,29 @@ impl Matcher {
         &mut self,
         peer: PeerId,
         head: ToMatcher,
-        payload: &[u8],
+        mut payload: &[u8],
+        layouts: &LayoutCache,
         links: &mut Links,
     ) -> Result<Delivery, Malformed> {
+        let mut readable = None;
         let (envelope, len, offer) = match head {
             ToMatcher::Eager { context, source, tag } => {
                 (Envelope { context, source, tag }, payload.len(), None)
             }
             ToMatcher::Offer { context, source, tag, send, len } => {
                 (Envelope { context, source, tag }, len, Some(send))
+            }
+            ToMatcher::ReadableOffer { context, source, tag, send, offset, count, layout } => {
+                let place = Place { offset, count, layout: layouts.get(peer, layout)? };
+                let len = count.checked_mul(place.layout.size());
+                let len = len.filter(|_| place.span().is_some_and(|span| span.start >= 0));
+                let keys = std::mem::take(&mut payload).into();
+                readable = Some(Arc::new(Readable { place: place.hold(), keys }));
+                (
+                    Envelope { context, source, tag },
+                    len.ok_or(Malformed("no such place"))?,
+                    Some(send),
+                )
             }
             ToMatcher::Pull { send, reply, len } => {
                 return self.serve_pull(peer, send, reply, len as usize, links);
@@ -256,7 +317,7 @@ impl Matcher {
                     (arrival.peer, arrival.offer) == (peer, Some(send))
                 };
                 if take_first(&mut self.unexpected, is_it).is_some() {
-                    send_now(links, peer, ToMatcher::Withdrawn { send });
+                    links.send_now(peer, ToMatcher::Withdrawn { send });
                 }
                 return Ok(Delivery::Done);
             }
@@ -269,11 +330,14 @@ impl Matcher {
         let arrival = Arrival { peer, envelope, len, offer };
         Ok(match take_first(&mut self.posted, |receive| receive.pattern.matches(&envelope)) {
             Some(Receive { sink, request, .. }) => {
-                self.deliver(arrival, payload, sink.get(), &request, links)
+                self.deliver(arrival, payload, readable, sink.get(), &request, links)
             }
             None => {
-                self.unexpected
-                    .push_back(Claimed { arrival, bytes: SmallVec::from_slice(payload) });
+                self.unexpected.push_back(Claimed {
+                    arrival,
+                    bytes: SmallVec::from_slice(payload),
+                    readable,
+                });
                 Delivery::Done
             }
         })
@@ -284,6 +348,7 @@ impl Matcher {
         &mut self,
         arrival: Arrival,
         bytes: &[u8],
+        readable: Option<Arc<Readable>>,
         sink: ValidBuffer<'_>,
         request: &Request,
         links: &mut Links,
@@ -301,6 +366,7 @@ impl Matcher {
                 send,
                 len,
                 sink: sink.hold(),
+                readable,
                 completion,
             }));
         }
@@ -368,11 +434,6 @@ impl Matcher {
 #[inline]
 fn take_first<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> Option<T> {
     queue.iter().position(wanted).and_then(|index| queue.remove(index))
-}
-
-fn send_now(links: &mut Links, peer: PeerId, head: ToMatcher) {
-    links.send(peer, head, true);
-    links.seal(peer, false);
 }
 
 #[cfg(test)]

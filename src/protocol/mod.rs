@@ -14,8 +14,13 @@ mod request;
 mod server;
 
 pub use layout_cache::{LayoutCache, MAX_SLICE, fits_cache};
-pub use matcher::{Claimed, Delivery, Envelope, Fetch, Matcher, Pattern, SendMode};
-pub use origin::{Completion, Descriptor, Flush, Origin, Sink, TargetId, TargetMut, TargetSpec};
+pub use matcher::{
+    Claimed, Delivery, Envelope, Fetch, Matcher, Pattern, Readable, Registered, SendMode,
+};
+pub use origin::{
+    Completeness, Completion, Descriptor, Flush, Origin, RemoteId, Sink, TargetId, TargetMut,
+    TargetSpec,
+};
 pub use request::{Request, Status};
 pub use server::{Declare, Event, Exposure, Neighbour, Server, parent_of};
 

@@ -140,7 +140,7 @@ mod tests {
             ),
             // Any kind, most of which begin with a window.
             _ => {
-                let mut bytes = [&[0, 0, 0, 0, rng.u8(..46)][..], &window.to_ne_bytes()].concat();
+                let mut bytes = [&[0, 0, 0, 0, rng.u8(..50)][..], &window.to_ne_bytes()].concat();
                 bytes.extend(
                     std::iter::repeat_with(|| number(rng) as u8 * rng.u8(..2)).take(blocks.size()),
                 );

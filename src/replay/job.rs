@@ -14,7 +14,6 @@ use fastrand::Rng;
 use super::outages::Outages;
 use super::program::{PART, Program, WINDOW};
 use super::rank::{self, Rank, TICK, World};
-use crate::engine::Engine;
 use crate::memory::HostBlock;
 use crate::part::{Part, testing};
 use crate::{ErrorClass, Stats};
@@ -149,7 +148,7 @@ impl Job {
                 threads[index].retain_mut(|thread| {
                     rng.u8(..4) == 0 || thread.as_mut().poll(context).is_pending()
                 });
-                (0..rng.u8(1..6)).for_each(|_| _ = rank.call(Engine::progress));
+                (0..rng.u8(1..6)).for_each(|_| rank.step());
                 if now >= *ticks && rank.call(|engine| engine.is_busy()) {
                     *ticks = now + TICK;
                     rank.call(|engine| engine.tick(now));
@@ -165,7 +164,8 @@ impl Job {
         // What is still on its way gets the chance to land.
         while self.network.has_late_requests() {
             self.ranks.iter().for_each(|rank| {
-                rank.call(Engine::progress);
+                rank.step();
+                rank.call(|engine| _ = engine.arm(&mut Vec::new()));
                 rank.run_errands();
             });
         }

@@ -20,8 +20,9 @@ use crate::memory::{HostBlock, ValidBuffer};
 use crate::part::gate::{self, Mode};
 use crate::part::testing::{COUNTERS, block, contents};
 use crate::part::{LockKind, Place, Reduction, SmallOp, Transfer, Verb};
+use crate::path::{LeaseQuery, Local, Role};
 use crate::plan::{BATCHED, Demand, Plan, Route};
-use crate::protocol::{Envelope, Pattern, SendMode, TargetId, TargetSpec};
+use crate::protocol::{Completeness, Envelope, Pattern, SendMode, TargetId, TargetSpec};
 
 pub const WINDOW: u64 = 7;
 const ATOMIC_WORD: usize = 0;
@@ -75,6 +76,9 @@ impl<'a> Program<'a> {
                 4 => self.put_and_notify(target).await,
                 5 => self.burst([target, other]).await,
                 _ => self.transfer([target, other]).await,
+            }
+            if self.random(0..3) == 0 {
+                self.recall_lease().await;
             }
         }
         self.rank().call(Engine::begin_draining);
@@ -200,13 +204,20 @@ impl<'a> Program<'a> {
             let len = rng.usize(..self.job.max_msg_size.min(2000) * 32) >> rng.u8(..8);
             random_bytes(rng, len)
         };
-        let send = |index| {
-            let (envelope, data) =
-                (Envelope { context: 1, source: self.me, tag: 0 }, block(&text(self.me, index)));
+        let mut sends = Vec::new();
+        for index in 0..MESSAGES {
+            let envelope = Envelope { context: 1, source: self.me, tag: 0 };
+            let (data, rank) = (ValidBuffer::from(block(&text(self.me, index))), self.rank());
             let mode = [SendMode::Standard, SendMode::Synchronous][self.random(0..2)];
-            self.rank().call(|engine| engine.send(next, envelope, data.into(), None, mode))
-        };
-        let sends: Vec<_> = (0..MESSAGES).map(send).collect();
+            sends.push(if rank.call(|engine| engine.is_eager(next, data.len(), mode)) {
+                rank.call(|engine| engine.send(next, envelope, data, None))
+            } else if rank.call(|engine| engine.would_be_read(next, data)) {
+                let local = self.prepare(data, data.len(), Role::Offer).await;
+                rank.call(|engine| engine.offer(next, envelope, data, Some(local)))
+            } else {
+                rank.call(|engine| engine.offer(next, envelope, data, None))
+            });
+        }
         for expected in (0..MESSAGES).map(|index| text(previous, index)) {
             let (pattern, sink) =
                 (Pattern { context: 1, source: None, tag: None }, block(&vec![0; expected.len()]));
@@ -275,13 +286,16 @@ impl<'a> Program<'a> {
         let (id, rank, len) = (self.touch(target), self.rank(), place.count * place.layout.size());
         let demand = Demand {
             target_density: Demand::density(place.layout, place.count),
+            awaits_lock: rank.call(|engine| engine.target(id).awaits_grant()),
             ..Demand::block(verb, len)
         };
         let TargetSpec { plan, is_dynamic, .. } = rank.call(|engine| *engine.target(id).spec());
-        let (path, op) =
+        let (mut path, op) =
             (plan.path(&demand), SmallOp { verb, source, sink, displacement: place.offset, len });
         let fast = |engine: &mut Engine| {
             engine.try_join(WINDOW, target, op)
+                || ((path, verb) == (Path::Rdma, Verb::Put)
+                    && engine.try_inject(id, op, place.offset as usize))
                 || engine.try_small(id, op, place.offset as usize, path)
         };
         if place.layout.is_gapless()
@@ -294,30 +308,42 @@ impl<'a> Program<'a> {
         }
         let [source, sink] = [source, sink].map(ValidBuffer::from);
         let transfer = Transfer { verb, source, sink, place, len, notify, wants_request: false };
-        let mut local = None;
-        if path.is_rdma() {
-            let mut nics = until(|| rank.call(Engine::lend_nics)).await;
-            local = Some(
-                nics.prepare(transfer.local(), len, path == Path::PackRdma, verb == Verb::Put)
-                    .unwrap(),
-            );
-            rank.call(|engine| engine.take_back(nics));
+        if let Some(role) = Role::on(path, verb) {
+            let query = &mut LeaseQuery::default();
+            self.wait_for(|engine| !is_dynamic || engine.pursue_lease(id, &transfer, query)).await;
+            let local = self.prepare(transfer.local(), len, role).await;
+            self.wait_for(|engine| engine.admits(id, &transfer, path)).await;
+            if rank.call(|engine| engine.may_reach(id, place)) {
+                rank.call(|engine| engine.target(id).count(path, len));
+                return drop(rank.call(|engine| engine.submit_rdma(id, &transfer, local)));
+            }
+            path = plan.rerouted(Route::Messages).path(&demand);
         }
         self.wait_for(|engine| engine.admits(id, &transfer, path)).await;
-        rank.call(|engine| {
-            engine.target(id).count(path, len);
-            match local {
-                Some(local) => engine.submit_rdma(id, &transfer, local),
-                None => engine.submit(id, &transfer, path),
-            }
-        });
+        rank.call(|engine| engine.target(id).count(path, len));
+        rank.call(|engine| engine.submit(id, &transfer, path));
+    }
+
+    async fn prepare(&self, buffer: ValidBuffer<'_>, len: usize, role: Role) -> Local {
+        let mut nics = until(|| self.rank().call(Engine::lend_nics)).await;
+        let local = nics.prepare(buffer, len, role).unwrap();
+        self.rank().call(|engine| engine.take_back(nics));
+        local
+    }
+
+    /// Takes back the lease of this rank's part, as a detach would.
+    async fn recall_lease(&self) {
+        if let Some(recall) = self.rank().call(|engine| engine.recall_lease(WINDOW, 0)) {
+            recall.await.unwrap();
+            self.job.note(self.me, format_args!("has its lease back"));
+        }
     }
 
     fn touch(&self, rank: u32) -> TargetId {
         let (peer, extent) = (self.rank().meet(rank), self.job.parts[rank as usize].extent());
         self.rank().call(|engine| {
             let is_dynamic = extent.size == 0;
-            let route = engine.net_route(peer).filter(|_| !is_dynamic).unwrap_or(Route::Messages);
+            let route = engine.net_route(peer).unwrap_or(Route::Messages);
             let (extent, plan) = (Some(extent), Plan::new(route, self.job.threshold));
             let id = engine.add_target(TargetSpec {
                 window: WINDOW,
@@ -335,7 +361,8 @@ impl<'a> Program<'a> {
     async fn flush_and_check(&self, targets: impl IntoIterator<Item = u32>) {
         for target in targets {
             let id = self.touch(target);
-            let mut flush = self.rank().call(|engine| engine.target(id).begin_flush(true));
+            let mut flush =
+                self.rank().call(|engine| engine.target(id).begin_flush(Completeness::Remote));
             self.wait_for(|engine| engine.target(id).poll_flush(&mut flush)).await;
             self.rank().call(|engine| engine.target(id).check_fault()).unwrap();
             self.job.note(self.me, format_args!("has flushed {target}"));

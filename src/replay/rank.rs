@@ -15,8 +15,9 @@ use crate::Result;
 use crate::engine::{Contact, Engine, Errands, Membership, Surroundings};
 use crate::link::{LinkConfig, PeerId, Seat, Timeouts};
 use crate::part::Part;
-use crate::path::{Card, Rails, Tally};
+use crate::path::{Card, Rails, Registration, Tally};
 use crate::protocol::{Descriptor, Exposure, Neighbour, parent_of};
+use crate::settings::Settings;
 
 pub const SECRET: u64 = 0x5ec2e7;
 pub const TICK: Duration = Duration::from_millis(1);
@@ -79,6 +80,7 @@ pub struct Rank {
     engine: RefCell<Engine>,
     process: Arc<Process>,
     errands: RefCell<Vec<Errands>>,
+    registrations: RefCell<Vec<Arc<Registration>>>,
 }
 
 /// Starts a rank on each of `hosts`, with so many `rails`. No message exceeds `max_msg_size`.
@@ -92,7 +94,10 @@ pub fn start(
         static HEAP: Arc<Heap> = Heap::new(OnFork::Share).expect("a heap");
     }
     let rail = |index| Box::new(network.rail(index)) as Box<dyn Transport>;
-    let open = |_| Rails::new((0..rails).map(rail).collect(), max_msg_size, false);
+    // What a cache holds depends on where memory lies, which no seed repeats.
+    let settings =
+        Settings { max_msg_size: Some(max_msg_size), registration_cache: 0, ..Settings::default() };
+    let open = |_| Rails::new((0..rails).map(rail).collect(), &settings);
     let mailbox =
         |_| Arc::new(HEAP.with(|heap| Mailbox::create(heap, hosts.len())).expect("a mailbox"));
     let mut rails: Vec<_> = hosts.iter().map(open).collect();
@@ -114,7 +119,12 @@ pub fn start(
             inbox,
             process.clone(),
         );
-        Rank { engine: engine.into(), process, errands: RefCell::default() }
+        Rank {
+            engine: engine.into(),
+            process,
+            errands: RefCell::default(),
+            registrations: RefCell::default(),
+        }
     };
     let ranks = (0..).zip(rails).map(rank).collect();
     (world, ranks)
@@ -131,6 +141,16 @@ impl Rank {
         }
         self.process.is_locked.store(false, Relaxed);
         result
+    }
+
+    /// Makes progress. An engine that is not busy gets no ticks, so it prepares for a sleep.
+    #[cfg(test)]
+    pub fn step(&self) {
+        self.call(|engine| {
+            if !engine.progress() && !engine.is_busy() {
+                let _ = engine.arm(&mut Vec::new());
+            }
+        });
     }
 
     pub fn run_errands(&self) {
@@ -160,7 +180,9 @@ impl Rank {
         let (extent, is_dynamic) = (part.extent(), part.extent().size == 0);
         let mut nics = self.call(Engine::lend_nics).expect("no errand has them");
         // SAFETY: the memory of such a part is never freed.
-        let (_, keys) = unsafe { nics.expose(&part, is_dynamic) }.expect("the part is registered");
+        let registration = unsafe { nics.expose(&part, is_dynamic) }.expect("it is registered");
+        let keys = registration.as_ref().map(|it| it.keys().into()).unwrap_or_default();
+        self.registrations.borrow_mut().extend(registration);
         let neighbour = |&rank: &u32| Neighbour {
             control: *parts[rank as usize].control(),
             mailbox: Arc::clone(&world.mailboxes[rank as usize]),

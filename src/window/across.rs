@@ -15,7 +15,7 @@ use crate::part::Transfer;
 use crate::path::{Crossing, LocalTarget};
 use crate::plan::{PathTuner, Route};
 use crate::progress::Locked;
-use crate::protocol::{Request, TargetId};
+use crate::protocol::{Completeness, Request, TargetId};
 use crate::{Path, Result};
 
 /// From this size on, a target that is waiting anyway copies half.
@@ -62,7 +62,7 @@ pub fn issue(
         request = engine.submit(id, transfer, Path::ActiveMessage);
     }
     if let Some((choice, start)) = timed {
-        targets.flush(runtime.engine(), name, &[id], true)?;
+        targets.flush(runtime.engine(), name, &[id], Completeness::Remote)?;
         tuner(&mut runtime.engine(), id, transfer).report(choice, len, start.elapsed());
     }
     Ok(request)

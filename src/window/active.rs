@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{Assert, Flavor, Window};
 use crate::error::error;
 use crate::part::Control;
+use crate::protocol::Completeness;
 use crate::wire::ToServer;
 use crate::{ErrorClass, Group, Result};
 
@@ -33,9 +34,8 @@ impl Window {
         // Between two ranks, the signal behind the operations completes them: no third rank can
         // leave the barrier and get to the target first.
         let (rank, size) = (u64::from(self.comm().rank()), u64::from(self.comm().size()));
-        let fault = set_aside(
-            self.targets.flush_dirty("fence", size > 2 || self.flavor == Flavor::Dynamic),
-        )?;
+        let goal = if size > 2 { Completeness::Remote } else { self.before_a_signal() };
+        let fault = set_aside(self.targets.flush_dirty("fence", goal))?;
         for round in (0..u32::BITS).take_while(|round| 1 << round < size) {
             let wrap = |rank: u64| (if rank >= size { rank - size } else { rank }) as u32;
             let (to, from) = (wrap(rank + (1 << round)), wrap(rank + size - (1 << round)));
@@ -48,6 +48,11 @@ impl Window {
                 .wait_until(&what, || arrivals.load(Acquire).wrapping_sub(number) as i32 >= 0)?;
         }
         fault
+    }
+
+    /// How far operations must be for a signal to end their epoch. A dynamic target may have faults to report.
+    fn before_a_signal(&self) -> Completeness {
+        if self.flavor == Flavor::Dynamic { Completeness::Remote } else { Completeness::Ordered }
     }
 
     /// Raises a counter of `rank`, once this rank's operations on it are applied.
@@ -130,8 +135,7 @@ impl Window {
             self.runtime().deferred_lock().end_epoch();
             targets
         };
-        let fault =
-            set_aside(self.targets.flush_dirty("complete", self.flavor == Flavor::Dynamic))?;
+        let fault = set_aside(self.targets.flush_dirty("complete", self.before_a_signal()))?;
         // A target that is late to post holds up none of those that have.
         for wanted in [true, false] {
             for &(rank, _) in targets.iter().filter(|&&(_, posted)| posted == wanted) {

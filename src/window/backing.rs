@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use super::device::Imports;
-use crate::path::Regions;
+use crate::path::Registration;
 use crate::protocol::Declare;
 use crate::storage::MappedFile;
 
@@ -20,8 +20,8 @@ pub struct Backing {
     /// What moves this part's pages, and whether any rank's part has that.
     pub declare: Option<Declare>,
     pub any_is_paged: bool,
-    /// The part's registrations with the rails.
-    pub regions: Mutex<Regions>,
+    /// The part's registration with the rails.
+    pub registration: Mutex<Option<Arc<Registration>>>,
 }
 
 impl Backing {

@@ -18,7 +18,7 @@ use crate::comm::Comm;
 use crate::error::{ensure, error};
 use crate::memory::{self, DriverRequest, HostBlock, Residence};
 use crate::mutex::lock;
-use crate::part::{Control, Extent, Part};
+use crate::part::{Control, Extent, INLINE_LIMIT, Part};
 use crate::path::{LocalTarget, Placement};
 use crate::plan::BATCHED;
 use crate::protocol::{Declare, Descriptor, Exposure, Neighbour, parent_of};
@@ -285,6 +285,7 @@ impl Draft {
             migration,
             residence: if options.asserts_host() { Residence::Host } else { Residence::Any },
             most_small: 0,
+            most_joined: [0; 2],
             stored_to: (flavor == Flavor::Shared).into(),
             flavor,
             options,
@@ -296,12 +297,14 @@ impl Draft {
 fn expose(targets: &Targets, backing: &Backing, flavor: Flavor) -> Result<()> {
     let (comm, part, mut engine) =
         (targets.comm(), *targets.all_local()[targets.me()].part(), targets.engine()?);
-    let (extent, mut keys) = (part.extent(), Vec::new());
+    let (extent, mut registration) = (part.extent(), None);
     if targets.span_hosts() && extent.size > 0 {
         // SAFETY: the backing is kept until the window is released, or else for ever.
-        (*lock(&backing.regions), keys) =
+        registration =
             engine.with_nics(|nics| unsafe { nics.expose(&part, backing.declare.is_some()) })??;
     }
+    let keys = registration.as_ref().map(|it| it.keys().into()).unwrap_or_default();
+    *lock(&backing.registration) = registration;
     let neighbour = |local: &LocalTarget| Neighbour {
         control: *local.part().control(),
         mailbox: Arc::clone(&local.placement().mailbox),
@@ -350,7 +353,9 @@ pub fn assemble(
         atomic_network: made.and_then(atomic_network).map_or(Vote::VETO, Vote::new),
         is_paged: (mine.is_file != 0 || mine.device.is_some()).into(),
         needs_messages: made
-            .is_some_and(|it| it.backing.declare.is_some() && lock(&it.backing.regions).is_empty())
+            .is_some_and(|it| {
+                it.backing.declare.is_some() && lock(&it.backing.registration).is_none()
+            })
             .into(),
     };
     comm.allreduce_pod::<u64>(
@@ -397,7 +402,7 @@ fn settle(mut window: Window, outcome: Ballot) -> Window {
         uniform: (outcome.size.is_unanimous() && outcome.unit.is_unanimous())
             .then(|| window.part().extent()),
         is_dynamic,
-        by_messages: is_dynamic || outcome.needs_messages != 0,
+        by_messages: outcome.needs_messages != 0,
         threshold: window.options.threshold,
         no_fast_path,
     });
@@ -407,6 +412,9 @@ fn settle(mut window: Window, outcome: Ballot) -> Window {
         || window.migration.is_some())
     {
         window.most_small = BATCHED;
+        // Such a put joins no record, and must not lock the engine to find that out.
+        let injects = window.targets.span_hosts() && window.runtime().engine().injects();
+        window.most_joined = [if injects { 0 } else { INLINE_LIMIT }, INLINE_LIMIT];
     }
     window
 }

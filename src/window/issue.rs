@@ -7,10 +7,10 @@ use super::{Target, across};
 use crate::error::ensure;
 use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
-use crate::path::{LocalTarget, copy_block, nic_words};
-use crate::plan::{Demand, Memory, UNBATCHED};
+use crate::path::{LeaseQuery, LocalTarget, Role, copy_block, nic_words};
+use crate::plan::{Demand, Memory, Plan, Route, UNBATCHED};
 use crate::progress::{Held, Locked};
-use crate::protocol::{Request, TargetId, TargetMut, fits_cache};
+use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, fits_cache};
 use crate::{Path, Result};
 
 /// An operation as its caller gave it.
@@ -57,14 +57,16 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Whether a message would have to wake a neighbour that computes, for one operation alone.
+/// Adds to `demand` what its `target` is doing just now.
 #[inline(always)]
-fn wakes(target: &TargetMut<'_>, local: Option<&LocalTarget>) -> bool {
-    let Some(local) = local else { return false };
-    target.is_passive()
-        && target.copies() < UNBATCHED
-        && !target.link().has_batch()
-        && !local.mailbox().bell().is_attended()
+fn in_context(demand: Demand, target: &TargetMut<'_>, local: Option<&LocalTarget>) -> Demand {
+    let wakes_target = local.is_some_and(|local| {
+        target.is_passive()
+            && target.copies() < UNBATCHED
+            && !target.link().has_batch()
+            && !local.mailbox().bell().is_attended()
+    });
+    Demand { wakes_target, awaits_lock: target.awaits_grant(), ..demand }
 }
 
 /// What it takes to start an operation.
@@ -100,18 +102,22 @@ impl<'a> Issuer<'a> {
                 return false;
             }
         }
-        let (mut engine, local) = (Locked::from(held), self.targets.local(rank));
-        let mut target = engine.target(id);
-        let Some(offset) =
-            target.spec().extent.and_then(|extent| extent.block(op.displacement, op.len))
-        else {
+        let target = held.engine.target(id);
+        let TargetSpec { extent, plan, .. } = target.spec();
+        let Some(offset) = extent.and_then(|extent| extent.block(op.displacement, op.len)) else {
             return false;
         };
-        let demand =
-            Demand { wakes_target: wakes(&target, local), ..Demand::block(op.verb, op.len) };
-        match (target.spec().plan.path(&demand), local) {
-            (Path::CrossMemory, Some(local)) if target.pursue_direct_access() => {
-                target.note_copy();
+        let local =
+            (plan.route() == Route::CrossMemory).then(|| self.targets.local(rank)).flatten();
+        let path = plan.path(&in_context(Demand::block(op.verb, op.len), &target, local));
+        if (path, op.verb) == (Path::Rdma, Verb::Put) && held.engine.try_inject(id, op, offset) {
+            held.leave_busy();
+            return true;
+        }
+        let mut engine = Locked::from(held);
+        match (path, local) {
+            (Path::CrossMemory, Some(local)) if engine.target(id).has_direct_access() => {
+                engine.target(id).note_copy();
                 drop(engine);
                 copy_block(local, op, offset).then(|| local.count(op.len)).is_some()
             }
@@ -172,34 +178,55 @@ impl<'a> Issuer<'a> {
         if targets.terms().is_dynamic && !fits_cache(transfer.place.layout) {
             engine.unlocked(|| self.check_attached(name, rank, transfer.place, len))?;
         }
-        let (origin, local, target) = (transfer.local(), targets.local(rank), engine.target(id));
-        let mut demand = Demand {
-            origin_density: Demand::density(origin.raw().layout, origin.count()),
-            target_density: Demand::density(transfer.place.layout, transfer.place.count),
-            memory: if origin.needs_driver() { Memory::RegistrableDevice } else { Memory::Host },
-            wakes_target: wakes(&target, local),
-            ..Demand::block(call.verb, len)
-        };
-        let plan = target.spec().plan;
-        match (plan.path(&demand), local) {
-            (Path::CrossMemory, Some(local)) => {
-                across::issue(targets, engine, id, local, &transfer, plan.is_tunable(&demand))
-            }
-            (path, _) if path.is_rdma() => {
-                let (packs, writes) = (path == Path::PackRdma, call.verb == Verb::Put);
-                let local = match engine.nics().and_then(|nics| nics.at_once(origin, len, packs)) {
-                    Some(local) => local,
-                    None => engine.with_nics(|nics| nics.prepare(origin, len, packs, writes))??,
-                };
-                if origin.needs_driver() && local.is_staged() {
-                    demand.memory = Memory::Device;
-                }
-                admit(targets, &mut engine, id, &transfer, plan.path(&demand))?;
-                Ok(engine.submit_rdma(id, &transfer, local))
-            }
-            (path, _) => admit(targets, &mut engine, id, &transfer, path)
-                .map(|()| engine.submit(id, &transfer, path)),
+        let (Place { count, layout, .. }, local) = (transfer.place, targets.local(rank));
+        let demand = Demand::between(call.verb, len, transfer.local(), (layout, count));
+        let target = engine.target(id);
+        let (plan, demand) = (target.spec().plan, in_context(demand, &target, local));
+        let mut path = plan.path(&demand);
+        if let (Path::CrossMemory, Some(local)) = (path, local) {
+            return across::issue(targets, engine, id, local, &transfer, plan.is_tunable(&demand));
         }
+        if let Some(role) = Role::on(path, call.verb) {
+            if let Some(request) =
+                self.try_rdma(&mut engine, id, &transfer, (plan, demand), role)?
+            {
+                return Ok(request);
+            }
+            path = plan.rerouted(Route::Messages).path(&demand);
+        }
+        admit(targets, &mut engine, id, &transfer, path)
+            .map(|()| engine.submit(id, &transfer, path))
+    }
+
+    /// Starts a transfer by RDMA, unless its window is dynamic and no lease covers it.
+    #[inline]
+    fn try_rdma(
+        self,
+        engine: &mut Locked<'_>,
+        id: TargetId,
+        transfer: &Transfer<'_>,
+        (plan, mut demand): (Plan, Demand),
+        role: Role,
+    ) -> Result<Option<Option<Request>>> {
+        let (targets, name) = (self.targets, transfer.verb.name());
+        if targets.terms().is_dynamic {
+            let query = &mut LeaseQuery::default();
+            targets.until_engine(engine, name, id, |it| it.pursue_lease(id, transfer, query))?;
+            if !engine.may_reach(id, transfer.place) {
+                return Ok(None);
+            }
+        }
+        let local = engine.local(transfer.local(), transfer.len, role)?;
+        if transfer.local().needs_driver() && local.is_copied() {
+            demand.memory = Memory::Device;
+        }
+        let path = plan.path(&demand);
+        targets.until_engine(engine, name, id, |engine| engine.admits(id, transfer, path))?;
+        // The lease may have been recalled while the engine was unlocked.
+        Ok(engine.may_reach(id, transfer.place).then(|| {
+            engine.target(id).count(path, transfer.len);
+            engine.submit_rdma(id, transfer, local)
+        }))
     }
 
     /// Fails unless all `len` bytes of `place` are attached at `rank`, which is open.
@@ -220,7 +247,7 @@ impl<'a> Issuer<'a> {
         );
         targets.until_engine(&mut engine, call, id, |engine| engine.admits(id, &check, path))?;
         engine.submit(id, &check, path);
-        targets.flush(engine, call, &[id], true)
+        targets.flush(engine, call, &[id], Completeness::Remote)
     }
 
     /// Has the NICs apply an atomic operation, word by word.

@@ -15,8 +15,8 @@ use crate::error::{ensure, error};
 use crate::memory::{self, Allocation, Residence};
 use crate::mutex::lock;
 use crate::part::{Part, Place, Regions};
-use crate::progress::Runtime;
-use crate::protocol::TargetId;
+use crate::progress::{Locked, Runtime};
+use crate::protocol::{Completeness, TargetId};
 use crate::storage::{Direction, FileTransfer, Need};
 use crate::{Result, Stats};
 
@@ -96,6 +96,8 @@ pub struct Window {
     residence: Residence,
     /// The most bytes of an operation that tries the fast path to a target that is not mapped.
     most_small: usize,
+    /// The same for a first attempt that only joins a record: of a put, and of any other verb.
+    most_joined: [usize; 2],
     /// Whether the user may load and store neighbours' parts, so that `start` must wait for their posts.
     stored_to: AtomicBool,
     flavor: Flavor,
@@ -236,31 +238,38 @@ impl Window {
         ensure!(!base.is_null() || size == 0, RmaAttach, "cannot attach {size} bytes at address 0");
         let is_on_device =
             isize::try_from(size).is_ok() && memory::is_on_device(Buffer::bytes(base, size));
-        self.change_regions(|regions| {
-            regions
-                .attach(base.expose_provenance(), size)
-                .map(|()| regions.note_device(is_on_device))
-        })
+        let mut engine = self.engine_for_regions()?;
+        let regions = self.regions(&mut engine)?;
+        regions.attach(base.expose_provenance(), size).map(|()| regions.note_device(is_on_device))
     }
 
     /// Removes what was attached at `base`. No operation touches it once this returns.
     pub fn detach(&self, base: *mut u8) -> Result<()> {
-        let mut users =
-            self.change_regions(|regions| regions.detach(base.addr()).map(|()| regions.users()))?;
-        // Each is a copy that another thread is making just now.
+        let mut engine = self.engine_for_regions()?;
+        let regions = self.regions(&mut engine)?;
+        let mut users = regions.detach(base.addr()).map(|()| regions.users())?;
+        let recall = engine.recall_lease(self.targets.id(), base.addr());
+        drop(engine);
+        if let Some(recall) = recall {
+            let what = self.targets.describe("detach", || format!("the end of RDMA on {base:p}"));
+            self.runtime().wait(&what, &recall)?;
+        }
+        // Each is a copy or a registration that another thread is making just now.
         while !users.have_ended() {
             std::thread::yield_now();
         }
         Ok(())
     }
 
-    fn change_regions<R>(&self, change: impl FnOnce(&mut Regions) -> Result<R>) -> Result<R> {
+    fn engine_for_regions(&self) -> Result<Locked<'_>> {
         self.runtime().await_deferred_lock()?;
-        let mut engine = self.targets.engine()?;
+        self.targets.engine()
+    }
+
+    fn regions<'a>(&self, engine: &'a mut Locked<'_>) -> Result<&'a mut Regions> {
         let regions = engine.server().regions(self.targets.id());
-        change(regions.ok_or_else(|| {
-            error!(RmaFlavor, "only a dynamic window can attach and detach memory")
-        })?)
+        regions
+            .ok_or_else(|| error!(RmaFlavor, "only a dynamic window can attach and detach memory"))
     }
 
     /// Declares that this rank will soon use `target`, or has finished with it. It needs no epoch,
@@ -311,8 +320,8 @@ impl Window {
         self.backing.imports.close();
         let mut engine = self.targets.engine()?;
         engine.prepare_to_withdraw(self.targets.id());
-        let dirty = engine.dirty_targets(self.targets.id(), true);
-        self.targets.flush(engine, "free", &dirty, true)
+        let dirty = engine.dirty_targets(self.targets.id(), Completeness::Remote);
+        self.targets.flush(engine, "free", &dirty, Completeness::Remote)
     }
 
     /// Frees the window. Collective. Memory that Farside allocated lasts until this is dropped.
@@ -335,11 +344,10 @@ impl Window {
         drop(state);
         let Ok(mut engine) = self.targets.engine() else { return };
         self.targets.set_freed();
-        let (regions, imported) =
-            (std::mem::take(&mut *lock(&self.backing.regions)), engine.withdraw(self.targets.id()));
-        if !(regions.is_empty() && imported.is_empty()) {
+        engine.withdraw(self.targets.id());
+        if let Some(registration) = lock(&self.backing.registration).take() {
             // If the engine has failed, its rails have closed.
-            let _ = engine.with_nics(|nics| nics.release(regions, imported));
+            let _ = engine.with_nics(|nics| nics.release(registration));
         }
     }
 

@@ -88,7 +88,8 @@ impl Window {
     /// A `LEAF` call takes only a few bytes, which can join the last record to that target.
     #[inline(always)]
     pub fn try_unmapped<const LEAF: bool>(&self, rank: u32, op: BlockOp) -> bool {
-        let most = if LEAF { self.most_small.min(INLINE_LIMIT) } else { self.most_small };
+        let most_joined = self.most_joined[usize::from(op.verb() != Verb::Put)];
+        let most = if LEAF { most_joined.min(INLINE_LIMIT) } else { self.most_small };
         matches!(op.small(most, self.residence), Some(op) if self.issuer().try_small::<LEAF>(rank, op))
     }
 

@@ -14,7 +14,7 @@ use super::{Assert, Window};
 use crate::Result;
 use crate::engine::Engine;
 use crate::part::LockKind;
-use crate::protocol::TargetId;
+use crate::protocol::{Completeness, TargetId};
 
 impl Window {
     #[inline(always)]
@@ -142,13 +142,13 @@ impl Window {
             engine.unlocked(|| self.runtime().wait_for_engine(&what, are_issued))?;
         }
         targets.iter().for_each(|&id| engine.target(id).unlock());
-        self.targets.flush(engine, call, targets, true)
+        self.targets.flush(engine, call, targets, Completeness::Remote)
     }
 
     /// Returns once the operations so far on `rank` are complete at the target.
     #[inline(always)]
     pub fn flush(&self, rank: u32) -> Result<()> {
-        if self.try_flush(rank) { Ok(()) } else { self.flush_one(rank, true) }
+        if self.try_flush(rank) { Ok(()) } else { self.flush_one(rank, Completeness::Remote) }
     }
 
     /// Does a [`flush`](Self::flush) of an open, mapped target, or else nothing. Returns which.
@@ -167,11 +167,11 @@ impl Window {
         if self.targets.open_and_mapped(rank).is_some() && self.epochs.is_passive() {
             return Ok(());
         }
-        self.flush_one(rank, false)
+        self.flush_one(rank, Completeness::Local)
     }
 
     #[inline(never)]
-    fn flush_one(&self, rank: u32, remote: bool) -> Result<()> {
+    fn flush_one(&self, rank: u32, goal: Completeness) -> Result<()> {
         let _span = tracing::trace_span!("flush", rank).entered();
         if !self.targets.are_all_mapped()
             && let mut held = self.runtime().hold_engine()
@@ -183,7 +183,7 @@ impl Window {
             if target.is_complete() && !is_busy {
                 return target.skip_flush();
             }
-            return self.targets.flush(held.into(), "flush", &[id], remote);
+            return self.targets.flush(held.into(), "flush", &[id], goal);
         }
         self.targets.check_rank(rank)?;
         self.epochs.state().check_flush(Some(rank))?;
@@ -197,21 +197,21 @@ impl Window {
 
     /// As [`flush`](Self::flush), for every target that has work outstanding.
     pub fn flush_all(&self) -> Result<()> {
-        self.flush_every(true)
+        self.flush_every(Completeness::Remote)
     }
 
     /// As [`flush_local`](Self::flush_local), for every target that has work outstanding.
     pub fn flush_local_all(&self) -> Result<()> {
-        self.flush_every(false)
+        self.flush_every(Completeness::Local)
     }
 
-    fn flush_every(&self, remote: bool) -> Result<()> {
+    fn flush_every(&self, goal: Completeness) -> Result<()> {
         let _span = tracing::trace_span!("flush all").entered();
         if !self.epochs.is_passive() {
             self.epochs.state().check_flush(None)?;
         }
         fence(SeqCst);
-        self.targets.flush_dirty("flush_all", remote)
+        self.targets.flush_dirty("flush_all", goal)
     }
 
     /// Orders this thread's loads and stores of window memory against operations.

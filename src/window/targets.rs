@@ -16,7 +16,7 @@ use crate::part::{Extent, Place, out_of_bounds};
 use crate::path::{LocalTarget, Placement, Tally};
 use crate::plan::{Plan, Route};
 use crate::progress::{Described, Locked, Runtime};
-use crate::protocol::{Flush, TargetId, TargetMut, TargetSpec};
+use crate::protocol::{Completeness, Flush, TargetId, TargetMut, TargetSpec};
 use crate::{Path, Result};
 
 /// A `first` with which the fast path finds no target.
@@ -228,7 +228,11 @@ impl Targets {
             self.local(rank).map(LocalTarget::placement),
         );
         let route = local.map(Placement::route).or(engine.net_route(peer));
-        let route = route.filter(|&route| route == Route::Mapped || !by_messages);
+        let route = route.filter(|route| match route {
+            Route::Mapped => true,
+            Route::CrossMemory => !by_messages && !is_dynamic,
+            _ => !by_messages,
+        });
         let (extent, plan) = (
             local.map(|local| local.part.extent()).or(uniform),
             Plan::new(route.unwrap_or(Route::Messages), threshold),
@@ -330,25 +334,24 @@ impl Targets {
         engine: &mut Locked<'_>,
         call: &str,
         id: TargetId,
-        ready: impl Fn(&mut Engine) -> bool,
+        mut ready: impl FnMut(&mut Engine) -> bool,
     ) -> Result<()> {
         while !ready(engine) {
             let what = self.describe(call, || self.describe_targets(&[id]));
-            engine.unlocked(|| self.runtime().wait_for_engine(&what, &ready))?;
+            engine.unlocked(|| self.runtime().wait_for_engine(&what, &mut ready))?;
         }
         Ok(())
     }
 
-    /// Waits for the operations so far on every target: for their buffers, or if `remote` for their
-    /// effect.
+    /// Waits for the operations so far on every target.
     #[inline]
-    pub fn flush_dirty(&self, call: &str, remote: bool) -> Result<()> {
+    pub fn flush_dirty(&self, call: &str, goal: Completeness) -> Result<()> {
         if self.all_mapped {
             return Ok(());
         }
         let mut held = self.runtime().hold_engine();
-        let dirty = held.engine.dirty_targets(self.id, remote);
-        if dirty.is_empty() { Ok(()) } else { self.flush(held.into(), call, &dirty, remote) }
+        let dirty = held.engine.dirty_targets(self.id, goal);
+        if dirty.is_empty() { Ok(()) } else { self.flush(held.into(), call, &dirty, goal) }
     }
 
     /// As [`flush_dirty`](Self::flush_dirty), for `targets`. A fault that one has reported is returned
@@ -358,13 +361,13 @@ impl Targets {
         mut engine: Locked<'_>,
         call: &str,
         targets: &[TargetId],
-        remote: bool,
+        goal: Completeness,
     ) -> Result<()> {
         let mut several = SmallVec::<[_; 4]>::new();
         let flushes: &mut [Flush] = match *targets {
-            [id] => &mut [engine.target(id).begin_flush(remote)],
+            [id] => &mut [engine.target(id).begin_flush(goal)],
             _ => {
-                targets.iter().for_each(|&id| several.push(engine.target(id).begin_flush(remote)));
+                targets.iter().for_each(|&id| several.push(engine.target(id).begin_flush(goal)));
                 &mut several
             }
         };

@@ -131,6 +131,9 @@ records! {
         35 => Withdrawn { send: SendId },
         /// The receiver has room for so many more bytes of eager messages.
         36 => Credit { bytes: u32 },
+        /// An offer that RDMA can read too: `count` copies of the `layout`, at `offset` under the keys in
+        /// the payload. Without a layout, they are bytes.
+        37 => ReadableOffer { context: u64, source: u32, tag: i32, send: SendId, offset: isize, count: usize, layout: Option<Slot> },
     }
 
     /// What serves the paths that bypass the link.
@@ -147,6 +150,15 @@ records! {
         /// The sender has severed that lane, and `severed` is what its rail said. Without that, it has
         /// closed the whole rail.
         44 => Sever { rail: u16, peer_rail: u16, step: Step, severed: Option<u32> },
+        /// Asks for a `Leased` of the region of a dynamic window that has this address.
+        45 => Lease { window: u64, address: usize },
+        /// The addresses `start..end` lie at `offset` under the keys in the payload, if there are any.
+        /// Without a `grant`, nothing is leased.
+        46 => Leased { window: u64, grant: Option<u32>, start: usize, end: usize, offset: isize },
+        /// Asks for the lease of the region at `start` back.
+        47 => Recall { window: u64, start: usize },
+        /// No RDMA under that lease is left.
+        48 => Returned { grant: u32 },
     }
 }
 
@@ -286,7 +298,7 @@ mod tests {
             assert!(again.len() == 80 && again.len() - payload.len() <= MAX_HEAD);
             kinds.insert(bytes[LENGTH]);
         }
-        assert_eq!(kinds.len(), 13 + 6 + 7 + 5);
+        assert_eq!(kinds.len(), 13 + 6 + 8 + 9);
     }
 
     #[test]

@@ -59,7 +59,8 @@ impl Kernel {
             mmap_anonymous(null_mut(), page_size(), ProtFlags::READ, MapFlags::PRIVATE)?.addr()
         };
         let kernel = Self { reports, page: page..page + page_size(), is_served: false.into() };
-        let events = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP;
+        let events =
+            UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP;
         let api = uffdio_api { api: UFFD_API.into(), features: events.into(), ioctls: 0 };
         // SAFETY: the argument is that of the request.
         unsafe { kernel.request(UFFDIO_API, api) }?;

@@ -32,7 +32,11 @@ struct Entry {
 impl Log {
     pub const fn new() -> Self {
         let ring = [const {
-            Entry { number: AtomicU64::new(0), start: AtomicUsize::new(0), end: AtomicUsize::new(0) }
+            Entry {
+                number: AtomicU64::new(0),
+                start: AtomicUsize::new(0),
+                end: AtomicUsize::new(0),
+            }
         }; CAPACITY as usize];
         let (written, writers) = (AtomicU64::new(0), AtomicUsize::new(0));
         Self { ring, written, writers, bell: OnceLock::new() }

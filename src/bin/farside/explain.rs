@@ -95,6 +95,7 @@ pub fn show(options: Options) -> Result<ExitCode> {
             origin_density,
             target_density,
             wakes_target: computes,
+            awaits_lock: false,
             ..Demand::block(verb, len)
         };
         let path = plan.path(&demand);

@@ -21,7 +21,13 @@ impl Rig {
     }
 
     fn handle(&mut self, head: ToMatcher, payload: &[u8]) -> Result<Delivery, Malformed> {
-        self.matcher.handle(self.peers[0], head, payload, &mut self.star.links)
+        self.matcher.handle(
+            self.peers[0],
+            head,
+            payload,
+            &LayoutCache::default(),
+            &mut self.star.links,
+        )
     }
 
     fn arrive(&mut self, Envelope { context, source, tag }: Envelope, bytes: &[u8]) {
@@ -38,8 +44,9 @@ impl Rig {
     }
 
     fn offer(&mut self, bytes: &[u8]) -> (Request, SendId) {
+        let (data, layouts) = (block(bytes).into(), &mut LayoutCache::default());
         let request =
-            self.matcher.offer(self.peers[0], ENVELOPE, block(bytes).into(), &mut self.star.links);
+            self.matcher.offer(self.peers[0], ENVELOPE, data, None, layouts, &mut self.star.links);
         let [Record::Matcher(ToMatcher::Offer { send, .. })] = self.star.heads(self.peers[0])[..]
         else {
             panic!()
@@ -107,7 +114,11 @@ fn an_offer_is_pulled_in_order_by_its_receiver_alone_and_no_further_than_its_end
     let mut rig = Rig::new();
     let (request, send) = rig.offer(b"abcde");
     let pull = |len| ToMatcher::Pull { send, reply: OpId(3), len };
-    assert!(rig.matcher.handle(rig.peers[1], pull(1), &[], &mut rig.star.links).is_err());
+    assert!(
+        rig.matcher
+            .handle(rig.peers[1], pull(1), &[], &LayoutCache::default(), &mut rig.star.links)
+            .is_err()
+    );
     assert_eq!([2, 4, 3].map(|len| rig.handle(pull(len), &[]).is_ok()), [true, false, true]);
     let reply = |bytes: &[u8]| (Record::Origin(ToOrigin::Reply { op: OpId(3) }), bytes.to_vec());
     assert_eq!(rig.star.sent(rig.peers[0]), [reply(b"ab"), reply(b"cde")]);

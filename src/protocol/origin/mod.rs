@@ -24,11 +24,15 @@ use burst::Bursts;
 use operations::Operation;
 pub use operations::{Completion, Sink};
 use target::TargetState;
-pub use target::{Flush, TargetMut};
+pub use target::{Completeness, Flush, TargetMut};
 
 /// One rank of one window, as this origin names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TargetId(u32);
+
+/// Memory of a peer, as this rank's rails name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteId(pub u32);
 
 /// What is known about a target when it is first touched.
 #[derive(Clone, Copy)]
@@ -47,8 +51,8 @@ pub struct TargetSpec {
 #[derive(Serialize, Deserialize)]
 pub struct Descriptor {
     pub extent: Extent,
-    /// One for each of the target's rails that has registered the part.
-    pub keys: Vec<Option<Vec<u8>>>,
+    /// Those of the target's rails that have registered the part.
+    pub keys: Box<[u8]>,
 }
 
 #[derive(Default)]
@@ -148,35 +152,38 @@ impl Origin {
         self.windows.get(&window).map_or(&[], |targets| &targets.all)
     }
 
-    /// The targets of `window` that a flush may have to wait for: for their buffers, or if `remote`
-    /// for their effect.
+    /// The targets of `window` that a flush may have to wait for.
     #[inline]
     pub fn dirty_targets(
         &mut self,
         window: u64,
-        remote: bool,
+        goal: Completeness,
         links: &Links,
     ) -> SmallVec<[TargetId; 8]> {
         let mut awaited = SmallVec::new();
         if let Some(WindowTargets { dirty, .. }) = self.windows.get_mut(&window) {
-            dirty.retain(|&id| {
-                self.targets[id.0 as usize].review(remote, links, || awaited.push(id))
-            });
+            dirty
+                .retain(|&id| self.targets[id.0 as usize].review(goal, links, || awaited.push(id)));
         }
         awaited
     }
 
-    /// Forgets the targets of a window that has no operation in progress, and returns them.
-    pub fn remove_window(&mut self, window: u64) -> Vec<TargetId> {
-        let all = self.windows.remove(&window).unwrap_or_default().all;
-        for id in &all {
-            let TargetSpec { rank, peer, .. } = *self.targets.remove(id.0 as usize).spec();
+    /// Forgets the targets of a window that has no operation in progress. `removed` gets the peer and the
+    /// memory of each.
+    pub fn remove_window(
+        &mut self,
+        window: u64,
+        mut removed: impl FnMut(PeerId, Option<RemoteId>),
+    ) {
+        for id in self.windows.remove(&window).unwrap_or_default().all {
+            let target = self.targets.remove(id.0 as usize);
+            let TargetSpec { rank, peer, .. } = *target.spec();
             self.ids.remove(&(window, rank));
             self.peers.entry(peer).by_window.remove(&window);
+            removed(peer, target.remote());
         }
         self.last.set(None);
         self.bursts.remove_window(window);
-        all
     }
 
     /// Other lanes lead to `peer` now, so its targets get new plans.

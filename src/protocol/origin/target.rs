@@ -1,7 +1,7 @@
 //! What an origin keeps about one target that it has touched and cannot map.
 //!
-//! An operation is locally complete when it has left its generation, and remotely complete when,
-//! besides, the target has applied the frame that is marked here.
+//! An operation is locally complete when it has left its generation. It is remotely complete when,
+//! besides, its RDMA has landed and the target has applied the frame that is marked here.
 
 use std::ops::{Deref, DerefMut};
 
@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::operations::{Completion, Generations, Operation, Sink};
-use super::{Descriptor, TargetId, TargetSpec, WindowTargets};
+use super::{Descriptor, RemoteId, TargetId, TargetSpec, WindowTargets};
 use crate::link::{Link, Links, PeerId};
 use crate::part::gate::Demand;
 use crate::part::{LockKind, SmallOp};
@@ -36,15 +36,29 @@ enum Described {
     NotAsked,
     Coming(Vec<u8>),
     /// The keys for the target's rails.
-    Known(Vec<Option<Vec<u8>>>),
+    Known(Box<[u8]>),
+    /// The rails have taken them over.
+    Reached(RemoteId),
+}
+
+/// How far a flush takes its operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Completeness {
+    /// Their buffers are free.
+    Local,
+    /// Besides, no later record can overtake them.
+    Ordered,
+    /// They have had their effect.
+    Remote,
 }
 
 /// A flush of one target in progress.
 #[derive(Clone, Copy, Debug)]
 pub struct Flush {
     pub target: TargetId,
+    goal: Completeness,
     generation: u64,
-    remote: bool,
+    landing: u64,
     /// It is not known while earlier transfers are still being issued.
     mark: Option<u64>,
 }
@@ -70,9 +84,9 @@ pub struct TargetState {
     sync_sent: u64,
     synced: u64,
     generations: Generations,
-    /// Transfers by messages that are not wholly issued, and by RDMA that are not complete.
+    /// Transfers by messages that are not wholly issued, and by RDMA that have not landed.
     streams: u32,
-    in_rdma: u32,
+    landing: Generations,
     /// The kernel's copies since the last flush.
     copies: u32,
     fault: Option<Error>,
@@ -97,7 +111,7 @@ impl TargetState {
             synced: 0,
             generations: Generations::default(),
             streams: 0,
-            in_rdma: 0,
+            landing: Generations::default(),
             copies: 0,
             fault: None,
             traffic: Default::default(),
@@ -154,7 +168,7 @@ impl TargetState {
     /// Whether every operation so far is in the link, or complete.
     #[inline]
     pub fn is_issued(&self) -> bool {
-        self.streams == 0 && self.in_rdma == 0
+        self.streams == 0 && self.landing.is_empty()
     }
 
     #[inline(always)]
@@ -162,10 +176,20 @@ impl TargetState {
         self.copies
     }
 
-    /// Its key for `rail`. It has none for a rail that it had taken out.
-    pub fn key(&self, rail: u16) -> Option<&[u8]> {
-        let Described::Known(keys) = &self.described else { return None };
-        keys.get(usize::from(rail))?.as_deref()
+    /// Its part, once RDMA has gone there.
+    #[inline(always)]
+    pub fn remote(&self) -> Option<RemoteId> {
+        let Described::Reached(remote) = self.described else { return None };
+        Some(remote)
+    }
+
+    /// The same, which `add` makes from the keys the first time. Its descriptor is here.
+    #[inline]
+    pub fn remote_or(&mut self, add: impl FnOnce(&[u8]) -> RemoteId) -> RemoteId {
+        if let Described::Known(keys) = &self.described {
+            self.described = Described::Reached(add(keys));
+        }
+        self.remote().expect("the descriptor is here")
     }
 
     /// Counts an operation.
@@ -186,9 +210,9 @@ impl TargetState {
         self.has_unmarked = true;
     }
 
-    /// A transfer is queued for `path`.
-    pub fn begin_transfer(&mut self, path: Path) {
-        *(if path.is_rdma() { &mut self.in_rdma } else { &mut self.streams }) += 1;
+    /// A transfer by messages is queued.
+    pub fn begin_stream(&mut self) {
+        self.streams += 1;
     }
 
     /// The error that the target has reported since the last call, if any.
@@ -214,10 +238,20 @@ impl TargetState {
 
     /// Calls `awaited` if a flush must look at this target. Returns whether it stays dirty.
     #[inline]
-    pub(super) fn review(&mut self, remote: bool, links: &Links, awaited: impl FnOnce()) -> bool {
-        let is_local = self.generations.is_empty() && self.fault.is_none();
-        (self.is_dirty, self.copies) = (!(is_local && self.is_confirmed(self.mark, links)), 0);
-        if self.is_dirty && (remote || !is_local) {
+    pub(super) fn review(
+        &mut self,
+        goal: Completeness,
+        links: &Links,
+        awaited: impl FnOnce(),
+    ) -> bool {
+        let reached = match () {
+            () if !self.generations.is_empty() || self.fault.is_some() => None,
+            () if !self.landing.is_empty() => Some(Completeness::Local),
+            () if !self.is_confirmed(self.mark, links) => Some(Completeness::Ordered),
+            () => Some(Completeness::Remote),
+        };
+        (self.is_dirty, self.copies) = (reached < Some(Completeness::Remote), 0);
+        if reached < Some(goal) {
             awaited();
         }
         self.is_dirty
@@ -311,8 +345,14 @@ impl<'a> TargetMut<'a> {
         &self.links[self.peer()]
     }
 
+    #[inline(always)]
     pub fn link_mut(&mut self) -> &mut Link {
         &mut self.links[self.state.spec.peer]
+    }
+
+    #[inline(always)]
+    pub fn links(&mut self) -> &mut Links {
+        self.links
     }
 
     /// Lists it for its window's next flush.
@@ -380,10 +420,25 @@ impl<'a> TargetMut<'a> {
         }) as u32)
     }
 
-    /// A transfer on `path` is wholly issued, or by RDMA complete. Its `counter` is raised behind it.
-    pub fn end_transfer(&mut self, path: Path, counter: Option<u32>) {
-        *(if path.is_rdma() { &mut self.in_rdma } else { &mut self.streams }) -= 1;
+    /// A transfer by messages is wholly issued. Its `counter` is raised behind it.
+    pub fn end_stream(&mut self, counter: Option<u32>) {
+        self.streams -= 1;
         self.notify(counter, true);
+    }
+
+    /// A transfer by RDMA starts. Returns its generation.
+    #[inline(always)]
+    pub fn begin_rdma(&mut self) -> u64 {
+        self.mark_dirty();
+        self.links.activate(self.state.spec.peer);
+        self.landing.join()
+    }
+
+    /// It has landed. Its `counter` is raised, whatever the target has refused before.
+    #[inline]
+    pub fn end_rdma(&mut self, generation: u64, counter: Option<u32>) {
+        self.landing.leave(generation);
+        self.notify(counter, false);
     }
 
     /// Raises a counter at the target, behind everything that is in the link.
@@ -486,15 +541,21 @@ impl<'a> TargetMut<'a> {
             self.described = Described::Coming(Vec::new());
             self.links.send(self.peer(), ToServer::Describe { window: self.spec.window }, true);
         }
-        matches!(self.described, Described::Known(_))
+        matches!(self.described, Described::Known(_) | Described::Reached(_))
     }
 
-    /// Works towards touching its memory past the link, and returns whether that is safe: the lock
-    /// is held, and all that earlier epochs sent has been applied.
+    /// Whether it is safe to touch its memory past the link: the lock is held, and all that earlier epochs
+    /// sent has been applied.
+    #[inline(always)]
+    pub fn has_direct_access(&self) -> bool {
+        !self.awaits_grant() && self.link().has_applied(self.closing_mark)
+    }
+
+    /// Works towards [that](Self::has_direct_access), and returns whether it holds.
     #[inline(always)]
     pub fn pursue_direct_access(&mut self) -> bool {
         self.links.ask_receipt(self.peer(), self.closing_mark);
-        !self.awaits_grant() && self.link().has_applied(self.closing_mark)
+        self.has_direct_access()
     }
 
     /// Notes that an epoch ends with a signal behind its operations, rather than with a flush.
@@ -507,19 +568,23 @@ impl<'a> TargetMut<'a> {
     /// Whether every operation so far is known to be complete at the target.
     #[inline]
     pub fn is_complete(&self) -> bool {
-        self.generations.is_empty() && self.is_confirmed(self.mark, self.links)
+        self.generations.is_empty()
+            && self.landing.is_empty()
+            && self.is_confirmed(self.mark, self.links)
     }
 
-    /// Starts to wait for the operations so far: for their buffers, or for their effect if `remote`.
+    /// Starts to wait for the operations so far.
     #[inline]
-    pub fn begin_flush(&mut self, remote: bool) -> Flush {
+    pub fn begin_flush(&mut self, goal: Completeness) -> Flush {
         self.copies = 0;
         let generation = self.generations.close();
-        let mark = (remote && self.is_issued()).then(|| self.ask_confirmation());
+        let landing = if goal > Completeness::Local { self.landing.close() } else { 0 };
+        let mark =
+            (goal == Completeness::Remote && self.is_issued()).then(|| self.ask_confirmation());
         if !self.generations.is_empty() {
             self.links.seal(self.peer(), false);
         }
-        Flush { target: self.id, generation, remote, mark }
+        Flush { target: self.id, goal, generation, landing, mark }
     }
 
     /// Stands in for a flush, where all [is complete](Self::is_complete).
@@ -533,7 +598,8 @@ impl<'a> TargetMut<'a> {
     #[inline]
     pub fn poll_flush(&mut self, flush: &mut Flush) -> bool {
         self.generations.has_reached(flush.generation)
-            && (!flush.remote || {
+            && self.landing.has_reached(flush.landing)
+            && (flush.goal < Completeness::Remote || {
                 let mark = *flush.mark.get_or_insert_with(|| self.ask_confirmation());
                 self.is_confirmed(mark, self.links)
             })

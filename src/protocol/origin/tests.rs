@@ -1,5 +1,6 @@
 use farside_fabric::transport::Eager;
 
+use super::Completeness::{Local, Ordered, Remote};
 use super::*;
 use crate::link::testing::Star;
 use crate::memory::HostBlock;
@@ -102,20 +103,34 @@ fn a_put_is_complete_here_at_once_and_at_the_target_once_that_has_applied_it() {
     let mut rig = Rig::new(false);
     rig.start(0, Verb::Put, 0).unwrap();
     assert_eq!(
-        [false, true].map(|remote| rig.origin.dirty_targets(WINDOW, remote, &rig.star.links).len()),
+        [Local, Remote].map(|goal| rig.origin.dirty_targets(WINDOW, goal, &rig.star.links).len()),
         [0, 1]
     );
-    let mut flushes = [false, true].map(|remote| rig.target(0).begin_flush(remote));
+    let mut flushes = [Local, Remote].map(|goal| rig.target(0).begin_flush(goal));
     assert_eq!(flushes.each_mut().map(|flush| rig.target(0).poll_flush(flush)), [true, false]);
     rig.star.sent(rig.peers[0]);
     assert!(rig.target(0).poll_flush(&mut flushes[1]));
 }
 
 #[test]
+fn only_a_local_flush_leaves_a_write_that_has_not_landed_and_none_waits_for_a_later_one() {
+    let (mut rig, goals) = (Rig::new(false), [Local, Ordered, Remote]);
+    let first = rig.target(0).begin_rdma();
+    let dirty = goals.map(|goal| rig.origin.dirty_targets(WINDOW, goal, &rig.star.links).len());
+    assert_eq!(dirty, [0, 1, 1]);
+    let mut flushes = goals.map(|goal| rig.target(0).begin_flush(goal));
+    rig.target(0).begin_rdma();
+    assert_eq!(flushes.each_mut().map(|it| rig.target(0).poll_flush(it)), [true, false, false]);
+    rig.target(0).end_rdma(first, None);
+    assert_eq!(flushes.each_mut().map(|it| rig.target(0).poll_flush(it)), [true; 3]);
+    assert!(!rig.target(0).is_issued() && !rig.target(0).is_complete());
+}
+
+#[test]
 fn a_flush_waits_for_the_replies_to_earlier_gets_and_for_no_later_one() {
     let mut rig = Rig::new(false);
     let sinks = [0, 2].map(|offset| rig.start(0, Verb::Get, offset).unwrap());
-    let (mut flush, op) = (rig.target(0).begin_flush(true), rig.awaited());
+    let (mut flush, op) = (rig.target(0).begin_flush(Remote), rig.awaited());
     rig.start(0, Verb::Get, 4).unwrap();
     assert!(!rig.handle(ToOrigin::Reply { op }, b"abcde"));
     assert!(
@@ -136,7 +151,7 @@ fn little_may_follow_a_lock_request_and_nothing_may_bypass_it() {
     rig.target(0).request_lock(LockKind::Exclusive, Demand::Plain);
     let sent = (0..10_000).map_while(|_| rig.start(0, Verb::Put, 0)).count();
     assert!((100..1000).contains(&sent));
-    let mut flush = rig.target(0).begin_flush(true);
+    let mut flush = rig.target(0).begin_flush(Remote);
     rig.star.sent(rig.peers[0]);
     assert!(!rig.target(0).poll_flush(&mut flush) && !rig.target(0).pursue_direct_access());
     assert!(rig.handle(grant, &[]));
@@ -147,7 +162,7 @@ fn little_may_follow_a_lock_request_and_nothing_may_bypass_it() {
 fn a_flush_of_a_dynamic_target_waits_for_its_answer_and_so_finds_its_fault() {
     let mut rig = Rig::new(true);
     rig.start(0, Verb::Put, 0).unwrap();
-    let mut flush = rig.target(0).begin_flush(true);
+    let mut flush = rig.target(0).begin_flush(Remote);
     let [_, Record::Server(ToServer::Sync { window, mark })] = rig.star.heads(rig.peers[0])[..]
     else {
         panic!()

@@ -86,7 +86,13 @@ impl Segment {
         let base = mapping.base().expose_provenance();
         let pages = Pages { bytes: base..base + len, file: Arc::clone(file), offset: extent.start };
         let _copied = (on_fork == OnFork::Copy).then(|| fork::Copied::new(pages.clone()));
-        Ok(Self { _copied, owned: Owned::new(pages.bytes.clone()), mapping, pages, span: extent.len() })
+        Ok(Self {
+            _copied,
+            owned: Owned::new(pages.bytes.clone()),
+            mapping,
+            pages,
+            span: extent.len(),
+        })
     }
 
     /// The addresses that blocks may have.

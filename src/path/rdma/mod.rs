@@ -1,0 +1,490 @@
+//! The two RDMA paths: straight between the user's blocks, or through the staging area. They carry puts,
+//! gets, and the reads of a long message by its receiver.
+//!
+//! A write is kept until it has *landed* in the target's memory, since a lane may fail before that. If
+//! it is staged, the user's buffer is free long before.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use farside_datatype::Cursor;
+use slab::Slab;
+
+use super::leases::{LeaseId, Leases};
+use super::messages::MAX_QUEUED;
+use super::registration::Way;
+use super::staging::{CHUNK, Share, Slot, Staging};
+use super::{Local, Rails};
+use crate::link::{Lane, Links, PeerId, PerPeer};
+use crate::memory::{HeldBuffer, HostBlock};
+use crate::part::{HeldPlace, Place, Transfer, Verb};
+use crate::protocol::{Fetch, Origin, Readable, RemoteId, Request, Sink, TargetId, TargetMut};
+use crate::wire::{OpId, SendId, ToMatcher};
+
+mod report;
+
+use report::{NO_WINDOW, UnreportedRdma};
+
+/// The pieces of transfers in flight to one peer, and as many injected ones.
+const MAX_PIECES: usize = 512;
+/// A longer write would hold up the messages behind it.
+pub const MAX_PIECE: usize = 8 << 20;
+
+/// One write or read.
+pub struct Piece {
+    owner: Owner,
+    pub(super) writes: bool,
+    pub(super) local: HostBlock,
+    pub(super) remote: RemoteId,
+    pub(super) offset: usize,
+    slot: Option<Slot>,
+    /// How often it has failed, and the [audit](super::Recovery) at which it first did.
+    pub(super) failures: (u32, u32),
+}
+
+#[derive(Clone, Copy)]
+enum Owner {
+    /// With the piece's position in the packed stream.
+    Transfer(u32, usize),
+    /// It is a whole put, of this generation.
+    Injected(TargetId, u64),
+}
+
+/// A staged piece whose bytes a device must copy, before it is [handed back](Rdma::staged).
+pub struct Stage(Piece, HeldBuffer);
+
+impl Stage {
+    pub fn run(self) -> Piece {
+        self.0.stage(&self.1);
+        self.0
+    }
+}
+
+impl Piece {
+    /// Moves its bytes between its slot and the user's `buffer`.
+    fn stage(&self, buffer: &HeldBuffer) {
+        match self.owner {
+            Owner::Transfer(_, position) if self.writes => buffer.get().pack(position, self.local),
+            Owner::Transfer(_, position) => buffer.get().unpack(position, self.local),
+            Owner::Injected(..) => unreachable!("it is staged as it is made"),
+        }
+    }
+}
+
+struct RdmaTransfer {
+    peer: PeerId,
+    purpose: Purpose,
+    /// It is held for as long as the user's buffer is needed.
+    op: Option<OpId>,
+    writes: bool,
+    local: Local,
+    remote: RemoteId,
+    place: HeldPlace,
+    /// The packed bytes that are not yet cut into pieces.
+    uncut: Range<usize>,
+    /// How many a staged write has yet to copy, and how many have yet to arrive.
+    unstaged: usize,
+    unmoved: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Purpose {
+    Access { target: TargetId, generation: u64, notify: Option<u32>, lease: Option<LeaseId> },
+    Receive(SendId),
+}
+
+#[derive(Default)]
+struct Queue {
+    /// The transfers that are not wholly cut, the oldest first.
+    transfers: VecDeque<u32>,
+    /// The pieces that wait for a lane.
+    waiting: VecDeque<Piece>,
+    /// The pieces of transfers that have not ended, and the injected ones.
+    pieces: usize,
+    injected: usize,
+    share: Share,
+    unreported: UnreportedRdma,
+}
+
+/// What RDMA acts on.
+pub struct RdmaContext<'a> {
+    pub origin: &'a mut Origin,
+    pub links: &'a mut Links,
+    pub rails: &'a mut Rails,
+}
+
+#[derive(Default)]
+pub struct Rdma {
+    transfers: Slab<RdmaTransfer>,
+    queues: PerPeer<Queue>,
+    staging: Option<Staging>,
+    stages: Vec<Stage>,
+    pub leases: Leases,
+    longest: usize,
+    message_reads: u64,
+}
+
+impl Rdma {
+    /// Whether a transfer to `peer` is under way.
+    #[inline(always)]
+    pub fn has_transfers(&self, peer: PeerId) -> bool {
+        let is_busy = |it: &Queue| it.pieces + it.injected > 0 || !it.transfers.is_empty();
+        self.queues.get(peer).is_some_and(is_busy)
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self, peer: PeerId) -> bool {
+        !self.has_transfers(peer) && self.queues.get(peer).is_none_or(|it| it.unreported.is_empty())
+    }
+
+    /// The bytes in the longest write or read so far.
+    pub fn longest(&self) -> usize {
+        self.longest
+    }
+
+    /// The reads so far that were for no window.
+    pub fn message_reads(&self) -> u64 {
+        self.message_reads
+    }
+
+    #[inline(always)]
+    pub fn has_stages(&self) -> bool {
+        !self.stages.is_empty()
+    }
+
+    pub fn take_stages(&mut self) -> Vec<Stage> {
+        std::mem::take(&mut self.stages)
+    }
+
+    /// Starts a put from a copy of `source`, unless anything is in its way. It needs no transfer.
+    #[inline(always)]
+    pub fn inject(
+        &mut self,
+        id: TargetId,
+        target: &mut TargetMut<'_>,
+        source: HostBlock,
+        offset: usize,
+        rails: &mut Rails,
+    ) -> Option<()> {
+        let (peer, remote) =
+            (target.peer(), target.remote().filter(|_| target.has_direct_access())?);
+        let (queue, staging) = (self.queues.get_mut(peer)?, self.staging.as_mut()?);
+        let channel = target.link_mut().channel_mut()?;
+        let has_room = queue.injected < MAX_PIECES && queue.waiting.is_empty();
+        let lane = channel.lane_for_short_rdma().filter(|_| has_room)?;
+        let (slot, local) = staging.take(source.len(), &mut queue.share)?;
+        local.copy_from(source);
+        channel.begin_rdma(lane, local.len());
+        queue.injected += 1;
+        let (owner, slot) = (Owner::Injected(id, target.begin_rdma()), Some(slot));
+        let piece = Piece { owner, writes: true, local, remote, offset, slot, failures: (0, 0) };
+        match rails.post(peer, lane, piece, staging.region(lane.rail)) {
+            Ok(None) => {}
+            Ok(Some(piece)) => self.end_injected(lane, piece, target, rails),
+            Err(piece) => self.take_back(peer, lane, piece, target.links()),
+        }
+        Some(())
+    }
+
+    /// Works towards RDMA to `target`, and returns whether a transfer may be [submitted](Self::submit).
+    #[inline]
+    pub fn admits(&mut self, target: &mut TargetMut<'_>) -> bool {
+        let queue = self.queues.entry(target.peer());
+        (target.spec().is_dynamic || target.pursue_descriptor()) & target.pursue_direct_access()
+            && queue.transfers.len() < MAX_QUEUED
+            && queue.injected < MAX_PIECES
+    }
+
+    /// Queues a put or a get of at least a byte. On a dynamic window, a lease covers it.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        id: TargetId,
+        target: &mut TargetMut<'_>,
+        transfer: &Transfer<'_>,
+        local: Local,
+        rails: &mut Rails,
+    ) -> Option<Request> {
+        let Transfer { verb, mut place, len, notify, wants_request, .. } = *transfer;
+        let (remote, lease) = if target.spec().is_dynamic {
+            let (lease, remote) = self.leases.begin_use(target.spec(), &mut place);
+            (remote, Some(lease))
+        } else {
+            (target.remote_or(|keys| rails.add_remote(keys)), None)
+        };
+        let request = wants_request.then(Request::pending);
+        let op = target.begin_operation(Sink::None, request.as_ref());
+        let purpose =
+            Purpose::Access { target: id, generation: target.begin_rdma(), notify, lease };
+        self.enqueue(target.peer(), purpose, op, verb, local, (remote, place, len));
+        request
+    }
+
+    /// Queues the reads of at least a byte of an offer that is `readable`.
+    pub fn receive(
+        &mut self,
+        fetch: Fetch,
+        readable: &Readable,
+        local: Local,
+        cx: RdmaContext<'_>,
+    ) {
+        let Fetch { peer, send, len, completion, .. } = fetch;
+        let op = cx.origin.begin_receive(peer, Sink::None, completion);
+        let theirs = (cx.rails.add_remote(&readable.keys), readable.place.get(), len);
+        self.enqueue(peer, Purpose::Receive(send), op, Verb::Get, local, theirs);
+    }
+
+    #[inline]
+    fn enqueue(
+        &mut self,
+        peer: PeerId,
+        purpose: Purpose,
+        op: OpId,
+        verb: Verb,
+        local: Local,
+        (remote, place, len): (RemoteId, Place<'_>, usize),
+    ) {
+        let key = self.transfers.insert(RdmaTransfer {
+            peer,
+            purpose,
+            op: Some(op),
+            writes: verb == Verb::Put,
+            local,
+            remote,
+            place: place.hold(),
+            uncut: 0..len,
+            unstaged: len,
+            unmoved: len,
+        });
+        self.queues.entry(peer).transfers.push_back(key as u32);
+    }
+
+    /// Hands pieces to the lanes to `peer` while they have room. Returns whether any left.
+    pub fn advance(&mut self, peer: PeerId, cx: &mut RdmaContext<'_>) -> bool {
+        let mut moved = false;
+        while let Some(lane) = cx.links.channel(peer).lane_for_rdma()
+            && let Some(piece) =
+                self.queues.entry(peer).waiting.pop_front().or_else(|| self.cut(peer, cx))
+        {
+            let region = match (piece.slot, piece.owner) {
+                (None, Owner::Transfer(key, _)) => match &self.transfers[key as usize].local.way {
+                    Way::Registered(registration) => registration.region(lane.rail),
+                    _ => None,
+                },
+                _ => self.staging.as_ref().and_then(|staging| staging.region(lane.rail)),
+            };
+            let (len, posted) = (piece.local.len(), cx.rails.post(peer, lane, piece, region));
+            let Ok(done) =
+                posted.map_err(|piece| self.queues.entry(peer).waiting.push_front(piece))
+            else {
+                cx.links.channel(peer).want(lane);
+                break;
+            };
+            cx.links.channel(peer).begin_rdma(lane, len);
+            done.into_iter().for_each(|piece| self.completed(lane, piece, cx));
+            moved = true;
+        }
+        moved
+    }
+
+    /// Cuts the next overlap of a block on each side, unless enough are in flight.
+    fn cut(&mut self, peer: PeerId, cx: &mut RdmaContext<'_>) -> Option<Piece> {
+        loop {
+            let (queue, channel) = (self.queues.entry(peer), cx.links.channel(peer));
+            let key = *queue.transfers.front().filter(|_| queue.pieces < MAX_PIECES)?;
+            let RdmaTransfer { writes, local, remote, place, uncut, .. } =
+                &mut self.transfers[key as usize];
+            let largest = if local.is_copied() { CHUNK } else { MAX_PIECE }.min(channel.max_rdma());
+            let wanted = channel.chunk(uncut.len(), largest).min(uncut.len());
+            let (place, position, buffer) = (place.get(), uncut.start, local.buffer.get());
+            let (offset, len) = Cursor::at(place.layout, place.count, position)
+                .next_block(wanted)
+                .expect("the target has these bytes");
+            let (slot, bytes) = if local.is_copied() {
+                let nics = cx.rails.nics()?;
+                let staging = self.staging.get_or_insert_with(|| Staging::new(nics.staging()));
+                staging.take(len, &mut queue.share).map(|(slot, bytes)| (Some(slot), bytes))?
+            } else {
+                (None, buffer.blocks(position)(len).expect("the origin has these bytes"))
+            };
+            uncut.start += bytes.len();
+            queue.pieces += 1;
+            if uncut.start == uncut.end {
+                queue.transfers.pop_front();
+            }
+            let piece = Piece {
+                owner: Owner::Transfer(key, position),
+                writes: *writes,
+                local: bytes,
+                remote: *remote,
+                offset: (place.offset + offset) as usize,
+                slot,
+                failures: (0, 0),
+            };
+            if piece.writes && slot.is_some() {
+                if buffer.needs_driver() {
+                    self.stages.push(Stage(piece, local.buffer.clone()));
+                    continue;
+                }
+                piece.stage(&local.buffer);
+                self.note_staged(key, bytes.len(), cx.origin);
+            }
+            return Some(piece);
+        }
+    }
+
+    /// Another `len` bytes of a write have been copied. After the last, the user has its buffer back.
+    fn note_staged(&mut self, key: u32, len: usize, origin: &mut Origin) {
+        let transfer = &mut self.transfers[key as usize];
+        transfer.unstaged -= len;
+        transfer
+            .op
+            .take_if(|_| transfer.unstaged == 0)
+            .into_iter()
+            .for_each(|op| origin.release(op));
+    }
+
+    /// Takes back the piece of a [`Stage`].
+    pub fn staged(&mut self, piece: Piece, cx: &mut RdmaContext<'_>) {
+        let Owner::Transfer(key, _) = piece.owner else { unreachable!("only those have stages") };
+        if piece.writes {
+            self.note_staged(key, piece.local.len(), cx.origin);
+            self.queues.entry(self.transfers[key as usize].peer).waiting.push_back(piece);
+        } else {
+            self.end_piece(key, piece, cx);
+        }
+    }
+
+    /// Queues a piece again, because its lane has refused it, or has been severed or closed.
+    #[cold]
+    pub fn take_back(&mut self, peer: PeerId, lane: Lane, piece: Piece, links: &mut Links) {
+        links.channel(peer).end_rdma(lane, piece.local.len(), false);
+        links.activate(peer);
+        self.queues.entry(peer).waiting.push_back(piece);
+    }
+
+    /// A write is in the target's memory, or a read's data is here.
+    pub fn completed(&mut self, lane: Lane, piece: Piece, cx: &mut RdmaContext<'_>) {
+        let key = match piece.owner {
+            Owner::Transfer(key, _) => key,
+            Owner::Injected(id, _) => {
+                return self.end_injected(
+                    lane,
+                    piece,
+                    &mut cx.origin.target(id, cx.links),
+                    cx.rails,
+                );
+            }
+        };
+        let (&RdmaTransfer { peer, purpose, .. }, len) =
+            (&self.transfers[key as usize], piece.local.len());
+        cx.links.channel(peer).end_rdma(lane, len, true);
+        match purpose {
+            Purpose::Access { target, .. } => self.count(
+                &mut cx.origin.target(target, cx.links),
+                lane,
+                piece.writes,
+                len,
+                cx.rails,
+            ),
+            Purpose::Receive(_) => {
+                self.message_reads += 1;
+                self.count_bytes(peer, NO_WINDOW, lane, false, len, cx.rails);
+            }
+        }
+        let buffer = &self.transfers[key as usize].local.buffer;
+        if !piece.writes && piece.slot.is_some() {
+            if buffer.get().needs_driver() {
+                return self.stages.push(Stage(piece, buffer.clone()));
+            }
+            piece.stage(buffer);
+        }
+        self.end_piece(key, piece, cx);
+    }
+
+    #[inline(never)]
+    fn end_injected(
+        &mut self,
+        lane: Lane,
+        piece: Piece,
+        target: &mut TargetMut<'_>,
+        rails: &mut Rails,
+    ) {
+        let (Owner::Injected(_, generation), peer) = (piece.owner, target.peer()) else {
+            unreachable!("the piece is a whole put")
+        };
+        target.links().channel(peer).end_rdma(lane, piece.local.len(), true);
+        self.count(target, lane, true, piece.local.len(), rails);
+        self.free_slot(peer, &piece).injected -= 1;
+        target.end_rdma(generation, None);
+    }
+
+    fn free_slot(&mut self, peer: PeerId, piece: &Piece) -> &mut Queue {
+        let queue = self.queues.entry(peer);
+        if let (Some(slot), Some(staging)) = (piece.slot, &mut self.staging) {
+            staging.give_back(slot, &mut queue.share);
+        }
+        queue
+    }
+
+    fn end_piece(&mut self, key: u32, piece: Piece, cx: &mut RdmaContext<'_>) {
+        let transfer = &mut self.transfers[key as usize];
+        transfer.unmoved -= piece.local.len();
+        let RdmaTransfer { peer, unmoved, .. } = *transfer;
+        self.free_slot(peer, &piece).pieces -= 1;
+        if unmoved > 0 {
+            return;
+        }
+        let RdmaTransfer { purpose, op, remote, .. } = self.transfers.remove(key as usize);
+        match purpose {
+            Purpose::Access { target, generation, notify, lease } => {
+                cx.origin.target(target, cx.links).end_rdma(generation, notify);
+                lease.into_iter().for_each(|lease| self.leases.end_use(lease, cx.links, cx.rails));
+            }
+            Purpose::Receive(send) => {
+                cx.rails.remove_remote(remote);
+                cx.links.send(peer, ToMatcher::Taken { send }, false);
+                cx.links.seal(peer, false);
+            }
+        }
+        op.into_iter().for_each(|op| cx.origin.release(op));
+    }
+
+    /// Counts a write, a read or an atomic on a window.
+    pub(super) fn count(
+        &mut self,
+        target: &mut TargetMut<'_>,
+        lane: Lane,
+        writes: bool,
+        len: usize,
+        rails: &mut Rails,
+    ) {
+        target.count_rdma();
+        self.count_bytes(target.peer(), target.spec().window, lane, writes, len, rails);
+    }
+
+    fn count_bytes(
+        &mut self,
+        peer: PeerId,
+        window: u64,
+        lane: Lane,
+        writes: bool,
+        len: usize,
+        rails: &mut Rails,
+    ) {
+        let [written, read] = [writes, !writes].map(|it| if it { len as u64 } else { 0 });
+        rails.count(lane.rail, written, read);
+        self.longest = self.longest.max(len);
+        self.queues.entry(peer).unreported.add(window, lane.peer_rail, [written, read]);
+    }
+
+    pub fn tick(&mut self, peer: PeerId, now: Duration, links: &mut Links) {
+        self.queues.get_mut(peer).into_iter().for_each(|it| it.unreported.tick(peer, now, links));
+    }
+
+    /// Tells `peer` about the RDMA that it has not heard of.
+    pub fn report(&mut self, peer: PeerId, links: &mut Links) {
+        self.queues.get_mut(peer).into_iter().for_each(|it| it.unreported.send(peer, links));
+    }
+}
