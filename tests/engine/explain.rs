@@ -4,7 +4,7 @@
 use std::process::{Command, Output};
 
 use farside::raw::{Assert, Buffer, Comm, Hints, Simulation, Target, Window, sim};
-use farside::{Datatype, Op, Path};
+use farside::{Datatype, Layout, Op, Path};
 
 use crate::support::{Job, Words, all_gather};
 
@@ -126,7 +126,13 @@ fn check_dynamic(route: &str, world: &Comm) {
         (Window::create_dynamic(world, &Hints::new()).unwrap(), vec![0_u64; WORDS]);
     // SAFETY: the memory outlives the window.
     unsafe { window.attach(memory.as_mut_ptr().cast(), 8 * WORDS) }.unwrap();
-    check_in_fences(route, &window, all_gather(world, memory.as_ptr() as u64)[1] as isize);
+    let displacement = all_gather(world, memory.as_ptr() as u64)[1] as isize;
+    let mut sink = vec![0_u8; 1 << 20];
+    let target = Target { rank: 1, displacement, count: sink.len(), layout: Layout::bytes() };
+    window.fence(Assert::default()).unwrap();
+    // SAFETY: the next fence completes the get, which leases the region.
+    unsafe { window.get(Buffer::bytes(sink.as_mut_ptr(), sink.len()), target) }.unwrap();
+    check_in_fences(route, &window, displacement);
     window.free().unwrap();
 }
 
@@ -157,7 +163,7 @@ fn every_verb_and_size_takes_the_path_that_is_named_on_one_host() {
 fn every_verb_and_size_takes_the_path_that_is_named_on_libfabric() {
     Job::on_hosts(&[1, 1]).run(|world| {
         check_in_fences("other host, tcp", &Words::allocate(world, WORDS), 0);
-        check_dynamic("other host, dynamic", world);
+        check_dynamic("other host, tcp", world);
     });
 }
 
@@ -170,7 +176,10 @@ fn every_verb_and_size_takes_the_path_that_is_named_on_ucx() {
 #[test]
 fn every_verb_and_size_takes_the_path_that_is_named_on_rdma_hardware() {
     let job = Job::simulated(&[1, 1], sim::Config { emulated: false, ..Default::default() });
-    job.run(|world| check_in_fences("other host, RDMA", &Words::create(world, WORDS), 0));
+    job.run(|world| {
+        check_in_fences("other host, RDMA", &Words::create(world, WORDS), 0);
+        check_dynamic("other host, RDMA", world);
+    });
 }
 
 #[test]

@@ -115,7 +115,9 @@ pub fn show(options: Options) -> Result<ExitCode> {
     print!("{}", table::render(["route", "path", "messages", "why"], &routes));
     println!(
         "\nMessages are those that carry the data of one {} over one rail. A neighbour on its own memory\n\
-         is computing if it is in no call while its origin holds a lock.",
+         is computing if it is in no call while its origin holds a lock. A dynamic window on another\n\
+         host is like any other once its origin has leased the region, after about 128 KiB. Up to 8 KiB\n\
+         follow a lock request as a message.",
         verb.name()
     );
     Ok(ExitCode::SUCCESS)
