@@ -72,6 +72,7 @@ pub(super) struct Domain {
     pub domain: Object<fid_domain>,
     fabric: Object<fid_fabric>,
     pub info: Info,
+    pub registers_locally: bool,
     descriptor: Option<RawFd>,
 }
 
@@ -88,6 +89,9 @@ impl Domain {
             let domain = Object::<fid_domain>::open("fi_domain", |out| {
                 call!(fabric.raw(), ops.domain(info.raw(), out, null_mut()))
             })?;
+            if provider.maps_through_cache {
+                heed_descriptors(&domain);
+            }
             let addresses = Object::open("fi_av_open", |out| {
                 let mut attr =
                     fi_av_attr { type_: info.domain_attr().av_type, ..Default::default() };
@@ -124,7 +128,17 @@ impl Domain {
                 _ => open_queue(FI_WAIT_NONE)?,
             };
             let descriptor = (fd >= 0).then_some(fd);
-            Ok(Self { queue, wait_set, addresses, domain, fabric, info, descriptor })
+            let registers_locally = info.registers_locally(provider);
+            Ok(Self {
+                queue,
+                wait_set,
+                addresses,
+                domain,
+                fabric,
+                info,
+                registers_locally,
+                descriptor,
+            })
         }
     }
 
@@ -176,6 +190,28 @@ impl Domain {
         let mut queue = self.queue.fid();
         // SAFETY: the list holds one open queue of this fabric.
         unsafe { call!(self.fabric.raw(), ops.trywait(&raw mut queue, 1)) }
+    }
+}
+
+/// Turns on the "hybrid" mode of a new `cxi` domain, without which it pins the local side of each write
+/// and read, registered or not.
+fn heed_descriptors(domain: &Object<fid_domain>) {
+    /// The start of `fi_cxi_dom_ops`, in `fi_cxi_ext.h`.
+    #[repr(C)]
+    struct Extension {
+        earlier: [*const c_void; 2],
+        enable_hybrid_mr_desc: Option<unsafe extern "C" fn(*mut fid, bool) -> c_int>,
+    }
+    let (fid, mut table) = (domain.fid(), null_mut());
+    // SAFETY: the domain is open, and under this name it stores a table that starts like ours.
+    let status = unsafe {
+        let status =
+            call!(fid, ops.ops_open(c"dom_ops_v3".as_ptr(), 0, &raw mut table, null_mut()));
+        let table = table.cast::<Extension>().as_ref().filter(|_| status == 0);
+        table.and_then(|table| table.enable_hybrid_mr_desc).map(|enable| enable(fid, true))
+    };
+    if status != Some(0) {
+        tracing::info!("cxi has no hybrid mode, and will pin memory for each write and read");
     }
 }
 
@@ -280,6 +316,32 @@ impl Endpoint {
         let flags = u64::from(FI_COMPLETION | self.sent);
         // SAFETY: the caller vouches for the memory; the provider copies the description.
         unsafe { call!(self.object.raw(), msg.sendmsg(&raw const message, flags)) }
+    }
+
+    /// Writes no more than the provider's `inject_size` of the host's memory, which needs no registration.
+    ///
+    /// # Safety
+    /// The bytes are readable, and the `fi_context2` at `context` is the provider's until the completion.
+    #[inline(always)]
+    pub unsafe fn inject_write(
+        &self,
+        (data, len): (*mut u8, usize),
+        remote: Remote,
+        context: *mut c_void,
+    ) -> isize {
+        let message = &fi_msg_rma {
+            msg_iov: &Local::unregistered(data, len).iovec(),
+            desc: null_mut(),
+            iov_count: 1,
+            addr: remote.peer,
+            rma_iov: &fi_rma_iov { addr: remote.address, len, key: remote.key },
+            rma_iov_count: 1,
+            context,
+            data: 0,
+        };
+        let flags = u64::from(FI_INJECT | FI_COMPLETION | FI_DELIVERY_COMPLETE);
+        // SAFETY: the caller vouches for the memory; the provider copies the description.
+        unsafe { call!(self.object.raw(), rma.writemsg(message, flags)) }
     }
 
     /// # Safety

@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null, null_mut};
 use farside_libfabric_sys::*;
 
 use super::address::socket_address;
-use super::library::{self, DEVICE_MEMORY_INTERFACE, INTERFACE, text};
+use super::library::{self, INTERFACE, text};
 use super::provider::Provider;
 use crate::transport::{Eager, Limits};
 use crate::{Error, Result};
@@ -38,8 +38,7 @@ impl Info {
         let library = library::load()?;
         let name = CString::new(provider)
             .map_err(|_| Error::Setting(format!("{provider:?} is not the name of a provider")))?;
-        let newest = if device_memory { DEVICE_MEMORY_INTERFACE } else { INTERFACE };
-        let (major, minor) = library::version(library).min(newest);
+        let (major, minor) = library::version(library).min(INTERFACE);
         let caps = FI_MSG | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_WRITE;
         let caps = caps | FI_REMOTE_READ | FI_REMOTE_WRITE | if atomics { FI_ATOMIC } else { 0 };
         let mr_mode =
@@ -142,6 +141,12 @@ impl Info {
         self.domain_attr().mr_mode as u32 & mode != 0
     }
 
+    /// Whether all local memory is registered. Hardware that does not require it would pin the memory
+    /// itself, each time.
+    pub fn registers_locally(&self, provider: &Provider) -> bool {
+        provider.hardware || self.requires(FI_MR_LOCAL)
+    }
+
     /// Whether endpoints are named by socket addresses.
     pub fn names_sockets(&self) -> bool {
         let format = self.get().addr_format;
@@ -201,7 +206,7 @@ impl Info {
         Limits {
             max_rdma: most.min(MAX_RDMA),
             max_send: most.min(max_send),
-            local_registration: self.requires(FI_MR_LOCAL),
+            local_registration: self.registers_locally(provider),
             emulated: !provider.hardware,
             eager: Eager::OFI_TCP.if_emulated(!provider.hardware),
             atomics: provider.atomics && self.get().caps & u64::from(FI_ATOMIC) != 0,

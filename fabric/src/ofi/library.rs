@@ -9,45 +9,15 @@ use farside_libfabric_sys::{Library, fid};
 
 use crate::{Error, Result};
 
-/// The newest interface that the bindings describe.
-pub(super) const INTERFACE: (u32, u32) = (1, 17);
-
-/// From this one on, a provider may call CUDA, which `efa` needs to do on some NICs. What it adds to
-/// the structures are flags.
-pub(super) const DEVICE_MEMORY_INTERFACE: (u32, u32) = (1, 18);
-
-/// Variables that libfabric and its dependencies read when they start. The user's values win.
-const DEFAULTS: &[(&str, &str)] = &[
-    // Otherwise the PSM libraries take over SIGSEGV, SIGINT, SIGTERM and more.
-    ("IPATH_NO_BACKTRACE", "1"),
-    ("HFI_NO_BACKTRACE", "1"),
-    // A cached registration outlives its memory unless libfabric intercepts every unmapping.
-    ("FI_MR_CACHE_MAX_COUNT", "0"),
-    ("FI_MR_CACHE_MONITOR", "disabled"),
-    // Otherwise a completion queue with a descriptor starts a thread.
-    ("FI_NET_DISABLE_AUTO_PROGRESS", "1"),
-    ("FI_TCP_DISABLE_AUTO_PROGRESS", "1"),
-    // `tcp` gives each of 1,024 pooled transfers this much room, for tagged messages.
-    ("FI_TCP_MAX_RX_SIZE", "128"),
-    // With a receive queue for each connection, `verbs;ofi_rxm` crashes when one closes while a
-    // message is unread. A shared queue also takes less memory: 16 KiB an entry, 4,096 by default.
-    ("FI_OFI_RXM_USE_SRX", "1"),
-    ("FI_OFI_RXM_MSG_RX_SIZE", "512"),
-    // In microseconds. By default each step of a new connection waits for 10 ms.
-    ("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500"),
-    // `sockets` connects inside the call that sends, and by default tries for over a minute.
-    ("FI_SOCKETS_MAX_CONN_RETRY", "1"),
-    ("FI_SOCKETS_CONN_TIMEOUT", "1000"),
-];
-
-/// Otherwise an mlx5 NIC returns a short read in its completion, and the CPU copies that to the GPU's
-/// address.
-pub(super) const DEVICE_MEMORY_DEFAULTS: &[(&str, &str)] = &[("MLX5_SCATTER_TO_CQE", "0")];
+/// The interface that is asked for. It adds only flags to the structures of the bindings' 1.17. Under an
+/// older one, `efa` leaves RDMA off on its first two generations of NICs (`efa_rdm_util.c`), and may not
+/// call CUDA.
+pub(super) const INTERFACE: (u32, u32) = (1, 18);
 
 pub(super) fn load() -> Result<&'static Library> {
     static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
     let library = LIBRARY.get_or_init(|| {
-        crate::environment::set_defaults(DEFAULTS);
+        crate::environment::set_defaults(super::settings::DEFAULTS);
         // SAFETY: the bindings are made from this library's headers, and its ABI only grows.
         unsafe { Library::new("libfabric.so.1") }.map_err(|error| {
             Error::Unavailable(format!(

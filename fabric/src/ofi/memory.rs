@@ -1,13 +1,11 @@
-//! Registration under every `mr_mode`, and the rail's own buffers.
+//! Registration under every `mr_mode`.
 //!
 //! `FI_MR_ALLOCATED` needs no code: whoever registers memory promises that it is mapped.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::null_mut;
 
-use crossbeam_utils::CachePadded;
 use farside_libfabric_sys::*;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -41,8 +39,7 @@ impl Registration {
         interface: Option<Interface>,
         access: Access,
     ) -> Result<Self> {
-        let needed =
-            access == Access::Remote || interface.is_some() || domain.info.requires(FI_MR_LOCAL);
+        let needed = access == Access::Remote || interface.is_some() || domain.registers_locally;
         // SAFETY: the caller vouches for the memory.
         let region =
             needed.then(|| unsafe { register(domain, endpoint, (base, len), interface, access) });
@@ -154,83 +151,4 @@ fn random_keys(domain: &Domain) -> Result<Vec<u64>> {
         .map_err(|error| Error::Memory(format!("getrandom: {error}")))?;
     let bytes = domain.info.domain_attr().mr_key_size.clamp(1, 8);
     Ok(keys.map(|key| key >> (64 - 8 * bytes)).into())
-}
-
-/// A buffer for one message, registered where that is needed. Its pages are touched only by use.
-pub(super) struct Buffer {
-    /// Comes first, so that it ends before the memory is freed.
-    registration: Registration,
-    _memory: Allocation,
-}
-
-/// A box that the provider may write into while it is moved around.
-struct Allocation(NonNull<[MaybeUninit<CacheLine>]>);
-
-type CacheLine = CachePadded<u8>;
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: the pointer is that of a leaked box, and only this value owns it.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-impl Buffer {
-    pub fn new(domain: &Domain, endpoint: &Endpoint, len: usize) -> Result<Self> {
-        let memory = Allocation(
-            Box::leak(Box::new_uninit_slice(len.div_ceil(size_of::<CacheLine>()))).into(),
-        );
-        let bytes = (memory.0.as_ptr().cast(), len);
-        Ok(Self {
-            // SAFETY: the buffer owns the memory, and frees it after the registration.
-            registration: unsafe {
-                Registration::new(domain, endpoint, bytes, None, Access::Local)
-            }?,
-            _memory: memory,
-        })
-    }
-
-    /// The whole buffer.
-    pub fn local(&self) -> Local {
-        Local {
-            data: self.registration.base,
-            len: self.registration.len,
-            descriptor: self.registration.descriptor(),
-        }
-    }
-
-    pub fn store(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: a slice is readable, and cannot borrow from the buffer.
-        unsafe { self.store_raw(offset, bytes) }
-    }
-
-    /// # Safety
-    /// The bytes are readable, and not the buffer's.
-    pub unsafe fn store_raw(&mut self, offset: usize, bytes: *const [u8]) {
-        let Local { data, len, .. } = self.local();
-        assert!(offset + bytes.len() <= len);
-        // SAFETY: the range is within the buffer, and the caller vouches for the bytes.
-        unsafe { data.add(offset).copy_from_nonoverlapping(bytes.cast(), bytes.len()) }
-    }
-
-    /// Stores the low 4 or all 8 bytes of `value`.
-    pub fn store_word(&mut self, offset: usize, width: usize, value: u64) {
-        match width {
-            4 => self.store(offset, &(value as u32).to_ne_bytes()),
-            _ => self.store(offset, &value.to_ne_bytes()),
-        }
-    }
-
-    /// # Safety
-    /// A word of 4 or 8 bytes has been stored at `offset`, which is a multiple of 8.
-    pub unsafe fn word(&self, offset: usize, width: usize) -> u64 {
-        // SAFETY: the caller vouches for the word, and the buffer is aligned to a cache line.
-        unsafe {
-            let word = self.local().data.add(offset);
-            match width {
-                4 => word.cast::<u32>().read().into(),
-                _ => word.cast::<u64>().read(),
-            }
-        }
-    }
 }

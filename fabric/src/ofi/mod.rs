@@ -4,6 +4,8 @@
 //! rail has its own domain, and makes progress only when it is polled.
 
 mod address;
+mod buffers;
+mod bursts;
 mod endpoint;
 mod info;
 mod library;
@@ -11,6 +13,9 @@ mod memory;
 mod peer;
 mod provider;
 mod rail;
+mod regions;
+mod settings;
+mod work;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -56,7 +61,7 @@ impl Device {
             limits: self.limits,
         };
         if self.limits.device_memory {
-            crate::environment::set_defaults(library::DEVICE_MEMORY_DEFAULTS);
+            crate::environment::set_defaults(settings::DEVICE_MEMORY_DEFAULTS);
         }
         match rail::Rail::open(self, info) {
             Ok(rail) => Ok(Box::new(rail)),
@@ -93,9 +98,15 @@ pub fn version() -> Result<(u32, u32)> {
     Ok(library::version(library::load()?))
 }
 
+/// Sizes libfabric's queues for so many `peers` on other hosts, unless [`discover`] has been called.
+pub(crate) fn expect(provider: Option<&str>, peers: usize) {
+    settings::prepare(&Provider::expected(provider), peers);
+}
+
 /// One device for each usable NIC of the named provider, or else of the best one that has a NIC.
 /// `device_memory` asks for RDMA on a GPU's memory too, which makes some providers slower.
 pub fn discover(provider: Option<&str>, device_memory: bool) -> Result<Vec<Device>> {
+    expect(provider, 1);
     let (major, minor) = version()?;
     let candidates = match provider {
         Some(name) => vec![name],

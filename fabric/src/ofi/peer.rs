@@ -11,12 +11,17 @@ use crate::Error;
 use crate::connection::Connection;
 use crate::probe::{Beacon, Knock, Probe};
 
-/// The most operations in flight to one peer, so that a silent one leaves room for the others.
-const DEPTH: usize = 64;
+/// The most messages in flight to one peer, so that a silent one leaves room for the others. Where RDMA
+/// is emulated, writes and reads count as messages.
+pub(super) const MESSAGES: usize = 64;
 /// The same, under [`Provider::stalls_when_full`].
 const SHALLOW: usize = 4;
+/// The most operations in flight to one peer on hardware: 512 writes and reads, beside its messages.
+const DEEP: usize = 512 + MESSAGES;
+/// While the rail has so many in flight, a peer gets no more than [`MESSAGES`].
+pub(super) const CROWDED: usize = 768;
 /// The most messages injected in a row. `tcp` queues them without limit while its socket is full,
-/// so the next one asks for a completion, and counts against [`DEPTH`].
+/// so the next one asks for a completion, and counts against [`MESSAGES`].
 const INJECTIONS: usize = 32;
 
 pub(super) struct Peer {
@@ -27,7 +32,9 @@ pub(super) struct Peer {
     /// Why the last operation that ended has failed, if it has.
     pub failure: Option<Error>,
     depth: usize,
+    /// All that are in flight, and the messages among them.
     operations: usize,
+    messages: usize,
     injections: usize,
     /// The listener that must accept a connection of ours before the provider may try.
     unproven: Option<SocketAddr>,
@@ -47,8 +54,13 @@ impl Peer {
                 .zip(listener)
                 .map(|(ours, theirs)| Box::new(Connection::new(ours, theirs, provider.patience()))),
             failure: None,
-            depth: if provider.stalls_when_full { SHALLOW } else { DEPTH },
+            depth: match provider {
+                Provider { hardware: true, .. } => DEEP,
+                Provider { stalls_when_full: true, .. } => SHALLOW,
+                _ => MESSAGES,
+            },
             operations: 0,
+            messages: 0,
             injections: 0,
             unproven: listener.filter(|_| provider.connect_blocks),
             knock: None,
@@ -56,8 +68,9 @@ impl Peer {
         }
     }
 
-    /// Whether the provider can be handed more work for this peer, and will not wait over it.
-    pub fn is_ready(&mut self, beacon: Option<&Beacon>) -> Result<bool, Errno> {
+    /// Whether the provider can be handed work for this peer, and will not wait over it.
+    #[inline(always)]
+    pub fn is_proven(&mut self, beacon: Option<&Beacon>) -> Result<bool, Errno> {
         if let (Some(listener), Some(beacon)) = (self.unproven, beacon) {
             let mut knock = self.knock.take().unwrap_or_else(|| beacon.knock(listener));
             let Some(answer) = knock.answer() else {
@@ -69,7 +82,18 @@ impl Peer {
             // The provider will connect in the call that takes the work.
             self.refused();
         }
-        Ok(self.operations < self.depth)
+        Ok(true)
+    }
+
+    /// Whether it may have another operation, on a rail that has `in_all`.
+    #[inline(always)]
+    pub fn has_room(&self, is_message: bool, in_all: usize) -> bool {
+        match is_message && self.depth == DEEP {
+            true => self.messages < MESSAGES,
+            false => {
+                self.operations < self.depth && (in_all < CROWDED || self.operations < MESSAGES)
+            }
+        }
     }
 
     pub fn may_inject(&self) -> bool {
@@ -81,14 +105,23 @@ impl Peer {
         self.connected();
     }
 
-    pub fn started(&mut self) {
-        self.operations += 1;
+    pub fn started(&mut self, is_message: bool) {
+        self.count();
+        self.messages += usize::from(is_message);
         self.injections = 0;
         self.connected();
     }
 
-    pub fn finished(&mut self) {
+    /// All that [`started`](Self::started) need do for a write on hardware.
+    #[inline(always)]
+    pub fn count(&mut self) {
+        self.operations += 1;
+    }
+
+    #[inline(always)]
+    pub fn finished(&mut self, is_message: bool) {
         self.operations -= 1;
+        self.messages -= usize::from(is_message);
     }
 
     /// The provider has refused work, as it does while it connects.

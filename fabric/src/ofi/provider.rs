@@ -4,11 +4,25 @@ use std::path::Path;
 
 use crate::sockets::Patience;
 
-/// Where the kernel lists RDMA devices.
+/// Where the kernel lists RDMA devices, and Slingshot NICs.
 pub(super) const RDMA_DEVICES: &str = "/sys/class/infiniband";
+const CXI_DEVICES: &str = "/sys/class/cxi";
 
-/// The providers for RDMA hardware, best first.
-const HARDWARE: [&str; 6] = ["cxi", "efa", "opx", "psm2", "verbs", "psm3"];
+/// The providers for RDMA hardware, best first. The files are those of libfabric's `prov/`, at 2.6.
+const HARDWARE: [(&str, Provider); 6] = [
+    // `cxip_msg.c`, `cxip_rma.c` and `cxip_mr.c` all call `cxip_map` of `cxip_iomm.c`.
+    ("cxi", Provider { maps_through_cache: true, ..Provider::NIC }),
+    // `efa_rdm_cq.c` refuses `FI_WAIT_FD` while the provider's own shared memory is on.
+    ("efa", Provider { wakes: false, ..Provider::NIC }),
+    // `fi_opx_cq.c` makes no wait object.
+    ("opx", Provider { wakes: false, ..Provider::NIC }),
+    // `psmx2_cq.c` signals the descriptor only from within a poll.
+    ("psm2", Provider { wakes: false, ..Provider::NIC }),
+    // `verbs_rma.c` posts a write alike under every level of completion.
+    ("verbs", Provider { completes_early: true, ..Provider::NIC }),
+    // As `psm2`, in `psmx3_cq.c`; and `psmx3_wait.c` lets `fi_trywait` succeed all the same.
+    ("psm3", Provider { wakes: false, ..Provider::NIC }),
+];
 
 /// The traits of a provider.
 #[derive(Clone, Copy, Debug)]
@@ -34,27 +48,59 @@ pub(super) struct Provider {
     /// The receiver hangs if its socket fills up in the middle of a header, so little may be
     /// unacknowledged at a time.
     pub stalls_when_full: bool,
+    /// A write completes when the target's NIC has it, which may be before its memory does. A read
+    /// that follows on the same connection pushes it there.
+    pub completes_early: bool,
+    /// The provider pins the buffer of every message itself, unless it is in the provider's cache, which
+    /// also serves `fi_mr_reg`. It heeds the descriptors of writes and reads only in "hybrid" mode.
+    pub maps_through_cache: bool,
 }
 
 impl Provider {
+    /// One for hardware that does all that it advertises.
+    const NIC: Self = Self {
+        hardware: true,
+        tcp: false,
+        streams: false,
+        atomics: true,
+        wakes: true,
+        stays_signalled: false,
+        reconnects: false,
+        connect_blocks: false,
+        stalls_when_full: false,
+        completes_early: false,
+        maps_through_cache: false,
+    };
+
     /// Looks a provider up by its name, which may be that of a stack, as `tcp;ofi_rxm` is.
     pub fn named(name: &str) -> Self {
         let (core, layer) = name.split_once(';').unwrap_or((name, ""));
-        let hardware = HARDWARE.contains(&core);
         let sockets = core == "sockets";
         let tcp = matches!(core, "tcp" | "net" | "sockets");
-        Self {
-            hardware,
+        let known = HARDWARE.iter().find(|(name, _)| *name == core).map(|&(_, known)| known);
+        let provider = known.unwrap_or(Self {
+            hardware: false,
             tcp,
             streams: tcp && layer.is_empty(),
-            // `net` claims atomics and then refuses them, and a fetch hangs on `ofi_rxd`.
-            atomics: layer != "ofi_rxd" && (hardware || sockets || layer == "ofi_rxm"),
-            wakes: !sockets && layer != "ofi_rxd",
+            // `net` claims atomics and then refuses them.
+            atomics: sockets || layer == "ofi_rxm",
+            wakes: !sockets,
             stays_signalled: name == "net",
             reconnects: tcp && !sockets,
             connect_blocks: sockets,
             stalls_when_full: sockets,
+            ..Self::NIC
+        });
+        match layer {
+            // A fetch hangs there. It copies writes out of datagrams, and then acknowledges them.
+            "ofi_rxd" => Self { atomics: false, wakes: false, completes_early: false, ..provider },
+            _ => provider,
         }
+    }
+
+    /// The one that will probably be used, before libfabric has been asked.
+    pub fn expected(name: Option<&str>) -> Self {
+        Self::named(name.unwrap_or(if has_devices(CXI_DEVICES) { "cxi" } else { "verbs" }))
     }
 
     pub fn patience(&self) -> Patience {
@@ -66,8 +112,8 @@ impl Provider {
 pub(super) fn candidates(version: (u32, u32)) -> Vec<&'static str> {
     let mut names = Vec::new();
     // Asking for a hardware provider takes 0.1 s even where there is no hardware.
-    if has_devices(RDMA_DEVICES) || has_devices("/sys/class/cxi") {
-        names.extend(HARDWARE);
+    if has_devices(RDMA_DEVICES) || has_devices(CXI_DEVICES) {
+        names.extend(HARDWARE.map(|(name, _)| name));
     }
     // `net` became `tcp` in 1.18. Before that, `tcp` needs `ofi_rxm` on top.
     if version == (1, 17) {

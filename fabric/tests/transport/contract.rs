@@ -132,6 +132,36 @@ pub fn writes_and_reads_in_both_directions_move_the_right_bytes(rails: &Rails) {
     assert!(memory.each_ref().map(Memory::get) == expected);
 }
 
+/// A real NIC also takes the whole burst without a poll, and a message behind it.
+pub fn each_write_of_a_burst_has_landed_when_it_completes(rails: &Rails) {
+    const WORDS: usize = 512;
+    let [source, first, second] = [1, 2, 3].map(|seed| Memory::new(&pattern(seed, 8 * WORDS)));
+    let (mut a, mut b) = pair(rails);
+    let whole = a.link(&source, &mut b, &first);
+    let exposed = b.register(&second, Access::Remote);
+    let key = b.rail().export(exposed).unwrap();
+    let other = Rdma { remote: a.rail().import(whole.endpoint, &key).unwrap(), ..whole };
+    a.run(&mut b, Work::Write(part(whole, 0, 1))).unwrap();
+    let is_deep = !a.limits().emulated && a.rail().info().provider != "sim";
+
+    let regions = [(whole, &first), (other, &second)];
+    let mut awaited = Vec::new();
+    for (offset, (region, target)) in (0..8 * WORDS).step_by(8).zip(regions.into_iter().cycle()) {
+        let write = Work::Write(part(region, offset, 8));
+        let token = if is_deep { a.offer(write) } else { Some(a.post(&mut b, write)) };
+        awaited.push((token.expect("the rail has room"), target, offset));
+    }
+    assert!(!is_deep || a.offer(Work::Send(whole.endpoint, b"too", b"")).is_some());
+    let sent = source.get();
+    a.until(&mut b, |a, _| {
+        for (_, target, at) in awaited.extract_if(.., |(token, ..)| a.ended.contains_key(token)) {
+            assert_eq!(target.get()[at..at + 8], sent[at..at + 8], "the write at {at}");
+        }
+        a.is_idle()
+    });
+    assert!(a.all_succeeded());
+}
+
 pub fn read_only_memory_can_be_a_source(rails: &Rails) {
     let [source, scratch, target] = [1, 2, 3].map(|seed| Memory::new(&pattern(seed, 256)));
     source.make_read_only();

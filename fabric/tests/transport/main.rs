@@ -22,6 +22,7 @@ macro_rules! contract {
             messages_that_are_held_do_not_stop_others,
             a_completed_write_is_in_the_targets_memory,
             writes_and_reads_in_both_directions_move_the_right_bytes,
+            each_write_of_a_burst_has_landed_when_it_completes,
             read_only_memory_can_be_a_source,
             a_reused_address_is_registered_afresh,
             atomics_fetch_and_update_words,

@@ -1,27 +1,28 @@
-//! The books of a libfabric rail: its peers, regions, buffers and the work that is posted.
+//! A libfabric rail: the [`Transport`] interface on an endpoint, its peers and its posted work.
 //!
-//! Whatever the provider may still touch is owned by an entry of `work`, which goes away only
+//! Whatever the provider may still touch is named by a slot of `work`, which is vacated only
 //! with its completion or after the endpoint has closed.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+mod events;
+
+use std::ffi::c_int;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use farside_libfabric_sys::{
-    FI_EAGAIN, FI_EAVAIL, FI_MR_ENDPOINT, fi_addr_t, fi_context2, fi_cq_msg_entry,
-};
-use slab::Slab;
+use farside_libfabric_sys::{FI_EAGAIN, FI_MR_ENDPOINT, fi_addr_t, fi_cq_msg_entry};
 
 use super::Device;
-use super::address::{Address, Key, socket_address};
-use super::endpoint::{self, Domain, Failure, Local, Remote, operands};
+use super::address::{Address, socket_address};
+use super::buffers::{Buffer, Buffers};
+use super::bursts::Bursts;
+use super::endpoint::{self, Domain, Local, operands};
 use super::library::describe;
-use super::memory::{Buffer, Registration};
-use super::peer::Peer;
+use super::memory::Registration;
+use super::peer::{CROWDED, Peer};
 use super::provider::Provider;
+use super::regions::Regions;
+use super::work::{Kind, SLOTS, Table, Work};
 use crate::probe::{Beacon, Probe};
 use crate::sockets::Socket;
 use crate::transport::{
@@ -30,48 +31,54 @@ use crate::transport::{
 };
 use crate::{Error, Result};
 
-/// The most operations in flight on a rail.
+/// The most operations in flight on a rail, and the most reads behind its bursts of writes.
 const DEPTH: usize = 1024;
+const CONFIRMATIONS: usize = SLOTS - DEPTH - RECEIVES;
 /// The most receive buffers kept posted over TCP, where other messages wait in their sockets.
 /// Buffers are used in turn, and so a few stay in the cache: there is one for each peer, who may
 /// stop in the middle of a message, and one more.
 const STREAM_RECEIVES: usize = 16;
-/// The receive buffers kept posted otherwise, and the most buffers kept spare.
+/// The receive buffers kept posted otherwise.
 const RECEIVES: usize = 64;
 /// The most completions read at once.
 const BATCH: usize = 16;
+/// The most bytes in an injected write. NICs take about so many in the request itself, and providers
+/// that offer more would only copy them.
+const INJECTED_WRITE: usize = 192;
+/// A write of so many bytes ends its burst, so that a long transfer completes piece by piece.
+const LONG_WRITE: usize = 32 << 10;
 
 const AGAIN: isize = -(FI_EAGAIN as isize);
-const FAILURE_WAITS: isize = -(FI_EAVAIL as isize);
 
 /// The fields drop in order: the endpoint, then all that it used, then its domain.
 pub(super) struct Rail {
     endpoint: endpoint::Endpoint,
-    /// Posted work. An entry's index is also that of its context.
-    work: Slab<Work>,
-    contexts: Box<[UnsafeCell<MaybeUninit<fi_context2>>]>,
-    regions: Slab<Registration>,
-    /// The buffers of the messages that the caller holds.
-    lent: Slab<Buffer>,
-    spare: Vec<Buffer>,
+    work: Table,
+    regions: Regions,
+    buffers: Buffers,
     domain: Domain,
 
     info: RailInfo,
+    provider: Provider,
     address: Address,
     beacon: Option<Beacon>,
     peers: Vec<Peer>,
-    keys: Slab<(Endpoint, Key)>,
+    bursts: Bursts,
+    /// Where the reads behind writes leave their byte.
+    sink: Option<Local>,
     /// How many more receive buffers should be posted.
     receives_wanted: usize,
     operations: usize,
+    confirmations: usize,
     completions: [fi_cq_msg_entry; BATCH],
     unread: Range<usize>,
     /// Where the two parts of an injected message are joined.
     joined: Vec<u8>,
+    /// The most bytes in an injected message, and in an injected write.
     inject_size: usize,
+    injected_write: usize,
     /// Whether a message that is not injected must be copied into a buffer.
     bounces: bool,
-    provider: Provider,
     /// The sends that were given up, and whose events are still due.
     abandoned: Vec<Token>,
     /// Whether work was refused since the last `arm`. No descriptor tells when there is room.
@@ -81,31 +88,10 @@ pub(super) struct Rail {
 // SAFETY: under `FI_THREAD_DOMAIN` any thread may use a domain's objects, one thread at a time.
 unsafe impl Send for Rail {}
 
-enum Work {
-    Receive(Buffer),
-    Operation(Operation),
-}
-
-struct Operation {
-    /// It has none once it has been given up.
-    token: Option<Token>,
-    to: Endpoint,
-    /// The copy of a message, or the operands of an atomic.
-    buffer: Option<Buffer>,
-    /// The width of the word that an atomic fetches.
-    fetches: Option<usize>,
-}
-
-impl Operation {
-    fn new(token: Token, to: Endpoint) -> Self {
-        Self { token: Some(token), to, buffer: None, fetches: None }
-    }
-}
-
 impl Rail {
     pub fn open(device: &Device, mut info: RailInfo) -> Result<Self> {
         let provider = Provider::named(&device.provider);
-        let domain = Domain::open(&device.info, DEPTH + RECEIVES, &provider)?;
+        let domain = Domain::open(&device.info, SLOTS, &provider)?;
         let endpoint = endpoint::Endpoint::open(&domain, &provider)?;
         endpoint.confirm(&mut info.limits)?;
         let beacon = Beacon::new(device.ip);
@@ -114,29 +100,29 @@ impl Rail {
             false => RECEIVES,
         };
         let transmit = domain.info.tx_attr();
+        let injected_write = INJECTED_WRITE.min(transmit.inject_size).min(info.limits.max_rdma);
         let mut rail = Self {
             address: Address {
                 provider: device.provider.clone(),
                 beacon: beacon.as_ref().map(|beacon| beacon.address),
                 name: endpoint.name()?,
             },
+            buffers: Buffers::new(&domain, &endpoint, info.limits.max_send)?,
             endpoint,
-            work: Slab::new(),
-            contexts: std::iter::repeat_with(|| MaybeUninit::uninit().into())
-                .take(DEPTH + RECEIVES)
-                .collect(),
-            regions: Slab::new(),
-            lent: Slab::new(),
-            spare: Vec::new(),
+            work: Table::new(),
+            regions: Regions::default(),
             beacon,
             peers: Vec::new(),
-            keys: Slab::new(),
+            bursts: Bursts::new(),
+            sink: None,
             receives_wanted: receives.min(domain.info.rx_attr().size),
             operations: 0,
+            confirmations: 0,
             completions: Default::default(),
             unread: 0..0,
             joined: Vec::new(),
             inject_size: if provider.stalls_when_full { 0 } else { transmit.inject_size },
+            injected_write: if provider.hardware { injected_write } else { 0 },
             bounces: info.limits.local_registration || transmit.iov_limit < 2,
             provider,
             abandoned: Vec::new(),
@@ -144,15 +130,19 @@ impl Rail {
             info,
             domain,
         };
+        if provider.completes_early {
+            let buffer = rail.buffer()?;
+            rail.sink = Some(Local { len: 1, ..rail.buffers.local(buffer) });
+        }
         if let Some(address) = socket_address(&rail.address.name).filter(|_| provider.tcp) {
             Socket::at_listener(address).for_each(|socket| socket.tune(provider.patience()));
         }
-        rail.post_receives()?;
+        rail.post_own_work()?;
         Ok(rail)
     }
 
     #[cold]
-    fn violation(&self, rule: std::fmt::Arguments) -> Error {
+    fn violation(&self, rule: impl std::fmt::Display) -> Error {
         Error::Violation(format!("{}: {rule}", self.info.nic))
     }
 
@@ -164,15 +154,7 @@ impl Rail {
 
     #[inline(always)]
     fn buffer(&mut self) -> Result<Buffer> {
-        let new = || Buffer::new(&self.domain, &self.endpoint, self.info.limits.max_send);
-        self.spare.pop().map_or_else(new, Ok)
-    }
-
-    #[inline(always)]
-    fn release(&mut self, buffer: Option<Buffer>) {
-        if self.spare.len() < RECEIVES {
-            self.spare.extend(buffer);
-        }
+        self.buffers.take(&self.domain, &self.endpoint)
     }
 
     /// # Safety
@@ -186,44 +168,7 @@ impl Rail {
         // SAFETY: as the caller promises.
         let region =
             unsafe { Registration::new(&self.domain, &self.endpoint, bytes, interface, access) };
-        Ok(Region(self.regions.insert(region?) as u32))
-    }
-
-    /// The context of the next entry of `work`.
-    fn next_context(&self) -> *mut c_void {
-        self.contexts[self.work.vacant_key()].get().cast()
-    }
-
-    /// Takes the work that has this context. A failed injection has none of ours.
-    #[inline(always)]
-    fn finish(&mut self, context: *mut c_void) -> Option<Work> {
-        let offset = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
-        let work = self.work.try_remove(offset / size_of::<fi_context2>())?;
-        match &work {
-            Work::Receive(_) => self.receives_wanted += 1,
-            Work::Operation(operation) => {
-                self.operations -= 1;
-                self.peers[operation.to.0 as usize].finished();
-            }
-        }
-        Some(work)
-    }
-
-    /// Replaces the buffers that messages have taken, however many the caller still holds.
-    fn post_receives(&mut self) -> Result<()> {
-        while self.receives_wanted > 0 {
-            let buffer = self.buffer()?;
-            // SAFETY: `work` keeps the buffer, and so the context, until the completion.
-            let status = unsafe { self.endpoint.receive(buffer.local(), self.next_context()) };
-            if self.accepted(status)? {
-                self.work.insert(Work::Receive(buffer));
-                self.receives_wanted -= 1;
-            } else {
-                self.release(Some(buffer));
-                break;
-            }
-        }
-        Ok(())
+        Ok(self.regions.add(region?))
     }
 
     /// Whether the provider took the work for which it returned `status`.
@@ -249,124 +194,88 @@ impl Rail {
 
     /// The provider's name for a peer, if work for it can be taken now.
     #[inline(always)]
-    fn admit(&mut self, to: Endpoint) -> Result<Option<fi_addr_t>> {
+    fn admit(&mut self, to: Endpoint, is_message: bool) -> Result<Option<fi_addr_t>> {
         let Some(peer) = self.peers.get_mut(to.0 as usize) else {
             return Err(self.violation(format_args!("{to:?} is not connected")));
         };
-        let (address, ready) = (peer.address, peer.is_ready(self.beacon.as_ref()));
-        let ready = ready.map_err(|error| self.link_error(error))? && self.operations < DEPTH;
+        let (address, has_room) = (peer.address, peer.has_room(is_message, self.operations));
+        let is_proven = peer.is_proven(self.beacon.as_ref());
+        let ready = is_proven.map_err(|error| self.link_error(error))?
+            && has_room
+            && self.operations < DEPTH;
         self.refused |= !ready;
         Ok(ready.then_some(address))
     }
 
-    /// Books an operation that was posted with [`next_context`](Self::next_context).
-    fn posted(&mut self, status: isize, operation: Operation) -> Result<Posted> {
-        if !self.accepted_for(operation.to, status)? {
-            self.release(operation.buffer);
-            return Ok(Posted::WouldBlock);
+    /// Books an operation that was posted with the [next context](Table::next_context).
+    #[inline(always)]
+    fn posted(&mut self, status: isize, work: Work) -> Result<Posted> {
+        let accepted = self.accepted_for(work.to, status);
+        if !matches!(accepted, Ok(true)) {
+            work.kind.buffer().into_iter().for_each(|buffer| self.buffers.release(buffer));
+            return accepted.map(|_| Posted::WouldBlock);
         }
         self.operations += 1;
-        self.peers[operation.to.0 as usize].started();
-        self.work.insert(Work::Operation(operation));
+        self.peers[work.to.0 as usize].started(matches!(work.kind, Kind::Send(_)));
+        self.work.insert(work);
         Ok(Posted::Pending)
     }
 
-    /// Checks remote bytes, and names them if work for their peer can be taken now.
-    fn remote(
-        &mut self,
-        to: Endpoint,
-        remote: RemoteRegion,
-        offset: usize,
-        len: usize,
-    ) -> Result<Option<Remote>> {
-        let imported = self.keys.get(remote.0 as usize);
-        let Some(&(_, key)) = imported.filter(|(owner, _)| *owner == to) else {
-            return Err(self.violation(format_args!("{remote:?} is not a region of {to:?}")));
-        };
-        if offset.saturating_add(len) as u64 > key.len {
-            return Err(self.violation(format_args!(
-                "{len} bytes at offset {offset} are not within {remote:?}, which has {}",
-                key.len
-            )));
+    /// Injects a write and returns the provider's status, unless [`rdma`](Self::rdma) must see to it.
+    ///
+    /// # Safety
+    /// The local bytes are readable.
+    #[inline(always)]
+    unsafe fn inject_write(&mut self, rdma: &Rdma, token: Token) -> Option<isize> {
+        let &Rdma { endpoint: to, local, remote, offset, len, .. } = rdma;
+        if len.wrapping_sub(1) >= self.injected_write || self.operations >= CROWDED {
+            return None;
         }
-        Ok(self.admit(to)?.map(|peer| Remote {
-            peer,
-            address: key.start.wrapping_add(offset as u64),
-            key: key.key,
-        }))
+        let imported = self.regions.imported(remote).filter(|imported| imported.owner == to)?;
+        let peer = self.peers.get_mut(to.0 as usize).filter(|peer| peer.has_room(false, 0))?;
+        let (there, context) = (imported.part(offset, len)?, self.work.next_context());
+        // SAFETY: the caller vouches for the bytes, and the context is booked if the write is taken.
+        let status = unsafe { self.endpoint.inject_write((local, len), there, context) };
+        if status == 0 {
+            self.operations += 1;
+            peer.count();
+            match self.provider.completes_early {
+                true => self.bursts.join(&mut self.work, (remote, &mut imported.burst), token, to),
+                false => _ = self.work.insert(Work::new(Kind::Transfer, token, to)),
+            }
+        }
+        Some(status)
     }
 
-    /// Checks the local bytes of a write or read.
-    fn local(&self, rdma: &Rdma, write: bool) -> Result<Local> {
-        let (data, len, most) = (rdma.local, rdma.len, self.info.limits.max_rdma);
-        if !(1..=most).contains(&len) {
-            return Err(
-                self.violation(format_args!("an RDMA of {len} bytes is outside 1..={most}"))
-            );
-        }
-        if !self.info.limits.local_registration && rdma.region.is_none() {
-            return Ok(Local::unregistered(data, len));
-        }
-        (rdma.region)
-            .and_then(|region| self.regions.get(region.0 as usize))
-            .filter(|region| write || region.access != Access::Source)
-            .and_then(|region| region.part(data, len))
-            .ok_or_else(|| {
-                let region = rdma.region;
-                self.violation(format_args!("{region:?} does not cover {len} bytes at {data:p}"))
-            })
+    #[cold]
+    fn not_posted(&mut self, to: Endpoint, status: isize) -> Result<Posted> {
+        self.accepted_for(to, status).map(|_| Posted::WouldBlock)
     }
 
     /// # Safety
     /// The local bytes stay valid until the operation's event.
-    unsafe fn rdma(&mut self, write: bool, rdma: Rdma, token: Token) -> Result<Posted> {
-        let local = self.local(&rdma, write)?;
-        let Some(remote) = self.remote(rdma.endpoint, rdma.remote, rdma.offset, rdma.len)? else {
+    #[inline(never)]
+    unsafe fn rdma(&mut self, write: bool, rdma: &Rdma, token: Token) -> Result<Posted> {
+        let &Rdma { endpoint: to, remote, offset, len, .. } = rdma;
+        let here = self.regions.local(rdma, write, &self.info.limits);
+        let both = here.and_then(|here| Ok((here, self.regions.remote(to, remote, offset, len)?)));
+        let (here, there) = both.map_err(|rule| self.violation(rule))?;
+        if self.admit(to, false)?.is_none() {
             return Ok(Posted::WouldBlock);
-        };
-        // SAFETY: the caller vouches for the bytes, and `posted` reserves the context.
-        let status = unsafe { (self.endpoint).rdma(write, local, remote, self.next_context()) };
-        self.posted(status, Operation::new(token, rdma.endpoint))
-    }
-
-    fn completed(&mut self, entry: fi_cq_msg_entry) -> Option<Event> {
-        match self.finish(entry.op_context)? {
-            Work::Receive(buffer) => Some(Event::Received(Message {
-                data: buffer.local().data,
-                len: entry.len.min(buffer.local().len),
-                buffer: self.lent.insert(buffer),
-            })),
-            Work::Operation(Operation { token, to, buffer, fetches }) => {
-                let event = token.map(|token| match (&buffer, fetches) {
-                    // SAFETY: a completed atomic has stored its result.
-                    (Some(buffer), Some(width)) => unsafe {
-                        Event::Fetched(token, buffer.word(operands::RESULT, width))
-                    },
-                    _ => Event::Completed(token),
-                });
-                self.peers[to.0 as usize].failure = None;
-                self.release(buffer);
-                event
-            }
         }
-    }
-
-    #[cold]
-    fn failed(&mut self, Failure(context, reason): Failure) -> Option<Event> {
-        tracing::debug!(nic = self.info.nic, reason, "libfabric reports a failure");
-        match self.finish(context)? {
-            // The message was too long, or its connection broke halfway. It is dropped.
-            Work::Receive(buffer) => {
-                self.release(Some(buffer));
-                None
-            }
-            Work::Operation(operation) => {
-                self.release(operation.buffer);
-                let error = self.link_error(reason);
-                self.peers[operation.to.0 as usize].failure = Some(error.clone());
-                Some(Event::Failed(operation.token?, error))
-            }
+        // SAFETY: the caller vouches for the bytes, and the context is booked if the work is taken.
+        let status = unsafe { self.endpoint.rdma(write, here, there, self.work.next_context()) };
+        if status != 0 || !write || !self.provider.completes_early {
+            return self.posted(status, Work::new(Kind::Transfer, token, to));
         }
+        self.operations += 1;
+        self.peers[to.0 as usize].started(false);
+        let newest = &mut self.regions.imported(remote).expect("it has been checked").burst;
+        self.bursts.join(&mut self.work, (remote, newest), token, to);
+        if len >= LONG_WRITE {
+            self.confirm_writes();
+        }
+        Ok(Posted::Pending)
     }
 }
 
@@ -423,15 +332,20 @@ impl Transport for Rail {
             )));
         }
         // SAFETY: as the caller promises.
-        unsafe { self.add_region((base, len), Some(interface), access) }
+        let region = unsafe { self.add_region((base, len), Some(interface), access) }?;
+        // An injection is copied by the CPU, which cannot read such memory.
+        if interface != Interface::Host {
+            self.injected_write = 0;
+        }
+        Ok(region)
     }
 
     fn deregister(&mut self, region: Region) {
-        self.regions.try_remove(region.0 as usize);
+        self.regions.remove(region);
     }
 
     fn export(&mut self, region: Region) -> Result<Vec<u8>> {
-        (self.regions.get(region.0 as usize))
+        (self.regions.registration(region))
             .and_then(|region| region.key(&self.domain))
             .map(|key| bytemuck::bytes_of(&key).to_vec())
             .ok_or_else(|| self.violation(format_args!("{region:?} is not open to peers")))
@@ -440,11 +354,14 @@ impl Transport for Rail {
     fn import(&mut self, endpoint: Endpoint, key: &[u8]) -> Result<RemoteRegion> {
         let key = bytemuck::try_pod_read_unaligned(key)
             .map_err(|_| self.violation(format_args!("{} bytes are not a key", key.len())))?;
-        Ok(RemoteRegion(self.keys.insert((endpoint, key)) as u32))
+        let peer = self.peers.get(endpoint.0 as usize).map(|peer| peer.address);
+        let peer =
+            peer.ok_or_else(|| self.violation(format_args!("{endpoint:?} is not connected")))?;
+        Ok(self.regions.import((endpoint, peer), key))
     }
 
     fn forget(&mut self, remote: RemoteRegion) {
-        self.keys.try_remove(remote.0 as usize);
+        self.regions.forget(remote);
     }
 
     unsafe fn send(
@@ -458,7 +375,7 @@ impl Transport for Rail {
         if len > most {
             return Err(self.violation(format_args!("a message of {len} bytes exceeds {most}")));
         }
-        let Some(peer) = self.admit(to)? else {
+        let Some(peer) = self.admit(to, true)? else {
             return Ok(Posted::WouldBlock);
         };
         if len <= self.inject_size && self.peers[to.0 as usize].may_inject() {
@@ -478,93 +395,75 @@ impl Transport for Rail {
             self.peers[to.0 as usize].injected();
             return Ok(Posted::Done);
         }
-        let mut operation = Operation::new(token, to);
         let mut parts = [head, tail].map(|it| Local::unregistered(it.cast_mut().cast(), it.len()));
-        if self.bounces {
-            let buffer = operation.buffer.insert(self.buffer()?);
-            buffer.store(0, head);
-            // SAFETY: the caller vouches for the tail.
-            unsafe { buffer.store_raw(head.len(), tail) };
-            parts = [len, 0].map(|len| Local { len, ..buffer.local() });
+        let copy = self.bounces.then(|| self.buffer()).transpose()?;
+        if let Some(buffer) = copy {
+            // SAFETY: the buffer was spare, and the caller vouches for the tail.
+            unsafe {
+                self.buffers.store(buffer, 0, head);
+                self.buffers.store(buffer, head.len(), tail);
+            }
+            parts = [len, 0].map(|len| Local { len, ..self.buffers.local(buffer) });
         } else if head.is_empty() {
             parts.reverse();
         }
-        // SAFETY: the caller or the operation keeps the bytes, and `posted` reserves the context.
-        let status = unsafe { self.endpoint.send(peer, parts, self.next_context()) };
-        self.posted(status, operation)
+        // SAFETY: the caller or the slot keeps the bytes, and `posted` books the context.
+        let status = unsafe { self.endpoint.send(peer, parts, self.work.next_context()) };
+        self.posted(status, Work::new(Kind::Send(copy), token, to))
     }
 
     unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
         // SAFETY: the caller keeps the bytes readable.
-        unsafe { self.rdma(true, rdma, token) }
-    }
-
-    unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
-        // SAFETY: the caller keeps the bytes writable.
-        unsafe { self.rdma(false, rdma, token) }
-    }
-
-    fn atomic(&mut self, atomic: Atomic, token: Token) -> Result<Posted> {
-        let Atomic { width, op, .. } = atomic;
-        if !self.info.limits.atomics || !matches!(width, 4 | 8) {
-            return Err(self.violation(format_args!("there is no atomic on {width} bytes")));
-        }
-        let Some(remote) = self.remote(atomic.endpoint, atomic.remote, atomic.offset, width)?
-        else {
-            return Ok(Posted::WouldBlock);
-        };
-        let (value, expected) = match op {
-            AtomicOp::Add(value) | AtomicOp::Swap(value) => (value, 0),
-            AtomicOp::CompareSwap { expected, new } => (new, expected),
-        };
-        let mut operation = Operation::new(token, atomic.endpoint);
-        operation.fetches = Some(width);
-        let buffer = operation.buffer.insert(self.buffer()?);
-        buffer.store_word(operands::VALUE, width, value);
-        buffer.store_word(operands::EXPECTED, width, expected);
-        let (local, context) = (buffer.local(), self.next_context());
-        // SAFETY: the operation keeps the operands, and `posted` reserves the context.
-        let status = unsafe { self.endpoint.atomic(op, width, local, remote, context) };
-        self.posted(status, operation)
-    }
-
-    fn poll(&mut self) -> Result<Option<Event>> {
-        loop {
-            let event = if let Some(next) = self.unread.next() {
-                self.completed(self.completions[next])
-            } else if let Some(token) = self.abandoned.pop() {
-                Some(Event::Failed(token, self.link_error("the send was given up")))
-            } else {
-                if self.receives_wanted > 0 {
-                    self.post_receives()?;
-                }
-                match self.domain.completions(&mut self.completions) {
-                    0 | AGAIN => return Ok(None),
-                    read @ 1.. => {
-                        self.unread = 0..read as usize;
-                        None
-                    }
-                    FAILURE_WAITS => match self.domain.failure() {
-                        Some(failure) => self.failed(failure),
-                        None => return Ok(None),
-                    },
-                    status => return Err(self.link_error(describe(status as c_int))),
-                }
-            };
-            if event.is_some() {
-                return Ok(event);
+        unsafe {
+            match self.inject_write(&rdma, token) {
+                Some(0) => Ok(Posted::Pending),
+                Some(status) => self.not_posted(rdma.endpoint, status),
+                None => self.rdma(true, &rdma, token),
             }
         }
     }
 
+    unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        // SAFETY: the caller keeps the bytes writable.
+        unsafe { self.rdma(false, &rdma, token) }
+    }
+
+    fn atomic(&mut self, atomic: Atomic, token: Token) -> Result<Posted> {
+        let Atomic { endpoint: to, remote, offset, width, op } = atomic;
+        if !self.info.limits.atomics || !matches!(width, 4 | 8) {
+            return Err(self.violation(format_args!("there is no atomic on {width} bytes")));
+        }
+        let there = self.regions.remote(to, remote, offset, width);
+        let there = there.map_err(|rule| self.violation(rule))?;
+        if self.admit(to, false)?.is_none() {
+            return Ok(Posted::WouldBlock);
+        }
+        let (value, expected) = match op {
+            AtomicOp::Add(value) | AtomicOp::Swap(value) => (value, 0),
+            AtomicOp::CompareSwap { expected, new } => (new, expected),
+        };
+        let buffer = self.buffer()?;
+        // SAFETY: the buffer was spare. The slot keeps it, and `posted` books the context.
+        let status = unsafe {
+            self.buffers.store_word(buffer, operands::VALUE, width, value);
+            self.buffers.store_word(buffer, operands::EXPECTED, width, expected);
+            let here = self.buffers.local(buffer);
+            self.endpoint.atomic(op, width, here, there, self.work.next_context())
+        };
+        self.posted(status, Work::new(Kind::Atomic(buffer, width as u8), token, to))
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        self.next_event()
+    }
+
     fn recycle(&mut self, message: Message) {
-        let buffer = self.lent.try_remove(message.buffer);
-        self.release(buffer);
+        self.buffers.release(Buffer(message.buffer as u32));
     }
 
     fn arm(&mut self) -> Armed {
         // An error in posting comes back from the poll that this asks for.
-        if !self.unread.is_empty() || !self.abandoned.is_empty() || self.post_receives().is_err() {
+        if self.post_own_work().is_err() || self.has_events() {
             return Armed::Busy;
         }
         let status = self.descriptor().map(|_| self.domain.try_wait() as isize);
@@ -589,14 +488,7 @@ impl Transport for Rail {
         if !self.provider.hardware {
             return None;
         }
-        // The NIC gives up by itself. Only a message that was copied need not wait for that.
-        for (_, work) in &mut self.work {
-            if let Work::Operation(Operation { token, to, buffer: Some(_), fetches: None }) = work
-                && *to == endpoint
-            {
-                self.abandoned.extend(token.take());
-            }
-        }
+        self.give_up(endpoint);
         Some(Severed::default())
     }
 
@@ -630,7 +522,8 @@ impl Drop for Rail {
     fn drop(&mut self) {
         // An endpoint does not close while regions are bound to it.
         if self.domain.info.requires(FI_MR_ENDPOINT) {
-            self.regions.clear();
+            self.regions = Regions::default();
+            self.buffers.deregister();
         }
     }
 }

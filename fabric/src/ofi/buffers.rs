@@ -1,0 +1,156 @@
+//! The rail's own buffers, each with room for one message.
+//!
+//! On hardware the first are cut from an *arena*: one mapping, which is the first thing that the rail
+//! registers and the last that it lets go of. So messages pin nothing, also where the provider looks
+//! their buffers up in its cache, of which the arena [has the only entry](super::settings::prepare).
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ptr::null_mut;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use slab::Slab;
+
+use super::endpoint::{Domain, Endpoint, Local};
+use super::memory::Registration;
+use crate::transport::Access;
+use crate::{Error, Result};
+
+/// The buffers in the arena: those for receives, and the messages in flight to three peers.
+const IN_ARENA: usize = 256;
+/// The most buffers kept spare where they cost no registration.
+const SPARE: usize = 64;
+/// Buffers start at multiples of this.
+const ALIGNMENT: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Buffer(pub u32);
+
+/// It must be dropped after the endpoint, and before the [`Domain`].
+pub(super) struct Buffers {
+    /// Each with its block, unless it lies in the arena.
+    all: Slab<(Local, Option<Block>)>,
+    /// Taken from the back, where those of the arena are.
+    spare: VecDeque<Buffer>,
+    arena: Option<Block>,
+    len: usize,
+}
+
+/// Registered pages. They are touched only by use, or by a provider that pins them.
+struct Block {
+    /// Comes first, so that it ends before the pages are unmapped.
+    registration: Option<Registration>,
+    pages: Pages,
+}
+
+struct Pages(*mut u8, usize);
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: only this value owns the mapping.
+        let _ = unsafe { mm::munmap(self.0.cast(), self.1) };
+    }
+}
+
+impl Block {
+    fn new(domain: &Domain, endpoint: &Endpoint, len: usize) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping is new, and the block unmaps it after the registration has ended.
+        unsafe {
+            let base = mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)
+                .map_err(|error| Error::Memory(format!("no {len} bytes for messages: {error}")))?;
+            let pages = Pages(base.cast(), len);
+            // Before Linux 5.12, a fork could leave the NIC with the child's copy of a page.
+            let _ = mm::madvise(base, len, Advice::LinuxDontFork);
+            let bytes = (pages.0, len);
+            let registration = Registration::new(domain, endpoint, bytes, None, Access::Local)?;
+            Ok(Self { registration: Some(registration), pages })
+        }
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Local {
+        let data = self.pages.0.wrapping_add(offset);
+        self.registration.as_ref().and_then(|it| it.part(data, len)).expect("it is within")
+    }
+}
+
+impl Buffers {
+    /// Buffers of `len` bytes.
+    pub fn new(domain: &Domain, endpoint: &Endpoint, len: usize) -> Result<Self> {
+        let (mut all, stride) = (Slab::new(), len.next_multiple_of(ALIGNMENT));
+        let arena =
+            domain.registers_locally.then(|| Block::new(domain, endpoint, IN_ARENA * stride));
+        let arena = arena.transpose()?;
+        let parts = arena.iter().flat_map(|it| (0..IN_ARENA).map(|at| it.part(at * stride, len)));
+        let spare = parts.map(|part| Buffer(all.insert((part, None)) as u32)).collect();
+        Ok(Self { all, spare, arena, len })
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, domain: &Domain, endpoint: &Endpoint) -> Result<Buffer> {
+        self.spare.pop_back().map_or_else(|| self.add(domain, endpoint), Ok)
+    }
+
+    #[cold]
+    fn add(&mut self, domain: &Domain, endpoint: &Endpoint) -> Result<Buffer> {
+        let block = Block::new(domain, endpoint, self.len)?;
+        Ok(Buffer(self.all.insert((block.part(0, self.len), Some(block))) as u32))
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, buffer: Buffer) {
+        match &self.arena {
+            Some(_) if buffer.0 as usize >= IN_ARENA => self.spare.push_front(buffer),
+            None if self.spare.len() >= SPARE => _ = self.all.remove(buffer.0 as usize),
+            _ => self.spare.push_back(buffer),
+        }
+    }
+
+    /// Ends the registrations of a rail that is closing. The pages stay.
+    pub fn deregister(&mut self) {
+        let others = self.all.iter_mut().filter_map(|(_, (_, block))| block.as_mut());
+        others.chain(&mut self.arena).for_each(|block| block.registration = None);
+    }
+
+    /// The whole buffer.
+    #[inline(always)]
+    pub fn local(&self, buffer: Buffer) -> Local {
+        self.all[buffer.0 as usize].0
+    }
+
+    /// # Safety
+    /// The bytes are readable, and the provider has let go of the buffer.
+    pub unsafe fn store(&mut self, buffer: Buffer, offset: usize, bytes: *const [u8]) {
+        let Local { data, len, .. } = self.local(buffer);
+        assert!(offset + bytes.len() <= len);
+        // SAFETY: the range is within the buffer, and the caller vouches for the bytes.
+        unsafe { data.add(offset).copy_from_nonoverlapping(bytes.cast(), bytes.len()) }
+    }
+
+    /// Stores the low 4 or all 8 bytes of `value`.
+    ///
+    /// # Safety
+    /// The provider has let go of the buffer.
+    pub unsafe fn store_word(&mut self, buffer: Buffer, offset: usize, width: usize, value: u64) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match width {
+                4 => self.store(buffer, offset, &(value as u32).to_ne_bytes()),
+                _ => self.store(buffer, offset, &value.to_ne_bytes()),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The provider has let go of the buffer, which has 8 bytes at `offset`, a multiple of 8.
+    pub unsafe fn word(&self, buffer: Buffer, offset: usize, width: usize) -> u64 {
+        // SAFETY: the caller vouches for the word, and the buffer is aligned.
+        unsafe {
+            let word = self.local(buffer).data.add(offset);
+            match width {
+                4 => word.cast::<u32>().read().into(),
+                _ => word.cast::<u64>().read(),
+            }
+        }
+    }
+}
