@@ -44,7 +44,7 @@ pub fn devices(fabric: &Fabric, device_memory: bool) -> Result<Vec<Device>> {
         Fabric::Ofi(provider) => Candidate::Ofi(provider.clone()),
         Fabric::Ucx => Candidate::Ucx,
     };
-    candidate.devices(device_memory)
+    candidate.devices(device_memory, 1)
 }
 
 /// One way to drive a host's NICs, which the ranks of a job try together.
@@ -60,10 +60,17 @@ pub(super) enum Candidate {
 }
 
 impl Candidate {
-    /// As [`devices`].
-    pub fn devices(&self, device_memory: bool) -> Result<Vec<Device>> {
+    /// As [`devices`], for a rank that has so many `peers` on other hosts.
+    pub fn devices(&self, device_memory: bool, peers: usize) -> Result<Vec<Device>> {
+        let of_ucx = || {
+            let found = ucx::discover()?;
+            Ok::<_, Error>(listed(
+                found.into_iter().map(|device| device.for_peers(peers)).collect(),
+            ))
+        };
         let mut devices = match self {
             Self::Ofi(provider) => {
+                ofi::expect(provider.as_deref(), peers);
                 let mut found = listed(ofi::discover(provider.as_deref(), device_memory)?);
                 // Sockets reach the hosts that the RDMA devices do not.
                 if provider.is_none() && found.iter().any(Device::is_rdma) {
@@ -71,8 +78,8 @@ impl Candidate {
                 }
                 found
             }
-            Self::UcxOnRdma => replace_tcp(listed(ucx::discover()?), libfabric_tcp)?,
-            Self::Ucx => listed(ucx::discover()?),
+            Self::UcxOnRdma => replace_tcp(of_ucx()?, libfabric_tcp)?,
+            Self::Ucx => of_ucx()?,
         };
         // By length first, so that `eth2` comes before `eth10`.
         devices.sort_by_key(|Device { nic, .. }| (nic.kind, nic.name.len(), nic.name.clone()));

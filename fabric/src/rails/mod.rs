@@ -42,11 +42,13 @@ pub fn open(
 ) -> Result<(Transports, Option<Fallback>)> {
     let rank = bootstrap.rank();
     let local_index = bootstrap.neighbours().partition_point(|&other| other < rank);
+    let peers = bootstrap.size() as usize - bootstrap.neighbours().len();
     let chooser = Chooser { netmap, cpus: None, local_index, machine: OnceCell::new() };
     let (rdma_devices, mut findings) = (topology::has_rdma_device(), Vec::new());
     let ((rails, is_rdma), is_everywhere) =
         agreement::agree(Some(bootstrap), fabric, rdma_devices, |candidate| {
-            let opened = candidate.devices(device_memory).and_then(|devices| chooser.open(devices));
+            let opened =
+                candidate.devices(device_memory, peers).and_then(|devices| chooser.open(devices));
             findings.push(candidate.describe(opened.as_ref().map(|&(_, is_rdma)| is_rdma)));
             opened.map(|(rails, is_rdma)| ((rails, is_rdma), is_rdma))
         })?;
@@ -66,7 +68,7 @@ pub fn preview(
 ) -> Result<Vec<String>> {
     let chooser = Chooser { netmap, cpus, local_index, machine: OnceCell::new() };
     let agreed = agreement::agree(None, fabric, topology::has_rdma_device(), |candidate| {
-        let devices = candidate.devices(false)?;
+        let devices = candidate.devices(false, 1)?;
         let close = chooser.choose(&devices)?.close;
         let names = close.iter().map(|&i| devices[i].nic.name.clone()).collect();
         Ok((names, devices[close[0]].is_rdma()))

@@ -15,9 +15,15 @@ use crate::{Error, Result};
 /// alone if the user has set any.
 type Defaults = [&'static [(&'static str, &'static str)]];
 
+/// A cache would go on using pages that the program has freed, unless UCX saw every unmapping. So the
+/// user's values do not count here.
+const NO_CACHE: &[(&str, &str)] = &[("RCACHE_ENABLE", "n"), ("IB_REG_METHODS", "direct")];
+
+/// Nor here: a read must take the connection of the writes before it, and a fence must not wait.
+const IN_ORDER: &[(&str, &str)] =
+    &[("MAX_RMA_RAILS", "1"), ("MAX_RNDV_RAILS", "1"), ("FENCE_MODE", "weak")];
+
 const ON_EVERY_NIC: &Defaults = &[
-    // A cache would go on using pages that the program has freed, unless UCX patched `munmap`.
-    &[("RCACHE_ENABLE", "n"), ("IB_REG_METHODS", "direct")],
     // `suggest` tries names that some releases lack.
     &[("WARN_INVALID_CONFIG", "n")],
     // A worker that no endpoint uses yet must still hear its first message at once.
@@ -42,14 +48,16 @@ impl Context {
     pub fn survey(ucp: &'static Ucp) -> Result<Self> {
         let config = Config::read(ucp)?;
         config.suggest(ON_EVERY_NIC);
+        config.impose(NO_CACHE);
         config.suggest(&[&[("TLS", "ib,tcp")]]);
-        config.init(sys::UCP_FEATURE_AM)
+        config.init(sys::UCP_FEATURE_AM, 1)
     }
 
     /// A context that can use `device` and nothing else.
     pub fn for_device(ucp: &'static Ucp, device: &Device) -> Result<Self> {
         let config = Config::read(ucp)?;
         config.suggest(ON_EVERY_NIC);
+        config.impose(NO_CACHE);
         config.set("NET_DEVICES", &device.name)?;
         // UCX takes hosts that share a kernel for one, and would join them by shared memory.
         config.set("SHM_DEVICES", "")?;
@@ -57,6 +65,7 @@ impl Context {
         if device.nic.kind == Kind::Rdma {
             features |= sys::UCP_FEATURE_AM;
             config.suggest(&[&[("TLS", "ib")]]);
+            config.impose(IN_ORDER);
             // The engine counts on NIC atomics being the NIC's, for every peer.
             config.set("ATOMIC_MODE", "device")?;
         } else {
@@ -69,7 +78,8 @@ impl Context {
         if device.limits.atomics {
             features |= sys::UCP_FEATURE_AMO32 | sys::UCP_FEATURE_AMO64;
         }
-        config.init(features)
+        // UCX rates tcp, like `rc`, for 256 endpoints, and here it has nothing else to choose.
+        config.init(features, if device.nic.kind == Kind::Rdma { device.peers } else { 1 })
     }
 
     /// What `ucx_info -p` prints for this context.
@@ -127,7 +137,11 @@ impl Config {
     fn suggest(&self, defaults: &Defaults) {
         let is_set = |(name, _): &(&str, &str)| std::env::var_os(format!("UCX_{name}")).is_some();
         let wanted = defaults.iter().filter(|group| !group.iter().any(is_set));
-        for (name, value) in wanted.copied().flatten() {
+        wanted.for_each(|group| self.impose(group));
+    }
+
+    fn impose(&self, variables: &[(&str, &str)]) {
+        for (name, value) in variables {
             // Releases differ in whether a transport's variable takes its prefix here. Each
             // passes over a name that it does not know.
             let short = name.strip_prefix("TCP_").or(name.strip_prefix("IB_"));
@@ -139,15 +153,18 @@ impl Config {
         }
     }
 
-    fn init(self, features: sys::ucp_feature) -> Result<Context> {
+    /// For more than 256 `peers`, UCX prefers a transport with no connection for each, such as `dc_mlx5`.
+    fn init(self, features: sys::ucp_feature, peers: usize) -> Result<Context> {
         let ucp = self.ucp;
         let params = sys::ucp_params {
-            field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
+            field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_ESTIMATED_NUM_EPS)
+                .into(),
+            estimated_num_eps: peers,
             features: features.into(),
             ..Default::default()
         };
         let (major, minor, mut handle) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR, null_mut());
-        // SAFETY: the mask names only the field that is set, and the configuration is live.
+        // SAFETY: the mask names only fields that are set, and the configuration is live.
         let status =
             unsafe { ucp.ucp_init_version(major, minor, &params, self.handle, &mut handle) };
         ucp.check(status, Error::Unavailable, "start (UCX_LOG_LEVEL=warn says why)")?;

@@ -22,6 +22,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     // Otherwise UCX rewrites the code of `mmap` and `munmap` while other threads may run it.
     ("UCX_MEM_EVENTS", "n"),
     ("UCX_MEM_MMAP_HOOK_MODE", "none"),
+    // A connection takes 256 operations by default, and more would wait for a second round trip.
+    ("UCX_RC_TX_QUEUE_LEN", "640"),
     // Otherwise UCX starts a thread that waits for its monitoring daemon.
     ("UCX_VFS_ENABLE", "n"),
 ];

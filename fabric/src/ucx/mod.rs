@@ -34,6 +34,8 @@ pub struct Device {
     pub provider: String,
     /// What a rail on it can do.
     pub limits: Limits,
+    /// How many peers a rail on it should be ready for.
+    peers: usize,
     /// UCX's name for it, which always gives an RDMA device's port.
     name: String,
 }
@@ -81,7 +83,12 @@ impl Device {
             atomics: transport == "rc_mlx5" || (transport == "tcp" && version < [1, 16, 0]),
             device_memory: false,
         };
-        Self { nic, provider: format!("ucx:{transport}"), limits, name: name.to_owned() }
+        Self { nic, provider: format!("ucx:{transport}"), limits, peers: 1, name: name.to_owned() }
+    }
+
+    /// The same NIC, for a rank with so many `peers`.
+    pub(crate) fn for_peers(self, peers: usize) -> Self {
+        Self { peers, ..self }
     }
 
     /// Opens a rail on this NIC. `network` and `spare` go into its [`RailInfo`].

@@ -1,5 +1,5 @@
-//! The operations in flight on one worker. An operation is one UCX request, or two for a write
-//! and its flush, and ends when all of them have: only then has UCX let go of its buffers.
+//! The operations in flight on one worker. An operation has one or two UCX requests, and ends when
+//! all of them have: only then has UCX let go of its buffers. A write may also be held for a read behind it.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -30,6 +30,8 @@ pub(super) enum Work {
     Send,
     /// A write or a read.
     Transfer,
+    /// The read behind a burst of writes, with the slot of the newest. It has no event.
+    Confirmation(usize),
     /// An atomic on a word of this many bytes.
     Atomic(usize),
 }
@@ -43,7 +45,9 @@ pub(super) struct Operation {
     pub status: sys::ucs_status_t,
     /// The copy that a write is made from, if its source could not be registered.
     staged: Vec<u8>,
-    /// The requests that have not ended.
+    /// The write before this one in its burst.
+    earlier: Option<usize>,
+    /// The requests that have not ended, and one more while it is held.
     requests: u8,
 }
 
@@ -58,8 +62,15 @@ pub(super) struct Operations {
 impl Operations {
     /// Takes a slot for an operation that has no request yet.
     pub fn begin(&mut self, mailbox: &Mailbox, peer: Endpoint, token: Token, work: Work) -> usize {
-        let operation =
-            Operation { token, peer, work, status: sys::UCS_OK, staged: Vec::new(), requests: 0 };
+        let operation = Operation {
+            token,
+            peer,
+            work,
+            status: sys::UCS_OK,
+            staged: Vec::new(),
+            earlier: None,
+            requests: 0,
+        };
         let slot = self.table.insert(operation);
         while self.scratch.len() <= slot {
             self.scratch.push(Box::into_raw(Box::new(Scratch {
@@ -114,6 +125,18 @@ impl Operations {
         let operation = &mut self.table[slot];
         operation.requests -= 1;
         operation.note(status);
+    }
+
+    /// Keeps a write from ending until it is [released](Self::release).
+    pub fn hold(&mut self, slot: usize, earlier: Option<usize>) {
+        let operation = &mut self.table[slot];
+        (operation.requests, operation.earlier) = (operation.requests + 1, earlier);
+    }
+
+    /// The read behind a write has ended with `status`. Returns the write before it.
+    pub fn release(&mut self, slot: usize, status: sys::ucs_status_t) -> Option<usize> {
+        self.ended(slot, status);
+        self.table[slot].earlier
     }
 
     /// Whether a peer still has to answer a write, a read or an atomic.

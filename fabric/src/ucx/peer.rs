@@ -6,6 +6,12 @@ use super::wire::Address;
 use crate::connection::Connection;
 use crate::probe::Probe;
 use crate::sockets::Patience;
+use crate::transport::RemoteRegion;
+
+/// The most messages in flight to one peer. Where RDMA is emulated, writes and reads count as messages.
+const MESSAGES: usize = 128;
+/// The most other operations on hardware: 512, and reads behind their bursts.
+const TRANSFERS: usize = 512 + 64;
 
 pub(super) struct Peer {
     pub address: Address,
@@ -15,7 +21,11 @@ pub(super) struct Peer {
     pub is_shadow: bool,
     /// Why its last endpoint failed, unless an operation has succeeded since.
     pub failure: Option<sys::ucs_status_t>,
+    /// Its operations, and the messages among them.
     pub in_flight: usize,
+    pub messages: usize,
+    /// The slot and the region of the newest write that no read follows yet.
+    pub burst: Option<(usize, RemoteRegion)>,
     pub probe: Option<Probe>,
     /// Over tcp.
     pub connection: Option<Connection>,
@@ -36,8 +46,18 @@ impl Peer {
             is_shadow,
             failure: None,
             in_flight: 0,
+            messages: 0,
+            burst: None,
             is_connecting: false,
             refusal: None,
+        }
+    }
+
+    pub fn has_room(&self, is_message: bool, is_emulated: bool) -> bool {
+        match (is_emulated, is_message) {
+            (true, _) => self.in_flight < MESSAGES,
+            (false, true) => self.messages < MESSAGES,
+            (false, false) => self.in_flight - self.messages < TRANSFERS,
         }
     }
 

@@ -141,6 +141,12 @@ impl Worker {
         unsafe { self.ucp.ucp_worker_progress(self.handle) != 0 }
     }
 
+    /// Has each connection carry out later work after earlier work. It does not wait.
+    pub fn fence(&mut self) -> sys::ucs_status_t {
+        // SAFETY: the worker is live, and `&mut self` keeps other threads out.
+        unsafe { self.ucp.ucp_worker_fence(self.handle) }
+    }
+
     /// Takes the next notice, or else the next tagged message.
     pub fn take_notice(&mut self) -> Result<Option<Notice>> {
         match (self.mailbox.take(), &mut self.inbox) {

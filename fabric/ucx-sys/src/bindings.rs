@@ -727,6 +727,7 @@ pub struct Library {
         datatype_p: *mut ucp_datatype_t,
     ) -> ucs_status_t,
     pub ucp_dt_destroy: unsafe extern "C" fn(datatype: ucp_datatype_t),
+    pub ucp_worker_fence: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
 }
 impl Library {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -784,6 +785,7 @@ impl Library {
         let ucp_request_free = __library.get(b"ucp_request_free\0").map(|sym| *sym)?;
         let ucp_dt_create_generic = __library.get(b"ucp_dt_create_generic\0").map(|sym| *sym)?;
         let ucp_dt_destroy = __library.get(b"ucp_dt_destroy\0").map(|sym| *sym)?;
+        let ucp_worker_fence = __library.get(b"ucp_worker_fence\0").map(|sym| *sym)?;
         Ok(Library {
             __library,
             ucs_status_string,
@@ -824,6 +826,7 @@ impl Library {
             ucp_request_free,
             ucp_dt_create_generic,
             ucp_dt_destroy,
+            ucp_worker_fence,
         })
     }
     pub unsafe fn ucs_status_string(&self, status: ucs_status_t) -> *const ::core::ffi::c_char {
@@ -1083,5 +1086,8 @@ impl Library {
     }
     pub unsafe fn ucp_dt_destroy(&self, datatype: ucp_datatype_t) -> () {
         (self.ucp_dt_destroy)(datatype)
+    }
+    pub unsafe fn ucp_worker_fence(&self, worker: ucp_worker_h) -> ucs_status_t {
+        (self.ucp_worker_fence)(worker)
     }
 }

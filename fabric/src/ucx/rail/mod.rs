@@ -4,6 +4,8 @@
 //! on operations in flight, so one that never answers holds up no other.
 #![allow(unsafe_code)]
 
+mod rdma;
+
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -13,6 +15,7 @@ use std::time::{Duration, Instant};
 use farside_ucx_sys as sys;
 use slab::Slab;
 
+use self::rdma::from_leading_bytes;
 use super::context::Context;
 use super::gather::Gather;
 use super::mailbox::{Buffer, Notice};
@@ -26,13 +29,10 @@ use crate::probe::{self, Beacon, Probe};
 use crate::sockets::{Patience, Socket};
 use crate::topology::{Kind, Nic};
 use crate::transport::{
-    Access, Armed, Atomic, AtomicOp, Endpoint, Event, Flow, Message, Posted, RailInfo, Rdma,
-    Region, RemoteRegion, Severed, Token, Transport,
+    Access, Armed, Atomic, Endpoint, Event, Flow, Message, Posted, RailInfo, Rdma, Region,
+    RemoteRegion, Severed, Token, Transport,
 };
 use crate::{Error, Result, descriptors};
-
-/// The most operations in flight to one peer.
-const DEPTH: usize = 128;
 
 /// Up to this many bytes, UCX copies a message into the request to the device.
 const SHORT: usize = 64;
@@ -57,8 +57,10 @@ pub(super) struct Rail {
     peers: Vec<Peer>,
     /// The messages that the caller holds.
     lent: Slab<Buffer>,
-    /// The results of atomics that ended within the call that started them.
-    fetched: VecDeque<Event>,
+    /// The peers that may have a burst of writes with no read behind it.
+    due: Vec<Endpoint>,
+    /// The events of writes that were held, and of atomics that ended within the call that started them.
+    ready: VecDeque<Event>,
     /// Whether UCX has had to emulate a write, a read or an atomic.
     has_emulated: bool,
     /// Whether work that was refused can be taken, since the last `arm`.
@@ -93,21 +95,24 @@ impl Rail {
             info,
             peers: Vec::new(),
             lent: Slab::new(),
-            fetched: VecDeque::new(),
+            due: Vec::new(),
+            ready: VecDeque::new(),
             has_emulated: false,
             has_connected: false,
         })
     }
 
     /// The endpoint for an operation to `to`, or `None` if it is connecting or too many are in flight.
-    fn admit(&mut self, to: Endpoint) -> Result<Option<sys::ucp_ep_h>> {
+    fn admit(&mut self, to: Endpoint, is_message: bool) -> Result<Option<sys::ucp_ep_h>> {
         let peer = self.peers.get_mut(to.0 as usize);
         let peer = peer.ok_or_else(|| Error::Violation(format!("{to:?} is not connected")))?;
         if peer.endpoint.is_none() || peer.is_connecting || peer.refusal.is_some() {
             self.pursue_connection(to)?;
         }
         let peer = &self.peers[to.0 as usize];
-        Ok(peer.endpoint.filter(|_| !peer.is_connecting && peer.in_flight < DEPTH))
+        Ok(peer.endpoint.filter(|_| {
+            !peer.is_connecting && peer.has_room(is_message, self.info.limits.emulated)
+        }))
     }
 
     #[cold]
@@ -149,6 +154,9 @@ impl Rail {
 
     /// Closes the endpoint of `to`, which cancels its operations.
     fn disconnect(&mut self, to: Endpoint) {
+        if let Some((newest, _)) = self.peers[to.0 as usize].burst.take() {
+            self.release_burst(newest, sys::UCS_ERR_CANCELED);
+        }
         let peer = &mut self.peers[to.0 as usize];
         if let Some(endpoint) = peer.endpoint.take() {
             peer.connection.iter_mut().for_each(Connection::disconnected);
@@ -159,6 +167,7 @@ impl Rail {
 
     fn begin(&mut self, to: Endpoint, token: Token, work: Work) -> usize {
         self.peers[to.0 as usize].in_flight += 1;
+        self.peers[to.0 as usize].messages += usize::from(work == Work::Send);
         if matches!(work, Work::Transfer | Work::Atomic(_))
             && self.info.limits.emulated
             && !self.has_emulated
@@ -183,6 +192,11 @@ impl Rail {
     fn finish(&mut self, slot: usize) -> Option<Event> {
         let Operation { token, peer, work, status, .. } = self.operations.finish(slot)?;
         self.peers[peer.0 as usize].in_flight -= 1;
+        self.peers[peer.0 as usize].messages -= usize::from(work == Work::Send);
+        if let Work::Confirmation(newest) = work {
+            self.release_burst(newest, status);
+            return None;
+        }
         if work == Work::Connect {
             self.peers[peer.0 as usize].connected(status);
             self.has_connected = true;
@@ -206,7 +220,7 @@ impl Rail {
         match self.finish(slot) {
             Some(Event::Completed(_)) => return Ok(Posted::Done),
             Some(Event::Failed(_, error)) => return Err(error),
-            fetched => self.fetched.extend(fetched),
+            fetched => self.ready.extend(fetched),
         }
         Ok(Posted::Pending)
     }
@@ -226,49 +240,6 @@ impl Rail {
                 self.info.nic
             ))),
         }
-    }
-
-    /// # Safety
-    /// As for [`Transport::write`] if `write`, and else as for [`Transport::read`].
-    unsafe fn transfer(&mut self, write: bool, rdma: Rdma, token: Token) -> Result<Posted> {
-        let Rdma { endpoint: to, mut local, len, .. } = rdma;
-        self.check_size("a transfer", len, self.info.limits.max_rdma)?;
-        let Some(endpoint) = self.admit(to)? else {
-            return Ok(Posted::WouldBlock);
-        };
-        // SAFETY: `admit` returned the live endpoint of `to`.
-        let (remote, key) =
-            unsafe { self.memory.locate((to, endpoint), rdma.remote, rdma.offset, len)? };
-        let region = rdma.region.map(|region| self.memory.handle(region)).transpose()?;
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Transfer));
-        let plain = self.operations.parameters(slot);
-        let mut params = plain;
-        match region {
-            Some(region) if !region.is_null() => {
-                params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
-                params.memh = region;
-            }
-            Some(_) if write => {
-                // SAFETY: the caller vouches for the local bytes.
-                local =
-                    self.operations.stage(slot, unsafe { std::slice::from_raw_parts(local, len) });
-            }
-            _ => {}
-        }
-        // SAFETY: the caller vouches for the local bytes, and `locate` for the remote ones.
-        unsafe {
-            if write {
-                let put = ucp.ucp_put_nbx(endpoint, local.cast(), len, remote, key, &params);
-                // The end of a put frees only its source. The flush ends when it has landed.
-                if self.operations.started(slot, put) {
-                    self.operations.started(slot, ucp.ucp_ep_flush_nbx(endpoint, &plain));
-                }
-            } else {
-                let get = ucp.ucp_get_nbx(endpoint, local.cast(), len, remote, key, &params);
-                self.operations.started(slot, get);
-            }
-        }
-        self.posted(slot)
     }
 
     /// Acts on notices until one makes an event.
@@ -301,7 +272,7 @@ impl Rail {
                 }
             }
         }
-        Ok(None)
+        Ok(self.ready.pop_front())
     }
 }
 
@@ -351,7 +322,7 @@ impl Transport for Rail {
         token: Token,
     ) -> Result<Posted> {
         self.check_size("a message", head.len() + tail.len(), self.info.limits.max_send)?;
-        let Some(endpoint) = self.admit(to)? else {
+        let Some(endpoint) = self.admit(to, true)? else {
             return Ok(Posted::WouldBlock);
         };
         let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Send));
@@ -397,51 +368,13 @@ impl Transport for Rail {
     }
 
     fn atomic(&mut self, atomic: Atomic, token: Token) -> Result<Posted> {
-        let Atomic { endpoint: to, offset, width, .. } = atomic;
-        if !self.info.limits.atomics || !matches!(width, 4 | 8) {
-            let RailInfo { provider, nic, .. } = &self.info;
-            return Err(Error::Violation(format!(
-                "{provider} has no atomics of {width} bytes on {nic}"
-            )));
-        }
-        let Some(endpoint) = self.admit(to)? else {
-            return Ok(Posted::WouldBlock);
-        };
-        // SAFETY: `admit` returned the live endpoint of `to`.
-        let (remote, key) =
-            unsafe { self.memory.locate((to, endpoint), atomic.remote, offset, width)? };
-        if remote % width as u64 != 0 {
-            return Err(Error::Violation(format!(
-                "the word at {remote:#x} is not aligned to {width} bytes"
-            )));
-        }
-        // A compare-and-swap takes its new value from where it leaves the old one.
-        let (op, operand, reply) = match atomic.op {
-            AtomicOp::Add(value) => (sys::UCP_ATOMIC_OP_ADD, value, 0),
-            AtomicOp::Swap(value) => (sys::UCP_ATOMIC_OP_SWAP, value, 0),
-            AtomicOp::CompareSwap { expected, new } => (sys::UCP_ATOMIC_OP_CSWAP, expected, new),
-        };
-        let (ucp, slot) = (self.worker.ucp, self.begin(to, token, Work::Atomic(width)));
-        let scratch = self.operations.scratch(slot);
-        let mut params = self.operations.parameters(slot);
-        params.op_attr_mask |=
-            sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
-        params.datatype = contiguous(width);
-        // SAFETY: both words lie in the scratch, which only this operation uses.
-        let request = unsafe {
-            (*scratch).operand = to_leading_bytes(operand, width);
-            (*scratch).reply = to_leading_bytes(reply, width);
-            params.reply_buffer = (&raw mut (*scratch).reply).cast();
-            let operand = (&raw const (*scratch).operand).cast();
-            ucp.ucp_atomic_op_nbx(endpoint, op, operand, 1, remote, key, &params)
-        };
-        self.operations.started(slot, request);
-        self.posted(slot)
+        self.start_atomic(atomic, token)
     }
 
     fn poll(&mut self) -> Result<Option<Event>> {
+        self.confirm_writes();
         // UCX takes in more only when all that it has taken in was handed on.
-        if let Some(event) = self.fetched.pop_front() {
+        if let Some(event) = self.ready.pop_front() {
             return Ok(Some(event));
         }
         let mut event = self.next_event()?;
@@ -468,7 +401,8 @@ impl Transport for Rail {
     }
 
     fn arm(&mut self) -> Armed {
-        match self.fetched.is_empty() && !std::mem::take(&mut self.has_connected) {
+        self.confirm_writes();
+        match self.ready.is_empty() && !std::mem::take(&mut self.has_connected) {
             true => self.worker.arm(),
             false => Armed::Busy,
         }
@@ -554,17 +488,4 @@ fn listener(nic: &Nic, address: &[u8], older: &[SocketAddr]) -> Option<Socket> {
 /// The datatype of elements of `size` bytes.
 fn contiguous(size: usize) -> sys::ucp_datatype_t {
     (size as u64) << sys::UCP_DATATYPE_SHIFT
-}
-
-/// How far up a `u64` its first `width` bytes lie.
-fn leading_shift(width: usize) -> usize {
-    if cfg!(target_endian = "big") { 64 - 8 * width } else { 0 }
-}
-
-fn to_leading_bytes(value: u64, width: usize) -> u64 {
-    (value & u64::MAX >> (64 - 8 * width)) << leading_shift(width)
-}
-
-fn from_leading_bytes(word: u64, width: usize) -> u64 {
-    word >> leading_shift(width)
 }
