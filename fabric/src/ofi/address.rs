@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::doorbell::Button;
 use crate::probe;
 
 /// The most bytes in a provider's name for an endpoint.
@@ -14,6 +15,7 @@ pub(super) struct Address {
     pub provider: String,
     /// That of the rail's [`Beacon`](crate::probe::Beacon).
     pub beacon: Option<SocketAddr>,
+    pub doorbell: Option<Button>,
     /// The provider's name for the endpoint.
     pub name: Vec<u8>,
 }
@@ -21,16 +23,21 @@ pub(super) struct Address {
 impl Address {
     pub fn encode(&self) -> Vec<u8> {
         let beacon = probe::encode(self.beacon);
-        [&beacon, self.provider.as_bytes(), &[0], &self.name].concat()
+        let doorbell = probe::encode(self.doorbell.map(|button| button.address));
+        let secret = self.doorbell.map_or([0; 8], |button| button.secret);
+        [&beacon[..], &doorbell, &secret, self.provider.as_bytes(), &[0], &self.name].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (beacon, rest) = bytes.split_first_chunk()?;
+        let (doorbell, rest) = rest.split_first_chunk()?;
+        let (&secret, rest) = rest.split_first_chunk()?;
         let mut parts = rest.splitn(2, |&byte| byte == 0);
         let (provider, name) = (parts.next()?, parts.next()?);
         (1..=MAX_NAME).contains(&name.len()).then(|| Self {
             provider: String::from_utf8_lossy(provider).into_owned(),
             beacon: probe::decode(*beacon),
+            doorbell: probe::decode(*doorbell).map(|address| Button { address, secret }),
             name: name.to_vec(),
         })
     }

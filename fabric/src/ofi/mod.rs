@@ -6,6 +6,7 @@
 mod address;
 mod buffers;
 mod bursts;
+mod doorbell;
 mod endpoint;
 mod info;
 mod library;

@@ -96,6 +96,10 @@ impl Peer {
         }
     }
 
+    pub fn is_awaited(&self) -> bool {
+        self.operations > 0
+    }
+
     pub fn may_inject(&self) -> bool {
         self.injections < INJECTIONS
     }

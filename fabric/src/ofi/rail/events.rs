@@ -28,6 +28,9 @@ impl Rail {
                 Some(Event::Failed(token, self.link_error("the send was given up")))
             } else {
                 self.post_own_work()?;
+                if let Some(doorbell) = &mut self.doorbell {
+                    doorbell.ring(|to| self.peers[to.0 as usize].is_awaited());
+                }
                 match self.domain.completions(&mut self.completions) {
                     0 | AGAIN if self.bursts.are_settled() => None,
                     0 | AGAIN => return Ok(None),

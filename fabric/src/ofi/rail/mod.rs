@@ -16,6 +16,7 @@ use super::Device;
 use super::address::{Address, socket_address};
 use super::buffers::{Buffer, Buffers};
 use super::bursts::Bursts;
+use super::doorbell::Doorbell;
 use super::endpoint::{self, Domain, Local, operands};
 use super::library::describe;
 use super::memory::Registration;
@@ -62,6 +63,8 @@ pub(super) struct Rail {
     provider: Provider,
     address: Address,
     beacon: Option<Beacon>,
+    /// On hardware that has no descriptor.
+    doorbell: Option<Box<Doorbell>>,
     peers: Vec<Peer>,
     bursts: Bursts,
     /// Where the reads behind writes leave their byte.
@@ -95,6 +98,11 @@ impl Rail {
         let endpoint = endpoint::Endpoint::open(&domain, &provider)?;
         endpoint.confirm(&mut info.limits)?;
         let beacon = Beacon::new(device.ip);
+        let lacks_descriptor = provider.hardware && domain.descriptor().is_none();
+        let doorbell = beacon.as_ref().filter(|_| lacks_descriptor).and_then(|beacon| {
+            let warn = |error: &_| tracing::warn!("{} has no doorbell: {error}", device.nic);
+            Doorbell::open(beacon.address.ip()).inspect_err(warn).ok().map(Box::new)
+        });
         let receives = match provider.tcp {
             true => 1,
             false => RECEIVES,
@@ -105,6 +113,7 @@ impl Rail {
             address: Address {
                 provider: device.provider.clone(),
                 beacon: beacon.as_ref().map(|beacon| beacon.address),
+                doorbell: doorbell.as_ref().map(|doorbell| doorbell.button),
                 name: endpoint.name()?,
             },
             buffers: Buffers::new(&domain, &endpoint, info.limits.max_send)?,
@@ -112,6 +121,7 @@ impl Rail {
             work: Table::new(),
             regions: Regions::default(),
             beacon,
+            doorbell,
             peers: Vec::new(),
             bursts: Bursts::new(),
             sink: None,
@@ -187,6 +197,7 @@ impl Rail {
     fn accepted_for(&mut self, to: Endpoint, status: isize) -> Result<bool> {
         if status == AGAIN {
             self.peers[to.0 as usize].refused();
+            self.doorbell.iter_mut().for_each(|doorbell| doorbell.note(to, true));
             self.beacon.iter_mut().for_each(Beacon::expect_connection);
         }
         self.accepted(status)
@@ -204,6 +215,7 @@ impl Rail {
             && has_room
             && self.operations < DEPTH;
         self.refused |= !ready;
+        self.doorbell.iter_mut().for_each(|doorbell| doorbell.note(to, is_message && ready));
         Ok(ready.then_some(address))
     }
 
@@ -241,7 +253,10 @@ impl Rail {
             peer.count();
             match self.provider.completes_early {
                 true => self.bursts.join(&mut self.work, (remote, &mut imported.burst), token, to),
-                false => _ = self.work.insert(Work::new(Kind::Transfer, token, to)),
+                false => {
+                    self.work.insert(Work::new(Kind::Transfer, token, to));
+                    self.doorbell.iter_mut().for_each(|doorbell| doorbell.note(to, false));
+                }
             }
         }
         Some(status)
@@ -304,6 +319,7 @@ impl Transport for Rail {
         let address = self.domain.insert(&peer.name)?;
         self.beacon.iter_mut().for_each(Beacon::expect_connection);
         self.peers.push(Peer::new(address, &self.address, &peer, &self.provider));
+        self.doorbell.iter_mut().for_each(|doorbell| doorbell.add_peer(peer.doorbell));
         if self.provider.tcp
             && self.peers.len() < STREAM_RECEIVES.min(self.domain.info.rx_attr().size)
         {
@@ -466,7 +482,12 @@ impl Transport for Rail {
         if self.post_own_work().is_err() || self.has_events() {
             return Armed::Busy;
         }
-        let status = self.descriptor().map(|_| self.domain.try_wait() as isize);
+        let status = match &mut self.doorbell {
+            Some(doorbell) => {
+                doorbell.arm(|to| self.peers[to.0 as usize].is_awaited()).then_some(0)
+            }
+            None => self.domain.descriptor().map(|_| self.domain.try_wait() as isize),
+        };
         if status == Some(AGAIN) {
             return Armed::Busy;
         }
@@ -477,7 +498,7 @@ impl Transport for Rail {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.domain.descriptor()
+        self.domain.descriptor().or_else(|| Some(self.doorbell.as_ref()?.descriptor()))
     }
 
     fn sever(&mut self, endpoint: Endpoint) -> Option<Severed> {
