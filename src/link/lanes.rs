@@ -12,6 +12,8 @@ use crate::plan::LaneCosts;
 
 /// Below this, a chunk costs more than it gains in balance.
 const MIN_CHUNK: usize = 32 << 10;
+/// What keeps one of several RDMA NICs busy: 400 Gbit/s for a round trip of 10 µs.
+const IN_FLIGHT_ON_A_NIC: usize = 512 << 10;
 
 /// What a link knows about a rail at either end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -228,7 +230,11 @@ impl Lanes {
     pub fn for_bulk(&self) -> Option<Lane> {
         let entries = self.used.iter().map(|&lane| &self.all[self.index(lane)]);
         let &Entry { lane, load, load_bytes, .. } = entries.min_by_key(|entry| entry.load_bytes)?;
-        let enough = if self.is_striped() { self.depth() * MIN_CHUNK } else { 16 << 20 };
+        let enough = match (self.is_striped(), self.costs.emulated) {
+            (false, _) => 16 << 20,
+            (true, true) => self.depth() * MIN_CHUNK,
+            (true, false) => IN_FLIGHT_ON_A_NIC,
+        };
         (load < self.depth() || load_bytes < enough).then_some(lane)
     }
 
