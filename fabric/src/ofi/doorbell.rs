@@ -16,7 +16,7 @@ use crate::transport::Endpoint;
 
 /// The time between two polls of a rail that has been rung or has work of its own, and of any other.
 const NAP: Duration = Duration::from_micros(50);
-const REST: Duration = Duration::from_millis(4);
+const REST: Duration = Duration::from_millis(10);
 /// The least time between two rings for one peer, and the time for which each keeps it awake.
 const INTERVAL: Duration = Duration::from_millis(1);
 const AWAKE: Duration = Duration::from_micros(1500);
@@ -39,6 +39,8 @@ pub(super) struct Doorbell {
     /// Readable when one of those two is.
     both: OwnedFd,
     awake_until: Instant,
+    /// Whether a message has come since the last sleep. That counts as a ring, which may have been lost.
+    pub has_received: bool,
     calls: Calls,
 }
 
@@ -56,7 +58,15 @@ impl Doorbell {
         let mut button = Button { address: socket.local_addr()?, secret: [0; 8] };
         getrandom(&mut button.secret, GetRandomFlags::empty())?;
         let now = Instant::now();
-        Ok(Self { button, socket, timer, both, awake_until: now, calls: Calls::new(now) })
+        Ok(Self {
+            button,
+            socket,
+            timer,
+            both,
+            awake_until: now,
+            has_received: false,
+            calls: Calls::new(now),
+        })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -69,7 +79,7 @@ impl Doorbell {
     }
 
     /// Work for `to` has been posted or refused. If it `is_unseen`, nothing will show its arrival.
-    #[inline(always)]
+    #[inline(never)]
     pub fn note(&mut self, to: Endpoint, is_unseen: bool) {
         self.calls.note(to, is_unseen);
     }
@@ -91,11 +101,13 @@ impl Doorbell {
     pub fn arm(&mut self, is_awaited: impl Fn(Endpoint) -> bool) -> bool {
         let (now, mut datagram) = (Instant::now(), [0; 9]);
         self.ring_at(now, true, is_awaited);
+        let mut is_rung = std::mem::take(&mut self.has_received);
         for _ in 0..BATCH {
             let Ok(len) = self.socket.recv(&mut datagram) else { break };
-            if datagram[..len] == self.button.secret {
-                self.awake_until = now + AWAKE;
-            }
+            is_rung |= datagram[..len] == self.button.secret;
+        }
+        if is_rung {
+            self.awake_until = now + AWAKE;
         }
         let is_awake = now < self.awake_until || !self.calls.listed.is_empty();
         let pause = if is_awake { NAP } else { REST };

@@ -159,6 +159,7 @@ impl Rail {
         let event = match kind {
             Kind::Receive(buffer) => {
                 self.finish(slot, false);
+                self.doorbell.iter_mut().for_each(|doorbell| doorbell.has_received = true);
                 let local = self.buffers.local(buffer);
                 let (len, buffer) = (len.min(local.len), buffer.0 as usize);
                 return Some(Event::Received(Message { data: local.data, len, buffer }));
