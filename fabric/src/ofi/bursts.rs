@@ -5,12 +5,14 @@
 //! connection carries out a read after the writes before it (`FI_ORDER_RAW`), and on the target's bus a
 //! read does not pass them either. A region has a read of its own because it may lie in another device.
 
-use super::work::{Kind, Slot, Table, Work};
+use super::regions::Regions;
+use super::work::{Kind, SLOTS, Slot, Table, Work};
 use crate::transport::{Endpoint, RemoteRegion, Token};
 
 pub(super) struct Bursts {
-    /// The regions whose bursts still need their reads.
-    due: Vec<RemoteRegion>,
+    /// The regions whose bursts still need their reads. Each has a write in a slot.
+    due: Box<[RemoteRegion; SLOTS]>,
+    due_count: usize,
     /// What is left of the bursts whose reads have ended, each with whether that failed.
     settled: Vec<(Slot, bool)>,
 }
@@ -25,7 +27,7 @@ pub(super) struct Ended {
 
 impl Bursts {
     pub fn new() -> Self {
-        Self { due: Vec::with_capacity(super::work::SLOTS), settled: Vec::new() }
+        Self { due: Box::new([RemoteRegion(0); SLOTS]), due_count: 0, settled: Vec::new() }
     }
 
     /// Books a write that was posted to `remote`, whose burst it becomes the `newest` of.
@@ -40,23 +42,39 @@ impl Bursts {
         let next = *newest;
         *newest = table.insert(Work { kind: Kind::Unconfirmed, token, to, next });
         if next == Slot::NONE {
-            self.due.push(remote);
+            self.due[self.due_count % SLOTS] = remote;
+            self.due_count += 1;
+        }
+    }
+
+    /// Undoes the [joining](Self::join) of the write in `slot`, which came after the one in `earlier`.
+    pub fn leave(&mut self, regions: &mut Regions, slot: Slot, earlier: Slot) {
+        for index in (0..self.due_count).rev() {
+            if let Some(imported) = regions.imported(self.due[index]).filter(|it| it.burst == slot)
+            {
+                imported.burst = earlier;
+                if earlier == Slot::NONE {
+                    self.remove_due(index);
+                }
+                return;
+            }
         }
     }
 
     #[inline(always)]
     pub fn are_due(&self) -> bool {
-        !self.due.is_empty()
+        self.due_count > 0
     }
 
     /// The `index`th region that needs a read.
     pub fn due(&self, index: usize) -> Option<RemoteRegion> {
-        self.due.get(index).copied()
+        self.due[..self.due_count].get(index).copied()
     }
 
     /// That region needs none any more, and the last takes its place.
     pub fn remove_due(&mut self, index: usize) {
-        self.due.swap_remove(index);
+        self.due_count -= 1;
+        self.due[index] = self.due[self.due_count];
     }
 
     /// The read behind the write `newest` has ended, or will never be posted.

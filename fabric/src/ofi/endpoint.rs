@@ -318,32 +318,6 @@ impl Endpoint {
         unsafe { call!(self.object.raw(), msg.sendmsg(&raw const message, flags)) }
     }
 
-    /// Writes no more than the provider's `inject_size` of the host's memory, which needs no registration.
-    ///
-    /// # Safety
-    /// The bytes are readable, and the `fi_context2` at `context` is the provider's until the completion.
-    #[inline(always)]
-    pub unsafe fn inject_write(
-        &self,
-        (data, len): (*mut u8, usize),
-        remote: Remote,
-        context: *mut c_void,
-    ) -> isize {
-        let message = &fi_msg_rma {
-            msg_iov: &Local::unregistered(data, len).iovec(),
-            desc: null_mut(),
-            iov_count: 1,
-            addr: remote.peer,
-            rma_iov: &fi_rma_iov { addr: remote.address, len, key: remote.key },
-            rma_iov_count: 1,
-            context,
-            data: 0,
-        };
-        let flags = u64::from(FI_INJECT | FI_COMPLETION | FI_DELIVERY_COMPLETE);
-        // SAFETY: the caller vouches for the memory; the provider copies the description.
-        unsafe { call!(self.object.raw(), rma.writemsg(message, flags)) }
-    }
-
     /// # Safety
     /// As for [`receive`](Self::receive), but a write only reads the bytes.
     pub unsafe fn rdma(

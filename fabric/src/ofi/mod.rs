@@ -9,6 +9,7 @@ mod bursts;
 mod doorbell;
 mod endpoint;
 mod info;
+mod injection;
 mod library;
 mod memory;
 mod peer;

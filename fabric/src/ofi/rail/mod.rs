@@ -18,6 +18,7 @@ use super::buffers::{Buffer, Buffers};
 use super::bursts::Bursts;
 use super::doorbell::Doorbell;
 use super::endpoint::{self, Domain, Local, operands};
+use super::injection::Injection;
 use super::library::describe;
 use super::memory::Registration;
 use super::peer::{CROWDED, Peer};
@@ -54,6 +55,7 @@ const AGAIN: isize = -(FI_EAGAIN as isize);
 /// The fields drop in order: the endpoint, then all that it used, then its domain.
 pub(super) struct Rail {
     endpoint: endpoint::Endpoint,
+    injection: Injection,
     work: Table,
     regions: Regions,
     buffers: Buffers,
@@ -117,6 +119,7 @@ impl Rail {
                 name: endpoint.name()?,
             },
             buffers: Buffers::new(&domain, &endpoint, info.limits.max_send)?,
+            injection: Injection::new(&endpoint)?,
             endpoint,
             work: Table::new(),
             regions: Regions::default(),
@@ -233,37 +236,50 @@ impl Rail {
         Ok(Posted::Pending)
     }
 
-    /// Injects a write and returns the provider's status, unless [`rdma`](Self::rdma) must see to it.
+    /// Injects a write and returns the provider's status, unless [`rdma`](Self::rdma) must see to it. It
+    /// is booked first, so that nothing need be kept over the call.
     ///
     /// # Safety
     /// The local bytes are readable.
     #[inline(always)]
     unsafe fn inject_write(&mut self, rdma: &Rdma, token: Token) -> Option<isize> {
         let &Rdma { endpoint: to, local, remote, offset, len, .. } = rdma;
-        if len.wrapping_sub(1) >= self.injected_write || self.operations >= CROWDED {
+        if len.wrapping_sub(1) >= self.injected_write {
             return None;
         }
         let imported = self.regions.imported(remote).filter(|imported| imported.owner == to)?;
+        self.injection.describe((local, len), imported.part(offset, len)?);
         let peer = self.peers.get_mut(to.0 as usize).filter(|peer| peer.has_room(false, 0))?;
-        let (there, context) = (imported.part(offset, len)?, self.work.next_context());
-        // SAFETY: the caller vouches for the bytes, and the context is booked if the write is taken.
-        let status = unsafe { self.endpoint.inject_write((local, len), there, context) };
-        if status == 0 {
-            self.operations += 1;
-            peer.count();
-            match self.provider.completes_early {
-                true => self.bursts.join(&mut self.work, (remote, &mut imported.burst), token, to),
-                false => {
-                    self.work.insert(Work::new(Kind::Transfer, token, to));
-                    self.doorbell.iter_mut().for_each(|doorbell| doorbell.note(to, false));
-                }
+        if self.operations >= CROWDED {
+            return None;
+        }
+        self.injection.set_context(self.work.next_context());
+        peer.count();
+        self.operations += 1;
+        if self.provider.completes_early {
+            self.bursts.join(&mut self.work, (remote, &mut imported.burst), token, to);
+        } else {
+            self.work.insert(Work::new(Kind::Transfer, token, to));
+            if let Some(doorbell) = &mut self.doorbell {
+                doorbell.note(to, false);
             }
         }
-        Some(status)
+        // SAFETY: the caller vouches for the bytes, and the context is booked.
+        Some(unsafe { self.injection.post() })
     }
 
+    /// Takes back the booking of an injected write that the provider has not taken.
     #[cold]
-    fn not_posted(&mut self, to: Endpoint, status: isize) -> Result<Posted> {
+    #[inline(never)]
+    fn not_injected(&mut self, status: isize) -> Result<Posted> {
+        let slot = self.work.find(self.injection.context()).expect("it has been booked");
+        let Work { kind, to, next, .. } = *self.work.get(slot);
+        self.work.remove(slot);
+        self.operations -= 1;
+        self.peers[to.0 as usize].finished(false);
+        if kind == Kind::Unconfirmed {
+            self.bursts.leave(&mut self.regions, slot, next);
+        }
         self.accepted_for(to, status).map(|_| Posted::WouldBlock)
     }
 
@@ -433,7 +449,7 @@ impl Transport for Rail {
         unsafe {
             match self.inject_write(&rdma, token) {
                 Some(0) => Ok(Posted::Pending),
-                Some(status) => self.not_posted(rdma.endpoint, status),
+                Some(status) => self.not_injected(status),
                 None => self.rdma(true, &rdma, token),
             }
         }
