@@ -18,7 +18,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers lint fuzz halo packages test-packages
+.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers bench-nic-costs lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -62,6 +62,7 @@ test-interop: halo test-packages
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(TESTS) --test conformance --test engine -- libfabric ucx
+	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TESTS) --test imitation
 
 # Farside under real daemons, on hosts made of namespaces, and on real verbs under qemu.
 test-cluster: halo test-packages
@@ -84,6 +85,12 @@ bench-peers: test-packages
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
 	benches/peers/compare.py --prefix '$(CARGO_TARGET_DIR)/interop' --rounds $(ROUNDS) --chart '$(CARGO_TARGET_DIR)/leads.svg'
 	benches/peers/programs.py '$(CARGO_TARGET_DIR)/interop'
+
+# Counts on imitated RDMA NICs, beside MPICH's.
+bench-nic-costs: test-packages
+	@scripts/install-packages python3
+	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
+	benches/nic-costs/table.py --prefix '$(CARGO_TARGET_DIR)/interop'
 
 # Leaves programs that need neither cargo nor this tree in GPU_TESTS, and runs them if there is a GPU.
 GPU_TESTS ?= $(CARGO_TARGET_DIR)/gpu
