@@ -27,7 +27,7 @@ use farside::raw::sim;
 use farside::raw::{Comm, Runtime};
 
 use memory::Kinds;
-use support::Job;
+use support::{Imitation, Job};
 
 const ONE_HOST: &[Path] = &[Mapped, CrossMemory, ActiveMessage, PackActiveMessage];
 const NETWORK: &[Path] = &[Mapped, Rdma, PackRdma, ActiveMessage, PackActiveMessage];
@@ -44,6 +44,10 @@ fn conforms(job: Job, seed: u64, paths: &[Path]) {
 
 fn two_hosts(fabric: &str) -> Job {
     Job::on_hosts(&[1, 1]).setting("FARSIDE_FABRIC", fabric)
+}
+
+fn imitated(provider: &'static str, options: &str) -> Job {
+    Job::on_hosts(&[1, 1]).imitating(Imitation::of(provider).with(options))
 }
 
 #[test]
@@ -76,6 +80,40 @@ fn libfabric_sockets() {
 #[test]
 fn ucx() {
     conforms(two_hosts("ucx").rails(2), 6, NETWORK);
+}
+
+#[test]
+fn imitated_verbs() {
+    conforms(imitated("verbs", ""), 20, NETWORK);
+}
+
+#[test]
+fn imitated_cxi() {
+    conforms(imitated("cxi", ""), 21, NETWORK);
+}
+
+#[test]
+fn imitated_psm3() {
+    conforms(imitated("psm3", ""), 22, NETWORK);
+}
+
+#[test]
+fn imitated_efa() {
+    conforms(imitated("efa", ""), 23, NETWORK);
+}
+
+/// Late writes, a slow connection, a shallow queue, and injections that are refused or lost.
+const FAULTS: &str =
+    "--write-delay 20000 --connect-time 100000 --depth 24 --refuse-every 7 --lose-every 1009";
+
+#[test]
+fn imitated_verbs_with_faults_on_two_rails() {
+    conforms(imitated("verbs", FAULTS).rails(2), 24, NETWORK);
+}
+
+#[test]
+fn imitated_cxi_with_faults_on_two_rails() {
+    conforms(imitated("cxi", FAULTS).rails(2), 25, NETWORK);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use farside::raw::{Comm, Runtime, Simulation};
 
 use super::placement::has_fabric;
 use super::process::refuse_cross_memory;
-use super::{Placement, require, tuning};
+use super::{Imitation, Placement, require, tuning};
 
 /// Set in the processes that play the ranks.
 const IN_JOB: &str = "TEST_IS_RANK";
@@ -24,6 +24,7 @@ const PASSED: &str = "[this rank passed]";
 pub struct Job {
     placement: Placement,
     simulated: Option<sim::Config>,
+    imitation: Option<Imitation>,
     settings: Vec<(&'static str, String)>,
     cross_memory: bool,
     patience: Duration,
@@ -35,6 +36,7 @@ impl Job {
         Self {
             placement: Placement { hosts: ranks.to_vec(), rails: 1 },
             simulated: None,
+            imitation: None,
             settings: Vec::new(),
             cross_memory: true,
             patience: Duration::from_secs(tuning("TEST_TIMEOUT").unwrap_or(300)),
@@ -49,6 +51,12 @@ impl Job {
     /// Joins the hosts with this many networks.
     pub fn rails(mut self, rails: u32) -> Self {
         self.placement.rails = rails;
+        self
+    }
+
+    /// Gives the hosts imitated RDMA NICs.
+    pub fn imitating(mut self, imitation: Imitation) -> Self {
+        self.imitation = Some(imitation);
         self
     }
 
@@ -117,7 +125,10 @@ impl Job {
         require(is_local || has_fabric(fabric), &format!("the fabric {fabric}")).then_some(())?;
         let seconds = self.patience.as_secs().to_string();
         command.args(["--timeout", &seconds]).arg(binary);
-        Some(command)
+        match &self.imitation {
+            Some(imitation) => imitation.around(&command),
+            None => Some(command),
+        }
     }
 
     fn play(&self, rank: &(dyn Fn(&Comm) + Sync)) -> ! {

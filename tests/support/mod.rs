@@ -1,5 +1,6 @@
 //! What the test binaries share. Each takes it in with `#[path = "../support/mod.rs"] pub mod support;`.
 
+mod imitation;
 mod job;
 mod placement;
 mod process;
@@ -7,6 +8,7 @@ mod words;
 
 use std::io::Write;
 
+pub use imitation::Imitation;
 pub use job::Job;
 pub use placement::Placement;
 pub use process::{available_bytes, cpu_time, open_descriptors, peak_growth, resident_bytes};

@@ -42,6 +42,14 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+/// Whether the kernel lets this process use io_uring, which a container's default policy does not.
+pub(super) fn has_io_uring() -> bool {
+    let no_parameters = std::ptr::null_mut::<u8>();
+    // SAFETY: without parameters the call makes nothing. It fails with `EFAULT` only if it is allowed.
+    unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, no_parameters) };
+    std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+}
+
 /// Makes `process_vm_readv` and `process_vm_writev` fail with `EPERM`, on every thread and for good.
 pub(super) fn refuse_cross_memory() {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};

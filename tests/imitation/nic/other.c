@@ -1,5 +1,6 @@
 /* The software providers stay what they are, but their polls are counted: each is a system call. */
 #include "nic.h"
+#include <unistd.h>
 
 /* A copy of an object's table of operations, and the original. */
 #define TABLE(type) struct { struct type ops, *real; }
@@ -16,6 +17,7 @@ typedef TABLE(fi_ops_cq) QueueTable;
 static void count_poll(void) {
     LOCK();
     counts.other_polls++;
+    counts.other_polls_of_main_thread += gettid() == getpid();
 }
 
 static ssize_t read_other_queue(struct fid_cq *cq, void *out, size_t room) {
@@ -28,6 +30,8 @@ static int open_other_queue(struct fid_domain *domain, struct fi_cq_attr *attr, 
     if (status) return status;
     COPY_TABLE(QueueTable, *cq);
     table->ops.read = read_other_queue;
+    LOCK();
+    counts.other_queues++;
     return 0;
 }
 
