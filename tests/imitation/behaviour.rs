@@ -38,6 +38,7 @@ macro_rules! on_each {
 on_each! {
     registrations_are_reused: verbs cxi => |nic| passes(&nic, 2, "registrations", &["reused"]);
     registrations_are_never_stale: verbs cxi => |nic| passes(&nic, 2, "registrations", &["changed"]);
+    shmat_leaves_no_registration_stale: verbs => |nic| passes(&nic, 2, "registrations", &["shmat"]);
     synchronisation_means_delivered: verbs cxi psm3 efa => |nic| {
         let file = tempfile::NamedTempFile::new().unwrap();
         passes(&nic.with("--write-delay 2000000"), 2, "delivery", &[file.path().to_str().unwrap()]);

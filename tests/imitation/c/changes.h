@@ -47,6 +47,16 @@ static inline void *by_mremap_away(void *memory) {
     return map_at(memory, PRIVATE | MAP_FIXED_NOREPLACE);
 }
 
+static inline void *by_mremap_keeping_the_range(void *memory) {
+    CHECK(mremap(memory, LEN, LEN, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, private_memory()) != MAP_FAILED);
+    return memory;
+}
+
+static inline void *by_shrinking_and_growing(void *memory) {
+    CHECK(mremap(memory, LEN, LEN / 2, 0) == memory && mremap(memory, LEN / 2, LEN, 0) == memory);
+    return memory;
+}
+
 static inline void *advised(void *memory, int advice) {
     CHECK(!madvise(memory, LEN, advice));
     return memory;

@@ -1,8 +1,10 @@
 /* registrations reused     Transfers from the same memory pin it once.
- * registrations changed    After its pages have changed, they move the new ones. The imitation aborts otherwise. */
+ * registrations changed    After its pages have changed, they move the new ones. The imitation aborts otherwise.
+ * registrations shmat      The same for shmat with SHM_REMAP, of which the kernel tells no userfaultfd. */
 #include "common.h"
 
 #include "changes.h"
+#include <signal.h>
 #include <sys/shm.h>
 #include <sys/wait.h>
 
@@ -151,21 +153,31 @@ typedef struct {
 static const Way CHANGES[] = {
     WAY(private_memory, by_munmap), WAY(private_memory, by_mmap), WAY(private_memory, by_mremap_onto),
     WAY(private_memory, by_mremap_away), WAY(private_memory, by_madv_dontneed), WAY(private_memory, by_madv_free),
-    WAY(private_memory, by_syscall), WAY(private_memory, attach_segment), WAY(shared_memory, by_madv_remove),
+    WAY(private_memory, by_syscall), WAY(private_memory, by_mremap_keeping_the_range),
+    WAY(private_memory, by_shrinking_and_growing), WAY(shared_memory, by_madv_remove),
     WAY(from_a_file, by_punching_a_hole), WAY(from_a_segment, by_shmdt), WAY(from_malloc, by_free),
     WAY(from_mpi, by_free_mem), WAY(private_memory, by_fork), WAY(from_mpi, by_fork), WAY(memory_below_the_break, by_brk),
 };
+
+static const Way SHMAT[] = {WAY(private_memory, attach_segment)};
 
 static const Way REUSES[] = {
     WAY(private_memory, by_munmap), WAY(from_malloc, by_free), WAY(from_mpi, by_free_mem), WAY(from_a_window, NULL),
     WAY(memory_below_the_break, by_brk),
 };
 
-static void name_variant(const Way *way, int transfer) {
+static void for_each_transfer(const Way *ways, int count, void check(const Way *way, int transfer)) {
     static char name[128];
-    snprintf(name, sizeof name, "%s, %s", way->name, TRANSFERS[transfer].name);
     variant = name;
+    for (const Way *way = ways; way < ways + count; way++) {
+        for (int transfer = 0; transfer < LENGTH(TRANSFERS); transfer++) {
+            snprintf(name, sizeof name, "%s, %s", way->name, TRANSFERS[transfer].name);
+            check(way, transfer);
+        }
+    }
 }
+
+static void name_the_variant(int signal) { dprintf(STDERR_FILENO, "rank %d was at: %s\n", rank, variant); }
 
 /* Two transfers come before each change, in case a cache keeps only what it has seen twice. */
 static void moves_the_new_pages(const Way *way, int transfer) {
@@ -179,6 +191,7 @@ static void moves_the_new_pages(const Way *way, int transfer) {
 
 /* Small buffers for messages may be pinned meanwhile. Memory that has changed is cached again. */
 static void pins_once(const Way *way, int transfer) {
+    if (TRANSFERS[transfer].exposes) return;
     long *buffer = way->obtain();
     for (int change = 0; change < 2; change++) {
         for (int i = 0; i < 3; i++) TRANSFERS[transfer].run(buffer);
@@ -196,14 +209,10 @@ int main(int argc, char **argv) {
     await_both_rails();
     MPI_Win_allocate(2 * LEN, sizeof(long), MPI_INFO_NULL, MPI_COMM_WORLD, &exposed, &win);
     MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &dynamic);
-    int reuses = !strcmp(argv[1], "reused");
-    for (int way = 0; way < (reuses ? LENGTH(REUSES) : LENGTH(CHANGES)); way++) {
-        for (int transfer = 0; transfer < LENGTH(TRANSFERS); transfer++) {
-            name_variant(reuses ? &REUSES[way] : &CHANGES[way], transfer);
-            if (!reuses) moves_the_new_pages(&CHANGES[way], transfer);
-            else if (!TRANSFERS[transfer].exposes) pins_once(&REUSES[way], transfer);
-        }
-    }
+    signal(SIGABRT, name_the_variant);
+    if (!strcmp(argv[1], "reused")) for_each_transfer(REUSES, LENGTH(REUSES), pins_once);
+    else if (!strcmp(argv[1], "shmat")) for_each_transfer(SHMAT, LENGTH(SHMAT), moves_the_new_pages);
+    else for_each_transfer(CHANGES, LENGTH(CHANGES), moves_the_new_pages);
     MPI_Win_free(&dynamic), MPI_Win_free(&win);
     return end();
 }
