@@ -1,7 +1,5 @@
 //! The library's end of PMI against the launcher's.
 
-use std::process::Command;
-
 use farside_fabric::bootstrap::{self, Report};
 
 use crate::harness::{Site, as_rank, run, sorted};
@@ -43,20 +41,4 @@ fn a_script_may_run_several_programs_in_turn_but_every_rank_must() {
     assert_eq!(twice.lines(), ["done"; 4]);
     let uneven = run(&mut site.script(&[], &format!("{once}; on 3 && exit; {once}")));
     uneven.assert_failed(1, &format!("rank 3 on {} exited before initialising", site.last));
-}
-
-#[test]
-fn a_process_is_a_job_of_one_rank_unless_a_launcher_says_otherwise() {
-    as_rank(|job| eprintln!("rank {} of {}", job.rank(), job.size()));
-    let test = std::thread::current().name().unwrap().to_owned();
-    let start = |variables: &[(&str, &str)]| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", &test, "--nocapture"]).env_clear().envs(variables.iter().copied());
-        run(&mut command).err
-    };
-    assert_eq!(start(&[]), "rank 0 of 1\n");
-    assert!(start(&[("SLURM_STEP_NUM_TASKS", "4")]).contains("srun --mpi=pmi2"));
-    assert_eq!(start(&[("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PTY_PORT", "1")]), "rank 0 of 1\n");
-    let stale = start(&[("PMI_FD", "1"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
-    assert!(stale.contains("PMI_FD=1 is not an open socket"), "{stale}");
 }

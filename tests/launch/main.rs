@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod endings;
+mod foreign;
 mod harness;
 mod hosts;
 mod library;

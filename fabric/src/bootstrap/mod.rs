@@ -1,5 +1,6 @@
 //! How ranks find each other before there is a network: the launcher's key-value store.
 
+mod launchers;
 pub mod pmi;
 mod pmix;
 mod threads;
@@ -7,30 +8,48 @@ mod threads;
 use std::env;
 
 use crate::{Error, Result};
+use launchers::Task;
 
 pub use threads::threads;
 
 /// Connects to whatever launcher started this process. With none, the job has one rank.
+///
+/// Many jobs of one rank each would give wrong answers without a word. So a task of a launcher that
+/// offers no way to reach the others is an error, unless it is known to be the only one.
 pub fn detect() -> Result<Box<dyn Bootstrap>> {
     let is_set = |name| env::var_os(name).is_some();
     if is_set("PMI_FD") {
         return Ok(Box::new(pmi::Client::inherit()?));
     }
+    let task = Task::find();
     if is_set("PMIX_RANK") {
-        return Ok(Box::new(pmix::Client::connect()?));
-    }
-    // Many jobs of one rank each would give wrong answers without a word.
-    // The shell of `srun --pty` is no such case, whatever its step's size.
-    let size_variables = ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
-    for name in size_variables.into_iter().filter(|_| !is_set("SLURM_PTY_PORT")) {
-        if let Ok(size @ 2..) = env::var(name).unwrap_or_default().parse::<u32>() {
-            return Err(Error::Bootstrap(format!(
-                "this process is one of {size} ({name}), but its launcher offers neither PMI_FD \
-                 nor PMIx; use `srun --mpi=pmi2`, `srun --mpi=pmix` or `farside run`"
-            )));
+        match pmix::Calls::load() {
+            Ok(calls) => return Ok(Box::new(pmix::Client::connect(calls)?)),
+            Err(_) if task.as_ref().is_some_and(Task::is_alone) => {}
+            Err(error) => {
+                let launcher = task.as_ref().map_or("the launcher", Task::launcher);
+                return Err(Error::Unavailable(format!(
+                    "{launcher} speaks PMIx, but {} cannot be loaded ({error}); install libpmix2, \
+                     put the launcher's own copy on LD_LIBRARY_PATH, or use `farside run`",
+                    pmix::LIBRARY
+                )));
+            }
         }
     }
-    Ok(threads(&[0]).remove(0))
+    match task.filter(|task| !task.is_alone()) {
+        Some(task) => Err(Error::Bootstrap(task.refusal())),
+        None => Ok(threads(&[0]).remove(0)),
+    }
+}
+
+/// This process's rank, if a launcher has started it as one of several. It connects to nothing.
+pub fn rank_among_several() -> Option<u32> {
+    let number = |name| env::var(name).ok()?.parse::<u32>().ok();
+    match Task::find() {
+        Some(task) if task.is_alone() => None,
+        Some(task) => Some(number("PMI_RANK").or(number("PMIX_RANK")).unwrap_or(task.rank())),
+        None => number("PMIX_RANK"),
+    }
 }
 
 /// Says why the job ends, where the launcher will not.

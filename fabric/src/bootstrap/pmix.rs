@@ -13,7 +13,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use super::{Bootstrap, announce_abort};
 use crate::{Error, Result};
 
-const LIBRARY: &str = "libpmix.so.2";
+pub(super) const LIBRARY: &str = "libpmix.so.2";
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const BOOL: u16 = 1;
@@ -75,12 +75,12 @@ impl Info {
 
 macro_rules! calls {
     ($($field:ident = $symbol:ident($($argument:ty),*) -> $result:ty;)*) => {
-        struct Calls {
+        pub(super) struct Calls {
             $($field: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
         impl Calls {
-            fn load() -> Result<Self, libloading::Error> {
+            pub fn load() -> Result<Self, libloading::Error> {
                 // SAFETY: the launcher expects its ranks to load this library. Each type below is
                 // the symbol's prototype in `pmix.h`, and the library is never unloaded.
                 unsafe {
@@ -114,13 +114,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn connect() -> Result<Self> {
-        let calls = Calls::load().map_err(|error| {
-            Error::Unavailable(format!(
-                "the launcher speaks PMIx, but {LIBRARY} cannot be loaded ({error}); install \
-                 libpmix2, or put the launcher's own copy on LD_LIBRARY_PATH"
-            ))
-        })?;
+    pub fn connect(calls: Calls) -> Result<Self> {
         let mut client = Self {
             calls,
             me: Proc { namespace: [0; 256], rank: 0 },
