@@ -8,6 +8,7 @@ mod hosts;
 mod library;
 mod ranks;
 mod reports;
+mod slurm;
 mod streams;
 #[path = "../support/mod.rs"]
 pub mod support;

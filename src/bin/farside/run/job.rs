@@ -10,7 +10,7 @@ use farside_fabric::bootstrap::{Report, pmi};
 
 use super::options::seconds;
 use super::placement::Host;
-use super::protocol::{Program, Setup};
+use super::protocol::{Program, Seat, Setup};
 use super::{Options, os, preview};
 
 const PEER_TIMEOUT: &str = "FARSIDE_PEER_TIMEOUT";
@@ -98,9 +98,14 @@ impl Job {
         self.common.heartbeat
     }
 
-    /// What the agent on `host` is told.
-    pub fn setup(&self, host: &Host) -> Setup {
-        Setup { host: host.name.clone(), ranks: host.ranks.clone(), ..self.common.clone() }
+    /// What every agent is told.
+    pub fn setup(&self) -> Setup {
+        self.common.clone()
+    }
+
+    pub fn seat(&self, index: usize, node: String) -> Seat {
+        let Host { name, ranks, .. } = self.hosts[index].clone();
+        Seat { index, host: name, node, ranks }
     }
 }
 

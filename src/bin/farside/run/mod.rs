@@ -5,6 +5,7 @@
 //! cannot outlive the launcher. Neither event loop ever blocks on a descriptor.
 
 mod agent;
+mod carrier;
 mod connection;
 mod hostfile;
 mod job;
@@ -17,6 +18,7 @@ mod printer;
 mod protocol;
 mod reports;
 mod stats;
+mod step;
 mod supervisor;
 mod verdict;
 
@@ -41,7 +43,8 @@ pub fn launch(options: Options, stdout: OwnedFd) -> Result<ExitCode> {
 /// The program that `flag` stands for, if it is one with which the launcher starts this binary.
 pub fn internal_role(flag: &OsStr) -> Option<fn() -> Result<ExitCode>> {
     match flag.to_str()? {
-        protocol::AGENT_FLAG => Some(agent::main),
+        protocol::AGENT_FLAG => Some(agent::alone),
+        step::FLAG => Some(agent::in_step),
         preview::FLAG => Some(preview::main),
         _ => None,
     }

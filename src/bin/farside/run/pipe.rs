@@ -14,7 +14,8 @@ use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, write};
 /// The most that one read takes.
 pub const CHUNK: usize = 64 << 10;
 
-/// The reading end.
+/// The reading end. The default one has no descriptor, and is [fed](Self::feed).
+#[derive(Default)]
 pub struct Inbox {
     fd: Option<OwnedFd>,
     bytes: Vec<u8>,
@@ -50,6 +51,11 @@ impl Inbox {
     pub fn take_line(&mut self) -> Option<&[u8]> {
         let end = self.bytes().iter().position(|&byte| byte == b'\n')?;
         Some(self.take(end + 1))
+    }
+
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
+        self.bytes.extend(bytes);
     }
 
     /// Reads once if the wait said so, and tells whether that brought bytes.

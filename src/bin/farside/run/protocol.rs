@@ -33,11 +33,12 @@ pub type Pairs = Vec<(String, String)>;
 /// From the launcher to an agent.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    Start(Box<Setup>),
+    /// The seats are those of the agents that get this order: one, or all of a step.
+    Start(Box<Setup>, Vec<Seat>),
     /// Bytes for rank 0, or none at the end. The next ones follow [`Event::InputTaken`].
     Input(Vec<u8>),
-    /// This many bytes of the agent's output have been written.
-    Printed(usize),
+    /// This many bytes of that host's output have been written.
+    Printed { host: usize, length: usize },
     /// Every rank has entered the fence, and this is what they put.
     Release(Pairs),
     /// Say what each rank is waiting for.
@@ -90,8 +91,20 @@ pub enum Event {
     Done,
 }
 
+/// One agent's place in the job.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Seat {
+    /// Among the job's hosts.
+    pub index: usize,
+    pub host: String,
+    /// The host's name for Slurm.
+    pub node: String,
+    pub ranks: Range<u32>,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
+    /// The agent takes this and `ranks` from its [`Seat`].
     pub host: String,
     pub ranks: Range<u32>,
     pub size: u32,

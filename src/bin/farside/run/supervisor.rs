@@ -13,12 +13,12 @@ use libc::{SIGCHLD, SIGPIPE, SIGTERM};
 use rustix::io::Errno;
 
 use super::Options;
-use super::connection::{Connection, Phase};
+use super::connection::{Connections, Hangup, Phase};
 use super::job::Job;
 use super::os::{self, Signals};
 use super::pipe::{CHUNK, Interest, Ready};
 use super::printer::{Author, Printer, Receipt};
-use super::protocol::{self, Event, GRACE, Order, Pairs, Stream};
+use super::protocol::{Event, GRACE, Order, Pairs, Stream};
 use super::reports::Reports;
 use super::verdict::{Cause, Verdict};
 
@@ -32,13 +32,7 @@ const TIMED_OUT: u8 = 124;
 pub fn supervise(job: &Job, options: &Options, reports: Reports, stdout: OwnedFd) -> Result<u8> {
     let (signals, waker) = os::catch_signals()?;
     os::make_room_for_descriptors(3 * job.hosts.len());
-    let mut connections = Vec::new();
-    for host in &job.hosts {
-        let mut connection = Connection::open(host, options.placement.rsh.as_deref())?;
-        connection.send(&Order::Start(Box::new(job.setup(host))));
-        connection.orders.flush();
-        connections.push(connection);
-    }
+    let connections = Connections::open(job, options.placement.rsh.as_deref())?;
     let mut supervisor = Supervisor {
         job,
         connections,
@@ -55,7 +49,7 @@ pub fn supervise(job: &Job, options: &Options, reports: Reports, stdout: OwnedFd
         farewell: None,
         statuses: BTreeMap::new(),
     };
-    while supervisor.any_in(&[Phase::Connecting, Phase::Running, Phase::Done]) {
+    while supervisor.connections.any_in(&[Phase::Connecting, Phase::Running, Phase::Done]) {
         supervisor.turn()?;
     }
     supervisor.conclude()
@@ -63,8 +57,7 @@ pub fn supervise(job: &Job, options: &Options, reports: Reports, stdout: OwnedFd
 
 struct Supervisor<'a> {
     job: &'a Job,
-    /// One for each host of the job, in the same order.
-    connections: Vec<Connection>,
+    connections: Connections,
     signals: Signals,
     printer: Printer,
     reports: Reports,
@@ -94,24 +87,24 @@ impl Supervisor<'_> {
         while let Some(receipt) = self.printer.receipt() {
             self.on_receipt(receipt);
         }
-        for host in 0..self.connections.len() {
-            self.listen(host, &ready, listened, child_ended);
+        self.connections.read(&ready, listened, child_ended);
+        for host in 0..self.job.hosts.len() {
+            self.listen(host);
         }
         self.forward_input(&ready);
         self.check_time_limit();
         if self.verdict.fatal {
             self.stop(SIGTERM);
         }
-        if self.stopping || !self.any_in(&[Phase::Connecting, Phase::Running]) {
+        if self.stopping || !self.connections.any_in(&[Phase::Connecting, Phase::Running]) {
             let left = self.farewell.map_or(FAREWELL, |left| left.saturating_sub(listened));
             self.farewell = Some(left);
         }
-        for connection in &mut self.connections {
-            connection.orders.flush();
-            if self.farewell == Some(Duration::ZERO) {
-                connection.close();
-            }
-            self.printer.print(Author::Launcher, Stream::Err, connection.take_remarks());
+        if self.farewell == Some(Duration::ZERO) {
+            (0..self.job.hosts.len()).for_each(|host| self.connections.close(host));
+        }
+        for remarks in self.connections.flush() {
+            self.printer.print(Author::Launcher, Stream::Err, remarks);
         }
         Ok(())
     }
@@ -121,7 +114,7 @@ impl Supervisor<'_> {
     fn wait(&self) -> io::Result<(Ready, Duration)> {
         let mut interest = Interest::default();
         interest.readable(self.signals.get_read());
-        self.connections.iter().for_each(|connection| connection.watch(&mut interest));
+        self.connections.watch(&mut interest);
         if let Some(stdin) = self.stdin.as_ref().filter(|stdin| self.wants_input(stdin)) {
             interest.readable(stdin);
         }
@@ -135,7 +128,7 @@ impl Supervisor<'_> {
 
     fn on_signal(&mut self, signal: i32) {
         if os::PASSING.contains(&signal) {
-            self.broadcast(&Order::Signal(signal));
+            self.connections.broadcast(&Order::Signal(signal));
         } else if os::ENDING.contains(&signal) {
             let message = format!("the job was ended by {}", os::signal_name(signal));
             self.verdict.fail(os::signal_status(signal), message);
@@ -146,7 +139,7 @@ impl Supervisor<'_> {
 
     fn on_receipt(&mut self, receipt: Receipt) {
         if let Author::Rank { host, .. } = receipt.author {
-            self.connections[host].send(&Order::Printed(receipt.length));
+            self.connections.printed(host, receipt.length);
         }
         match receipt.outcome {
             Ok(()) => {}
@@ -160,52 +153,50 @@ impl Supervisor<'_> {
         }
     }
 
-    fn listen(&mut self, host: usize, ready: &Ready, listened: Duration, child_ended: bool) {
-        let connection = &mut self.connections[host];
-        if connection.phase == Phase::Closed {
+    fn listen(&mut self, host: usize) {
+        if self.connections.phase(host) == Phase::Closed {
             return;
         }
-        connection.silence += listened;
-        connection.read(ready);
-        let ended = child_ended.then(|| connection.reap()).flatten();
+        let alone = |why| Hangup { status: 1, why, others: 0 };
         loop {
-            match self.connections[host].next_event() {
+            match self.connections.next_event(host) {
                 Ok(Some(event)) => self.on_event(host, event),
                 Ok(None) => break,
-                Err(error) => return self.lose(host, 1, format!("{error:#}")),
+                Err(error) => return self.lose(host, alone(format!("{error:#}"))),
             }
         }
-        let connection = &mut self.connections[host];
         let patience = self.job.patience;
-        match ended {
-            Some(_) if connection.phase == Phase::Done => connection.close(),
-            Some(status) => {
-                let (status, why) = connection.explain(status);
-                self.lose(host, status, why);
-            }
-            // The next turn may be a heartbeat away, which would be too late.
-            None if connection.silence + self.job.heartbeat() > patience => {
+        // The next turn may be a heartbeat away, which would be too late.
+        let is_silent = self.connections.silence(host) + self.job.heartbeat() > patience;
+        match self.connections.hangup(host) {
+            Some(hangup) => self.lose(host, hangup),
+            // One that is done says no more, and waits for the others of its step.
+            None if is_silent && self.connections.phase(host) != Phase::Done => {
                 let seconds = patience.as_secs_f64();
-                self.lose(host, 1, format!("no answer within {seconds} s (FARSIDE_PEER_TIMEOUT)"));
+                let why = format!("no answer within {seconds} s (FARSIDE_PEER_TIMEOUT)");
+                self.lose(host, alone(why));
             }
             None => {}
         }
     }
 
-    fn lose(&mut self, host: usize, status: u8, why: String) {
-        let name = &self.job.hosts[host].name;
-        match self.connections[host].phase {
+    fn lose(&mut self, host: usize, Hangup { status, why, others }: Hangup) {
+        let mut name = self.job.hosts[host].name.clone();
+        if others > 0 {
+            name += &format!(" and {others} more");
+        }
+        match self.connections.phase(host) {
             Phase::Connecting => self.verdict.fail(status, format!("cannot reach {name}: {why}")),
             Phase::Running => self.verdict.fail(status, format!("lost {name}: {why}")),
             Phase::Done | Phase::Closed => {}
         }
-        self.connections[host].close();
+        self.connections.close(host);
     }
 
     fn on_event(&mut self, host: usize, event: Event) {
         let name = &self.job.hosts[host].name;
         match event {
-            Event::Alive => {}
+            Event::Alive | Event::Done => {}
             Event::Output { rank, stream, bytes } => {
                 self.printer.print(Author::Rank { host, rank }, stream, bytes);
             }
@@ -214,9 +205,9 @@ impl Supervisor<'_> {
             Event::Fence(pairs) => {
                 self.fence.0 += 1;
                 self.fence.1.extend(pairs);
-                if self.fence.0 == self.connections.len() {
+                if self.fence.0 == self.job.hosts.len() {
                     let (_, pairs) = std::mem::take(&mut self.fence);
-                    self.broadcast(&Order::Release(pairs));
+                    self.connections.broadcast(&Order::Release(pairs));
                 }
             }
             Event::Report { rank, kind, bytes, more } => {
@@ -230,11 +221,6 @@ impl Supervisor<'_> {
             }
             Event::Exited(exit) => self.verdict.exited(exit, name),
             Event::Failed { status, message } => self.verdict.fail(status, message),
-            Event::Done => {
-                // `srun` ends only after its input.
-                self.connections[host].orders.close();
-                self.connections[host].phase = Phase::Done;
-            }
         }
     }
 
@@ -244,7 +230,7 @@ impl Supervisor<'_> {
         let in_background = || {
             rustix::termios::tcgetpgrp(stdin).is_ok_and(|owner| owner != rustix::process::getpgrp())
         };
-        !self.input_in_flight && !self.any_in(&[Phase::Connecting]) && !in_background()
+        !self.input_in_flight && !self.connections.any_in(&[Phase::Connecting]) && !in_background()
     }
 
     fn forward_input(&mut self, ready: &Ready) {
@@ -259,18 +245,18 @@ impl Supervisor<'_> {
             Ok(0) | Err(_) => self.stdin = None,
             Ok(_) => self.input_in_flight = true,
         }
-        self.connections[0].send(&Order::Input(bytes));
+        self.connections.send(0, &Order::Input(bytes));
     }
 
     fn check_time_limit(&mut self) {
         let Some((limit, _)) = self.time_limit.take_if(|(_, end)| Instant::now() >= *end) else {
             return;
         };
-        if self.stopping || !self.any_in(&[Phase::Connecting, Phase::Running]) {
+        if self.stopping || !self.connections.any_in(&[Phase::Connecting, Phase::Running]) {
             return;
         }
-        for (host, connection) in self.job.hosts.iter().zip(&self.connections) {
-            let until_it_answers = match connection.phase {
+        for (index, host) in self.job.hosts.iter().enumerate() {
+            let until_it_answers = match self.connections.phase(index) {
                 Phase::Connecting => "has not been started",
                 Phase::Running => "is on a host that does not answer",
                 Phase::Done | Phase::Closed => "has exited",
@@ -278,26 +264,20 @@ impl Supervisor<'_> {
             let status = |rank| (rank, format!("rank {rank} on {} {until_it_answers}", host.name));
             self.statuses.extend(host.ranks.clone().map(status));
         }
-        self.broadcast(&Order::Inquire);
+        self.connections.broadcast(&Order::Inquire);
         let message = format!("the job was ended after {} s (--timeout)", limit.as_secs_f64());
         self.verdict.fail(TIMED_OUT, message);
     }
 
     fn stop(&mut self, signal: i32) {
         if !std::mem::replace(&mut self.stopping, true) {
-            self.broadcast(&Order::Stop(signal));
-            let connecting = self.connections.iter_mut().filter(|c| c.phase == Phase::Connecting);
-            connecting.for_each(Connection::close);
+            self.connections.broadcast(&Order::Stop(signal));
+            for host in 0..self.job.hosts.len() {
+                if self.connections.phase(host) == Phase::Connecting {
+                    self.connections.close(host);
+                }
+            }
         }
-    }
-
-    fn broadcast(&mut self, order: &Order) {
-        let frame = protocol::frame(order);
-        self.connections.iter_mut().for_each(|connection| connection.orders.push(&frame));
-    }
-
-    fn any_in(&self, phases: &[Phase]) -> bool {
-        self.connections.iter().any(|connection| phases.contains(&connection.phase))
     }
 
     /// Prints the launcher's own last words, and returns the job's status.

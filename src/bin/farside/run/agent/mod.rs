@@ -5,34 +5,46 @@
 
 mod cores;
 mod family;
+mod link;
 mod output;
 mod pmi;
 mod rank;
 
-use std::io;
-use std::os::fd::AsFd;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
+use std::{env, io};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use libc::SIGTERM;
 use rustix::process::Signal;
 
 use self::family::Family;
+use self::link::Link;
 use self::output::Window;
 use self::rank::Rank;
 use super::os::{self, Signals};
-use super::pipe::{Inbox, Interest, Outbox, Ready};
-use super::protocol::{self, AGENT_FLAG, Ending, Event, GRACE, GREETING, Order, Setup, VERSION};
+use super::pipe::{Interest, Outbox, Ready};
+use super::protocol::{self, Ending, Event, GRACE, Order, Setup, VERSION};
 
 /// With this many bytes waiting for the launcher, the agent takes no more requests from its ranks.
 const MAX_BACKLOG: usize = 4 << 20;
 
 /// Serves the launcher at the other end of standard input and output.
-pub fn main() -> Result<ExitCode> {
+pub fn alone() -> Result<ExitCode> {
+    serve(false)
+}
+
+/// The same, through streams that all agents of a [step](super::step) share.
+pub fn in_step() -> Result<ExitCode> {
+    let theirs = env::args().nth(2).unwrap_or_default();
+    ensure!(theirs == VERSION, "this host runs Farside {VERSION:?}, not {theirs:?}");
+    serve(true)
+}
+
+fn serve(in_step: bool) -> Result<ExitCode> {
     let family = Family::found()?;
     let (signals, _) = os::catch_signals()?;
-    let mut link = Link::open()?;
+    let mut link = Link::open(in_step)?;
     let Some(setup) = link.await_setup()? else {
         return Ok(ExitCode::FAILURE);
     };
@@ -62,53 +74,6 @@ pub fn main() -> Result<ExitCode> {
 /// Why the agent cannot go on: the job's status, and a message.
 type Failure = (u8, String);
 
-/// The agent's end of the connection to the launcher.
-struct Link {
-    orders: Inbox,
-    events: Outbox,
-}
-
-impl Link {
-    fn open() -> io::Result<Self> {
-        let orders = Inbox::new(io::stdin().as_fd().try_clone_to_owned()?)?;
-        let mut events = Outbox::new(io::stdout().as_fd().try_clone_to_owned()?)?;
-        events.push(format!("\n{GREETING}{VERSION}\n").as_bytes());
-        events.flush();
-        Ok(Self { orders, events })
-    }
-
-    fn is_up(&self) -> bool {
-        self.orders.is_open() && self.events.is_open()
-    }
-
-    fn send(&mut self, event: Event) {
-        protocol::send(&mut self.events, &event);
-    }
-
-    /// Waits until there is something to read or room to write, and does both.
-    fn exchange(&mut self) -> io::Result<()> {
-        let mut interest = Interest::default();
-        interest.inbox(&self.orders);
-        interest.outbox(&self.events);
-        let ready = interest.wait(Duration::MAX)?;
-        self.orders.fill(&ready);
-        self.events.flush();
-        Ok(())
-    }
-
-    fn await_setup(&mut self) -> Result<Option<Setup>> {
-        while self.is_up() {
-            self.exchange()?;
-            match protocol::receive(&mut self.orders)? {
-                Some(Order::Start(setup)) => return Ok(Some(*setup)),
-                Some(_) => bail!("{AGENT_FLAG} is for `farside run` alone"),
-                None => {}
-            }
-        }
-        Ok(None)
-    }
-}
-
 struct Agent<'a> {
     setup: &'a Setup,
     link: Link,
@@ -127,7 +92,7 @@ struct Agent<'a> {
 impl Agent<'_> {
     fn start(&mut self) -> Result<(), Failure> {
         let setup = self.setup;
-        std::env::set_current_dir(&setup.directory).map_err(|error| {
+        env::set_current_dir(&setup.directory).map_err(|error| {
             let (folder, why) = (setup.directory.display(), os::describe(&error));
             (1, format!("cannot enter {folder} on {}: {why}", setup.host))
         })?;
@@ -220,10 +185,13 @@ impl Agent<'_> {
 
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Start(_) => {}
+            Order::Start(..) => {}
             Order::Input(bytes) if bytes.is_empty() => self.input = None,
             Order::Input(bytes) => self.input.iter_mut().for_each(|input| input.push(&bytes)),
-            Order::Printed(length) => self.window.printed(length),
+            Order::Printed { host, length } if host == self.link.host => {
+                self.window.printed(length)
+            }
+            Order::Printed { .. } => {}
             Order::Release(pairs) => self.pmi.release(pairs),
             Order::Inquire => {
                 for (index, rank) in self.ranks.iter().enumerate() {
@@ -297,10 +265,6 @@ impl Agent<'_> {
             }
         }
         self.link.send(Event::Done);
-        self.link.events.flush();
-        while self.link.is_up() && self.link.events.backlog() > 0 {
-            self.link.exchange()?;
-        }
-        Ok(())
+        self.link.leave()
     }
 }

@@ -109,7 +109,10 @@ impl Rank {
     }
 }
 
-/// `farside run` may itself have been started by `srun`, whose PMI is not for the ranks.
+/// `farside run` may itself have been started by `srun`, whose PMI is not for the ranks. Nor is the
+/// size of the agents' step, which would make a rank's children take themselves for tasks.
 fn is_from_another_launcher(name: &OsStr) -> bool {
-    name.to_str().is_some_and(|name| name.starts_with("PMI_") || name.starts_with("PMIX_"))
+    name.to_str().is_some_and(|name| {
+        name.starts_with("PMI_") || name.starts_with("PMIX_") || name == "SLURM_STEP_NUM_TASKS"
+    })
 }
