@@ -1,31 +1,24 @@
 //! One conformance suite, run on every route.
 //!
-//! Each test here is a placement: it starts one job, whose ranks run every case of `suite.rs` on every
+//! Each test here is a placement: it starts one job, whose ranks run every case of the suite on every
 //! flavour of window. A failure prints the `TEST_CASES` and `TEST_SEED` that repeat it.
 
 #[path = "../support/mod.rs"]
 pub mod support;
 
-mod arithmetic;
-mod call;
-mod cases;
+#[path = "../../src/bin/farside/check/conformance/mod.rs"]
+mod conformance;
 #[cfg(feature = "test-device")]
 mod device;
 mod files;
-mod memory;
-mod model;
-mod origin;
-mod player;
-mod schedule;
-mod shape;
 mod soak;
 mod suite;
-mod window;
 
 use farside::Path::{self, *};
 use farside::raw::sim;
 use farside::raw::{Comm, Runtime};
 
+use conformance::{cases, memory, window};
 use memory::Kinds;
 use support::{Imitation, Job};
 

@@ -8,8 +8,8 @@ use farside::raw::{Assert, Comm};
 use fastrand::Rng;
 
 use crate::cases::{bursts, contention, programs, threads};
+use crate::conformance::Run;
 use crate::memory::Kinds;
-use crate::suite::Run;
 use crate::support::{Job, Words, open_descriptors, resident_bytes, tuning};
 use crate::window::Flavor;
 

@@ -4,13 +4,12 @@
 use farside::raw::{self, Target};
 use farside::{Datatype, ErrorClass, Layout, Primitive};
 
+use super::super::Run;
+use super::super::call::{Call, Verb};
+use super::super::memory::Memory;
+use super::super::origin::words;
+use super::super::window::{Exposed, Flavor, PLAIN};
 use super::mistakes::{attempt, refused};
-use crate::call::{Call, Verb};
-use crate::memory::Memory;
-use crate::origin::words;
-use crate::suite::Run;
-use crate::support::all_gather;
-use crate::window::{Exposed, Flavor, PLAIN};
 
 pub fn attributes(run: &mut Run) {
     let (size, unit) = (17 + 7 * run.rank() as usize, 1 + run.rank() as usize);
@@ -91,7 +90,7 @@ pub fn attached_regions(run: &mut Run) {
     refused(attach(3, 2), ErrorClass::RmaAttach, &[]);
     refused(window.detach(pool.address(8)), ErrorClass::Base, &[]);
 
-    let pools = all_gather(&run.comm, pool.address(0) as u64);
+    let pools = run.comm.allgather_pod(&[pool.address(0) as u64]).unwrap();
     let pairs = Datatype::vector(3, 2, 4, &Datatype::of(Primitive::U64)).unwrap().commit();
     let origin = Memory::holding_words(run.kinds.origin, &[1, 2, 3, 4, 5, 6]);
     let add = |peer: u32, count: usize, layout: &Layout| {

@@ -1,4 +1,4 @@
-//! Plays the random [schedules](crate::schedule) of locks, messages and barriers.
+//! Plays the random [schedules](schedule) of locks, messages and barriers.
 #![allow(unsafe_code)]
 
 use std::time::Duration;
@@ -6,12 +6,12 @@ use std::time::Duration;
 use farside::Op;
 use farside::raw::{Buffer, SendMode};
 
-use crate::call::{Call, Verb};
-use crate::memory::Memory;
-use crate::origin::words;
-use crate::schedule::{self, Scope, Step, WINDOWS};
-use crate::suite::Run;
-use crate::window::{Exposed, PLAIN};
+use super::super::Run;
+use super::super::call::{Call, Verb};
+use super::super::memory::Memory;
+use super::super::origin::words;
+use super::super::schedule::{self, Scope, Step, WINDOWS};
+use super::super::window::{Exposed, PLAIN};
 
 /// Nothing is flushed, since that would show whether a lock is held.
 pub fn mixed_locks(run: &mut Run) {

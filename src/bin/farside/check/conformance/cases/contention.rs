@@ -3,11 +3,11 @@
 use farside::raw::LockKind;
 use farside::{Datatype, Layout, Op, Primitive};
 
-use crate::call::{Call, Verb};
-use crate::memory::Memory;
-use crate::origin::words;
-use crate::suite::Run;
-use crate::window::{Exposed, PLAIN};
+use super::super::Run;
+use super::super::call::{Call, Verb};
+use super::super::memory::Memory;
+use super::super::origin::words;
+use super::super::window::{Exposed, PLAIN};
 
 /// Enough words for several chunks, and so for several rails.
 const WORDS: usize = 3 * 13_001;

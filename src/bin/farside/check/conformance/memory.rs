@@ -10,7 +10,7 @@ use farside::ErrorClass;
 use farside::raw::Hints;
 use fastrand::Rng;
 
-use crate::window::Flavor;
+use super::window::Flavor;
 
 /// A kind of memory: the host's, a file's, a device's.
 pub trait Kind: Sync {

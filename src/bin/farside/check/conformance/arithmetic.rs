@@ -6,7 +6,7 @@
 use farside::{Op, Primitive};
 use fastrand::Rng;
 
-use crate::memory::noise;
+use super::memory::noise;
 
 /// Reals stay within this, so that even in binary16 a product with a new operand is exact.
 const LARGEST_REAL: f64 = 500.0;

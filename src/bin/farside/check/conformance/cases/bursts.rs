@@ -8,12 +8,12 @@ use farside::Op;
 use farside::raw::LockKind;
 use fastrand::Rng;
 
+use super::super::Run;
+use super::super::call::{Call, Verb};
+use super::super::memory::{Kind, Memory};
+use super::super::origin::words;
+use super::super::window::{Exposed, Flavor, PLAIN};
 use super::mistakes::refused;
-use crate::call::{Call, Verb};
-use crate::memory::{Kind, Memory};
-use crate::origin::words;
-use crate::suite::Run;
-use crate::window::{Exposed, Flavor, PLAIN};
 
 /// The words that one thread of one origin has in each part: a third that it only puts to, a third
 /// that it only gets from, and a third for its accumulates.

@@ -9,13 +9,13 @@ use farside::Group;
 use farside::raw::{Assert, LockKind, Request};
 use fastrand::Rng;
 
-use crate::call::{Call, Form, Verb};
-use crate::memory::{Kind, noise};
-use crate::model::{Access, COUNTERS, Epoch, Mode, Program, Slot};
-use crate::origin::Placed;
-use crate::shape::Shape;
-use crate::suite::Run;
-use crate::window::{Exposed, Flavor, PLAIN};
+use super::Run;
+use super::call::{Call, Form, Verb};
+use super::memory::{Kind, noise};
+use super::model::{Access, COUNTERS, Epoch, Mode, Program, Slot};
+use super::origin::Placed;
+use super::shape::Shape;
+use super::window::{Exposed, Flavor, PLAIN};
 
 const UNCHECKED: Assert = Assert { no_check: true, ..PLAIN };
 

@@ -6,9 +6,8 @@ use std::ops::Deref;
 use farside::raw::{Assert, Comm, LockKind, Target, Window};
 use farside::{Layout, Primitive};
 
-use crate::memory::Memory;
-use crate::suite::Run;
-use crate::support::all_gather;
+use super::Run;
+use super::memory::Memory;
 
 /// No assertion.
 pub const PLAIN: Assert = Assert {
@@ -104,8 +103,8 @@ impl Exposed {
             flavor,
             memory,
             guarded,
-            units: all_gather(comm, unit as u64),
-            starts: all_gather(comm, start),
+            units: comm.allgather_pod(&[unit as u64]).unwrap(),
+            starts: comm.allgather_pod(&[start]).unwrap(),
         }
     }
 

@@ -6,9 +6,9 @@
 use farside::{Op, Primitive};
 use fastrand::Rng;
 
-use crate::arithmetic::{combine, values};
-use crate::call::{CALLS, Form, Verb};
-use crate::shape::{Grain, Shape};
+use super::arithmetic::{combine, values};
+use super::call::{CALLS, Form, Verb};
+use super::shape::{Grain, Shape};
 
 /// The number of notification counters that programs use.
 pub const COUNTERS: u32 = 16;

@@ -7,11 +7,11 @@ use farside::ErrorClass::{self, RmaRange, RmaSync};
 use farside::raw::{Assert, Buffer, Hints, LockKind, Target, Window};
 use farside::{Datatype, Layout, Op, Primitive, Result};
 
-use crate::call::{CALLS, Call, Form, Verb};
-use crate::memory::{Memory, noise};
-use crate::origin::words;
-use crate::suite::Run;
-use crate::window::{Exposed, Flavor, PLAIN};
+use super::super::Run;
+use super::super::call::{CALLS, Call, Form, Verb};
+use super::super::memory::{Memory, noise};
+use super::super::origin::words;
+use super::super::window::{Exposed, Flavor, PLAIN};
 
 /// More than one chunk, so that a late check would find some of an operation already applied.
 const WORDS: usize = 40_000;

@@ -4,12 +4,12 @@ use farside::raw::Buffer;
 use farside::{Datatype, Op, Primitive};
 use farside_datatype::testing::Generator;
 
-use crate::call::{CALLS, Call, Form, Verb};
-use crate::memory::{Memory, noise};
-use crate::origin::{Placed, words};
-use crate::shape::Shape;
-use crate::suite::Run;
-use crate::window::{Exposed, PLAIN};
+use super::super::Run;
+use super::super::call::{CALLS, Call, Form, Verb};
+use super::super::memory::{Memory, noise};
+use super::super::origin::{Placed, words};
+use super::super::shape::Shape;
+use super::super::window::{Exposed, PLAIN};
 
 /// Random pairs of nested types of mixed primitives. The side that is read may overlap itself.
 pub fn nested_pairs(run: &mut Run) {

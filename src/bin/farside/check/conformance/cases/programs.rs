@@ -4,11 +4,11 @@ use farside::raw::Comm;
 use farside::{Op, Primitive};
 use fastrand::Rng;
 
-use crate::call::{CALLS, Form, Verb};
-use crate::model::{Lane, Mode, Program};
-use crate::player::play;
-use crate::shape::Grain;
-use crate::suite::Run;
+use super::super::Run;
+use super::super::call::{CALLS, Form, Verb};
+use super::super::model::{Lane, Mode, Program};
+use super::super::player::play;
+use super::super::shape::Grain;
 
 /// A short lane of any primitive that suits the verb.
 fn lane(rng: &mut Rng, origin: u32, target: u32, (verb, form): (Verb, Form)) -> Lane {

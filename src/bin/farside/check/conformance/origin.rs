@@ -4,8 +4,8 @@ use farside::raw::Buffer;
 use farside::{Layout, Primitive};
 use fastrand::Rng;
 
-use crate::memory::{Kind, Memory, noise};
-use crate::shape::Shape;
+use super::memory::{Kind, Memory, noise};
+use super::shape::Shape;
 
 /// `count` 64-bit words of `memory`, from word `first`.
 pub fn words(memory: &Memory, first: usize, count: usize) -> Buffer<'static> {

@@ -1,4 +1,4 @@
-//! The cases. Each is collective, works with any number of ranks, and is listed in `suite.rs`.
+//! The cases. Each is collective, works with any number of ranks, and is listed in the suite's `cases`.
 
 pub mod bursts;
 pub mod contention;

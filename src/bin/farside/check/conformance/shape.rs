@@ -4,7 +4,7 @@ use farside::{Datatype, Layout, Primitive};
 use farside_datatype::testing::{Generator, Sample};
 use fastrand::Rng;
 
-use crate::arithmetic::fields;
+use super::arithmetic::fields;
 
 /// Some copies of a layout, and the bytes that they cover.
 #[derive(Clone)]

@@ -5,11 +5,11 @@ use std::thread;
 use farside::Op;
 use farside::raw::LockKind;
 
-use crate::call::{Call, Verb};
-use crate::memory::{Memory, noise};
-use crate::origin::words;
-use crate::suite::Run;
-use crate::window::{Exposed, PLAIN};
+use super::super::Run;
+use super::super::call::{Call, Verb};
+use super::super::memory::{Memory, noise};
+use super::super::origin::words;
+use super::super::window::{Exposed, PLAIN};
 
 /// Each thread writes and reads back its own row at random targets, and draws tickets from word 0 of rank 0.
 pub fn share_an_epoch(run: &mut Run) {
