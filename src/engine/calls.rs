@@ -246,6 +246,10 @@ impl Engine {
         Some(request)
     }
 
+    pub fn rail_infos(&self) -> &[farside_fabric::transport::RailInfo] {
+        self.rails.infos()
+    }
+
     /// The network over which this rank can use NIC atomics, if any, which it is about to do.
     pub fn atomic_network(&mut self) -> Option<u64> {
         let (rail, network) = NicAtomic::rail(self.rails.infos())?;

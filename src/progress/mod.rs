@@ -76,6 +76,11 @@ impl Runtime {
         &self.node().neighbours
     }
 
+    /// This rank's rails. A job on one host has none.
+    pub fn rails(&self) -> Vec<farside_fabric::transport::RailInfo> {
+        self.engine().rail_infos().to_vec()
+    }
+
     /// The counters of this rank.
     pub fn stats(&self) -> Stats {
         Stats { device: COUNTERS.read(), ..self.engine().stats() }
