@@ -4,6 +4,7 @@
 pub mod support;
 
 mod bench;
+mod check;
 mod counters;
 mod disturbed;
 mod explain;

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use farside::raw::{Settings, describe_cache};
 use farside_fabric::rails::{self, Device, Fabric, Netmap};
 use farside_fabric::topology::{Kind, Machine};
 use farside_fabric::{device, ofi, ucx};
@@ -53,9 +54,11 @@ pub fn show(options: Options) -> Result<ExitCode> {
         }
     }
 
+    let cache = describe_cache(&Settings::from_environment()?.0);
+    writeln!(out, "\nRegistrations, on an RDMA NIC: {cache}")?;
     match rails::preview(&fabric, netmap.as_ref(), None, 0) {
-        Ok(nics) => writeln!(out, "\nBetween hosts, an unbound rank uses {}", nics.join(", "))?,
-        Err(error) => writeln!(out, "\nA job that spans hosts would fail: {error}")?,
+        Ok(nics) => writeln!(out, "Between hosts, an unbound rank uses {}", nics.join(", "))?,
+        Err(error) => writeln!(out, "A job that spans hosts would fail: {error}")?,
     }
     Ok(ExitCode::SUCCESS)
 }

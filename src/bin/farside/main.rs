@@ -1,6 +1,7 @@
 //! The `farside` command. Under the names `mpiexec` and `mpirun` it is `farside run`.
 
 mod bench;
+mod check;
 mod explain;
 mod info;
 mod run;
@@ -20,6 +21,7 @@ use clap::Parser;
 enum Command {
     Run(Box<run::Options>),
     Bench(Box<bench::Options>),
+    Check(Box<check::Options>),
     Info(info::Options),
     Explain(explain::Options),
 }
@@ -44,6 +46,7 @@ fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
     }
     match Command::parse_from(words) {
         Command::Bench(options) => bench::measure(*options),
+        Command::Check(options) => check::prove(*options),
         Command::Info(options) => info::show(options),
         Command::Explain(options) => explain::show(options),
         Command::Run(options) => {

@@ -103,10 +103,7 @@ pub fn measure(options: Options) -> Result<ExitCode> {
     let create = |path| File::create(path).with_context(|| format!("cannot create {path:?}"));
     let json = options.json.as_ref().map(create).transpose()?;
 
-    let mut placement = options.placement;
-    if placement.hosts.is_none() && placement.hostfile.is_none() && placement.ppn.is_none() {
-        placement.ranks.get_or_insert(2);
-    }
+    let placement = options.placement.or_two_ranks();
     let arguments = ["bench".into(), "--plan".into(), serde_json::to_string(&plan)?];
     let command = [env::current_exe()?.into()].into_iter().chain(arguments.map(OsString::from));
     let job = run::Options { placement, command: command.collect(), ..Default::default() };

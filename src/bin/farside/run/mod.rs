@@ -10,7 +10,7 @@ mod connection;
 mod hostfile;
 mod job;
 mod options;
-mod os;
+pub mod os;
 mod pipe;
 mod placement;
 mod preview;
@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-pub use options::{Options, spell_out};
+pub use options::{Options, seconds, spell_out};
 pub use placement::Placement;
 
 /// Runs a job, with the standard output of its ranks going to `stdout`.

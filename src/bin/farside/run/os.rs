@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Context;
-use libc::{SIG_IGN, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use libc::{SIG_IGN, SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{self, Resource, Signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -26,12 +26,12 @@ pub const PASSING: [i32; 2] = [SIGUSR1, SIGUSR2];
 /// Caught signals, behind a descriptor that an event loop can wait for.
 pub type Signals = SignalDelivery<UnixStream, SignalOnly>;
 
-/// Catches the signals above and `SIGCHLD`. A write to the returned socket wakes the loop too.
+/// Catches the signals above, `SIGALRM` and `SIGCHLD`. A write to the returned socket wakes the loop too.
 pub fn catch_signals() -> io::Result<(Signals, UnixStream)> {
     let (read, write) = UnixStream::pair()?;
     write.set_nonblocking(true)?;
     let waker = write.try_clone()?;
-    let all = ENDING.into_iter().chain(PASSING).chain([SIGCHLD]);
+    let all = ENDING.into_iter().chain(PASSING).chain([SIGALRM, SIGCHLD]);
     let wanted = all.filter(|&signal| signal != SIGHUP || !under_nohup());
     Ok((Signals::with_pipe(read, write, SignalOnly, wanted)?, waker))
 }
@@ -93,6 +93,13 @@ pub fn prepare_remote_shell(command: &mut Command) {
         Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?)
     };
     // SAFETY: the closure only makes system calls; it takes no lock and does not allocate.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Makes a child get `SIGTERM` when this process ends.
+pub fn end_with_parent(command: &mut Command) {
+    let prepare = || Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?);
+    // SAFETY: the closure only makes a system call; it takes no lock and does not allocate.
     unsafe { command.pre_exec(prepare) };
 }
 

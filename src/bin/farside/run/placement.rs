@@ -15,7 +15,7 @@ use super::hostfile::{self, Entry};
 pub const MAX_RANKS: u32 = 1 << 24;
 
 /// The options that say where ranks run.
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, PartialEq)]
 pub struct Placement {
     /// The number of ranks [default: one for each slot]
     #[arg(short = 'n', long = "np", value_name = "N", value_parser = rank_count())]
@@ -71,6 +71,14 @@ pub struct Host {
 }
 
 impl Placement {
+    /// The same, with two ranks unless something says how many there are.
+    pub fn or_two_ranks(mut self) -> Self {
+        if self.hosts.is_none() && self.hostfile.is_none() && self.ppn.is_none() {
+            self.ranks.get_or_insert(2);
+        }
+        self
+    }
+
     /// Places `ranks` ranks, or one in each slot.
     pub(super) fn place(&self, ranks: Option<u64>) -> Result<Vec<Host>> {
         let me = rustix::system::uname().nodename().to_string_lossy().into_owned();

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use libc::{SIGCHLD, SIGPIPE, SIGTERM};
+use libc::{SIGALRM, SIGCHLD, SIGPIPE, SIGTERM};
 use rustix::io::Errno;
 
 use super::Options;
@@ -129,7 +129,10 @@ impl Supervisor<'_> {
     fn on_signal(&mut self, signal: i32) {
         if os::PASSING.contains(&signal) {
             self.connections.broadcast(&Order::Signal(signal));
-        } else if os::ENDING.contains(&signal) {
+        } else if let (SIGALRM, Some((limit, end))) = (signal, &mut self.time_limit) {
+            let early = end.saturating_duration_since(Instant::now());
+            (*limit, *end) = (Duration::from_secs((*limit - early).as_secs()), *end - early);
+        } else if signal == SIGALRM || os::ENDING.contains(&signal) {
             let message = format!("the job was ended by {}", os::signal_name(signal));
             self.verdict.fail(os::signal_status(signal), message);
             self.interrupted = true;
