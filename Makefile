@@ -74,10 +74,11 @@ test-cluster: halo test-packages
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ucx_default
 
-# Fails if a mapped operation has grown by more than a tenth.
+# Fails if a mapped operation has grown by more than a tenth, or a put on an RDMA NIC beyond its limits.
 test-instructions: halo test-packages
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
 	benches/instructions/check $(RELEASE)/examples/instructions '$(CARGO_TARGET_DIR)/interop'
+	benches/instructions/check-injected $(RELEASE)/examples/instructions '$(CARGO_TARGET_DIR)/interop'
 
 ROUNDS ?= 3
 bench-peers: test-packages

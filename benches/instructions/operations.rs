@@ -1,4 +1,4 @@
-//! Repeats one mapped 8-byte operation of the safe API, for `check` to count its instructions.
+//! Repeats one 8-byte operation of the safe API, for `check` and `check-injected` to count its instructions.
 
 use std::hint::black_box;
 
@@ -8,6 +8,12 @@ use farside::{Op, Passive, Result, Window};
 #[inline(never)]
 fn repeat(mut operation: impl FnMut(u32, usize) -> Result<()>) -> Result<()> {
     (0..10_000).try_for_each(|_| operation(black_box(0), black_box(1)))
+}
+
+/// The same for one operation.
+#[inline(never)]
+fn counted(operation: impl FnOnce() -> Result<()>) -> Result<()> {
+    operation()
 }
 
 fn main() {
@@ -26,6 +32,11 @@ fn main() {
             "put+flush" => repeat(|rank, at| {
                 epoch.put(black_box(&value), (rank, at))?;
                 epoch.flush(rank)
+            }),
+            "injected" => (0..2200).filter(|_| world.rank() == 0).try_for_each(|turn| {
+                let put = || epoch.put(black_box(&value), (black_box(1), black_box(1)));
+                if turn < 200 { put() } else { counted(put) }?;
+                epoch.flush(1)
             }),
             _ => panic!("there is no operation {name}"),
         })?;

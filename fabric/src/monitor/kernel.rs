@@ -15,10 +15,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use linux_raw_sys::general::{
     UFFD_API, UFFD_EVENT_REMAP, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
-    UFFD_FEATURE_EVENT_UNMAP, UFFD_USER_MODE_ONLY, uffdio_api, uffdio_range, uffdio_register,
-    uffdio_writeprotect,
+    UFFD_FEATURE_EVENT_UNMAP, UFFD_USER_MODE_ONLY, uffdio_api, uffdio_continue, uffdio_range,
+    uffdio_register, uffdio_writeprotect,
 };
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::param::page_size;
@@ -31,10 +31,22 @@ const UFFDIO_REGISTER_MODE_WP: u64 = 2;
 
 static KERNEL: OnceLock<Result<&Kernel, String>> = OnceLock::new();
 
+/// What the kernel says about some addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Watched,
+    /// Not all of them are, or no longer: `shmat` replaces a mapping without a report.
+    Unwatched,
+    /// A change has begun whose report is unread. Another thread may have its addresses already.
+    Changing,
+}
+
 pub struct Kernel {
     reports: OwnedFd,
     /// A watched page that is never touched.
     page: Range<usize>,
+    /// Whether [`is_in_one_mapping`](Self::is_in_one_mapping) tells watched memory from other.
+    has_quick_check: bool,
     is_served: AtomicBool,
 }
 
@@ -58,14 +70,17 @@ impl Kernel {
         let page = unsafe {
             mmap_anonymous(null_mut(), page_size(), ProtFlags::READ, MapFlags::PRIVATE)?.addr()
         };
-        let kernel = Self { reports, page: page..page + page_size(), is_served: false.into() };
+        let page = page..page + page_size();
+        let mut kernel = Self { reports, page, has_quick_check: false, is_served: false.into() };
         let events =
             UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP;
         let api = uffdio_api { api: UFFD_API.into(), features: events.into(), ioctls: 0 };
         // SAFETY: the argument is that of the request.
         unsafe { kernel.request(UFFDIO_API, api) }?;
+        let before = kernel.is_in_one_mapping(kernel.page.clone());
         kernel.register(kernel.page.clone())?;
-        kernel.unprotect_page()?;
+        kernel.unprotect(kernel.page.clone())?;
+        kernel.has_quick_check = !before && kernel.is_in_one_mapping(kernel.page.clone());
 
         let kernel = &*Box::leak(Box::new(kernel));
         let thread = std::thread::Builder::new().name("farside-pages".into()).stack_size(64 << 10);
@@ -105,9 +120,28 @@ impl Kernel {
         self.register(bytes).is_ok()
     }
 
-    /// Whether a change has begun whose report is unread. Another thread may have its addresses already.
-    pub fn is_changing() -> bool {
-        matches!(KERNEL.get(), Some(Ok(kernel)) if kernel.unprotect_page().is_err())
+    /// The state of `bytes`, which are anonymous memory. Without them, only whether anything is changing.
+    pub fn state(bytes: Option<Range<usize>>) -> State {
+        let Some(Ok(kernel)) = KERNEL.get() else { return State::Watched };
+        let Range { start, end } = bytes.unwrap_or_else(|| kernel.page.clone());
+        let pages = start - start % page_size()..end.next_multiple_of(page_size());
+        if kernel.has_quick_check && kernel.is_in_one_mapping(pages.clone()) {
+            return State::Watched;
+        }
+        match kernel.unprotect(pages) {
+            Ok(()) => State::Watched,
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => State::Changing,
+            Err(_) => State::Unwatched,
+        }
+    }
+
+    /// Whether anonymous `pages` lie in one watched mapping, and nothing is changing. The kernel checks
+    /// both before it finds that this request is not for such memory, and it visits no page.
+    fn is_in_one_mapping(&self, pages: Range<usize>) -> bool {
+        let request = uffdio_continue { range: range(pages), mode: 0, mapped: 0 };
+        // SAFETY: the argument is that of the request.
+        let outcome = unsafe { self.request(UFFDIO_CONTINUE, request) };
+        outcome.is_err_and(|cause| cause.raw_os_error() == Some(libc::EINVAL))
     }
 
     fn register(&self, bytes: Range<usize>) -> io::Result<()> {
@@ -117,9 +151,9 @@ impl Kernel {
         unsafe { self.request(UFFDIO_REGISTER, request) }
     }
 
-    /// It has no effect, and the kernel refuses it during a change.
-    fn unprotect_page(&self) -> io::Result<()> {
-        let request = uffdio_writeprotect { range: range(self.page.clone()), mode: 0 };
+    /// It has no effect, and the kernel refuses it during a change or for pages that are not watched.
+    fn unprotect(&self, pages: Range<usize>) -> io::Result<()> {
+        let request = uffdio_writeprotect { range: range(pages), mode: 0 };
         // SAFETY: the argument is that of the request.
         unsafe { self.request(UFFDIO_WRITEPROTECT, request) }
     }

@@ -21,8 +21,9 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use rangemap::RangeSet;
 
 use crate::{Error, Result};
-use kernel::Kernel;
+use kernel::{Kernel, State};
 use log::LOG;
+use mappings::Mapping;
 
 /// What is reported when it is not known what has changed.
 const EVERYTHING: Range<usize> = 0..usize::MAX;
@@ -63,17 +64,32 @@ pub fn availability() -> Result<()> {
     Kernel::get().map(drop).map_err(|cause| Error::Unavailable(cause.to_owned()))
 }
 
-/// Has every later change to the pages of `bytes` reported. Returns whether that is certain, in which
-/// case they are writable too.
-pub fn watch(bytes: Range<usize>) -> bool {
-    if !LOG.open() {
-        return false;
-    }
+/// Who reports the changes to some memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watcher {
+    /// The heap that it belongs to.
+    Heap,
+    /// The kernel.
+    Kernel,
+}
+
+/// Has every later change to the pages of `bytes` reported, if that can be. They are then writable too.
+pub fn watch(bytes: Range<usize>) -> Option<Watcher> {
     let is_own = own().gaps(&bytes).next().is_none();
-    let Some(found) = mappings::around(bytes).filter(|it| it.is_writable) else { return false };
+    let found = mappings::around(bytes).filter(|all| all.iter().all(|it| it.is_writable));
+    let found =
+        found.filter(|all| (is_own || all.iter().all(|it| it.is_anonymous)) && LOG.open())?;
     // Whole mappings are watched: a part would be split off, and `mremap` takes only one mapping.
-    let ask_kernel = || Kernel::get().is_ok_and(|kernel| kernel.watch(found.bytes.clone()));
-    ((is_own || found.is_anonymous) && ask_kernel()) || is_own
+    let watch = |kernel: &Kernel, Mapping { bytes, .. }| {
+        if !is_own && Kernel::state(Some(bytes.start..bytes.start + 1)) != State::Watched {
+            // It may have taken the place of a watched one without a report, which would now be hidden.
+            LOG.write(|record| record(bytes.clone()));
+        }
+        kernel.watch(bytes)
+    };
+    let is_watched =
+        Kernel::get().is_ok_and(|kernel| found.into_iter().all(|it| watch(kernel, it)));
+    if is_own { Some(Watcher::Heap) } else { is_watched.then_some(Watcher::Kernel) }
 }
 
 /// One reader's place among the changes.
@@ -91,16 +107,23 @@ impl Changes {
     }
 
     /// Gives `changed` the addresses whose pages may have changed since the last call, on any thread.
-    pub fn take(&mut self, mut changed: impl FnMut(Range<usize>)) {
-        let is_settled = |_| {
-            let is_settled = !Kernel::is_changing() && !LOG.is_being_written();
-            if !is_settled {
+    /// Those that are `in_question`, which the kernel watches, are also checked for a change with no report.
+    pub fn take(
+        &mut self,
+        in_question: Option<Range<usize>>,
+        mut changed: impl FnMut(Range<usize>),
+    ) {
+        let settled = (0..PATIENCE).find_map(|_| match Kernel::state(in_question.clone()) {
+            state if state != State::Changing && !LOG.is_being_written() => Some(state),
+            _ => {
                 std::thread::yield_now();
+                None
             }
-            is_settled
-        };
-        if !((0..PATIENCE).any(is_settled) && LOG.read(&mut self.read, &mut changed)) {
-            changed(EVERYTHING);
+        });
+        match settled.filter(|_| LOG.read(&mut self.read, &mut changed)) {
+            Some(State::Watched) => {}
+            Some(_) => changed(in_question.unwrap_or(EVERYTHING)),
+            None => changed(EVERYTHING),
         }
     }
 

@@ -18,6 +18,15 @@ fn map(at: usize, access: ProtFlags, flags: MapFlags) -> Range<usize> {
     start..start + LEN
 }
 
+fn attach_over(at: usize) {
+    // SAFETY: the test has mapped `LEN` bytes there.
+    unsafe {
+        let segment = libc::shmget(libc::IPC_PRIVATE, LEN, 0o600);
+        assert_eq!(libc::shmat(segment, at as _, libc::SHM_REMAP) as usize, at);
+        libc::shmctl(segment, libc::IPC_RMID, null_mut());
+    }
+}
+
 fn has_kernel() -> bool {
     let Err(cause) = availability() else { return true };
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{cause}");
@@ -27,7 +36,7 @@ fn has_kernel() -> bool {
 
 fn has_changed(changes: &mut Changes, address: usize) -> bool {
     let mut found = false;
-    changes.take(|bytes| found |= bytes.contains(&address));
+    changes.take(Some(address..address + 1), |bytes| found |= bytes.contains(&address));
     found
 }
 
@@ -35,13 +44,18 @@ fn has_changed(changes: &mut Changes, address: usize) -> bool {
 fn every_call_that_replaces_pages_is_reported() {
     type Call = fn(usize);
     // SAFETY: each is given a mapping of `LEN` bytes, which nothing uses.
-    let calls: [(&str, Call); 6] = unsafe {
+    let calls: [(&str, Call); 8] = unsafe {
         [
             ("munmap", |at| mm::munmap(at as _, LEN).unwrap()),
             ("mmap", |at| drop(map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED))),
             ("dontneed", |at| mm::madvise(at as _, LEN, Advice::LinuxDontNeed).unwrap()),
             ("free", |at| mm::madvise(at as _, LEN, Advice::LinuxFree).unwrap()),
             ("shrink", |at| _ = mm::mremap(at as _, LEN, LEN / 4, MremapFlags::empty()).unwrap()),
+            ("shmat", |at| attach_over(at)),
+            ("shmat, and then another watch", |at| {
+                attach_over(at);
+                watch(map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED)).unwrap();
+            }),
             ("move", |at| {
                 let to = map(0, WRITABLE, MapFlags::PRIVATE).start;
                 mm::mremap_fixed(at as _, LEN, LEN, MremapFlags::MAYMOVE, to as _).unwrap();
@@ -51,10 +65,22 @@ fn every_call_that_replaces_pages_is_reported() {
     for (name, call) in calls.into_iter().filter(|_| has_kernel()) {
         let (bytes, mut changes) = (map(0, WRITABLE, MapFlags::PRIVATE), Changes::default());
         let middle = bytes.start + LEN / 2;
-        assert!(watch(middle..middle + 1), "{name}");
-        changes.take(drop);
+        assert_eq!(watch(middle..middle + 1), Some(Watcher::Kernel), "{name}");
+        changes.take(None, drop);
         call(bytes.start);
         assert!(has_changed(&mut changes, middle), "{name}");
+    }
+}
+
+#[test]
+fn memory_stays_watched_when_its_mapping_is_split() {
+    if has_kernel() {
+        let bytes = map(0, WRITABLE, MapFlags::PRIVATE);
+        watch(bytes.clone()).unwrap();
+        // SAFETY: nothing uses the mapping.
+        unsafe { mm::madvise(bytes.start as _, LEN / 2, Advice::LinuxDontDump) }.unwrap();
+        let mut states = std::iter::repeat_with(|| Kernel::state(Some(bytes.clone())));
+        assert_eq!(states.find(|&state| state != State::Changing), Some(State::Watched));
     }
 }
 
@@ -64,8 +90,8 @@ fn a_thread_that_finds_the_addresses_free_hears_of_it() {
     let rounds = if has_kernel() { 200 } else { 0 };
     for _ in 0..rounds {
         let (bytes, mut changes) = (map(0, WRITABLE, MapFlags::PRIVATE), Changes::default());
-        assert!(watch(bytes.clone()));
-        changes.take(drop);
+        watch(bytes.clone()).unwrap();
+        changes.take(None, drop);
         let has_returned = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -88,10 +114,10 @@ fn memory_that_may_change_unseen_is_not_watched() {
     // SAFETY: the kernel chooses the address.
     let of_file = unsafe { mm::mmap(null_mut(), LEN, WRITABLE, MapFlags::PRIVATE, &file, 0) };
     let of_file = of_file.unwrap() as usize;
-    assert!(!watch(of_file..of_file + LEN));
-    assert!(!watch(map(0, WRITABLE, MapFlags::SHARED)));
-    assert!(!watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)));
-    assert!(!watch(4096..8192));
+    assert_eq!(watch(of_file..of_file + LEN), None);
+    assert_eq!(watch(map(0, WRITABLE, MapFlags::SHARED)), None);
+    assert_eq!(watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)), None);
+    assert_eq!(watch(4096..8192), None);
 }
 
 #[test]
@@ -99,10 +125,13 @@ fn a_heap_reports_the_pages_that_it_gives_back() {
     let (heap, mut changes) = (Heap::new(OnFork::Share).unwrap(), Changes::default());
     let block = heap.zeroed(64 << 20).unwrap();
     let start = block.base().addr();
-    assert!(watch(start..start + block.size()));
-    changes.take(drop);
+    assert_eq!(watch(start..start + block.size()), Some(Watcher::Heap));
+    changes.take(None, drop);
     drop(block);
-    assert!(changes.are_waiting() && has_changed(&mut changes, start));
+    let mut found = false;
+    assert!(changes.are_waiting());
+    changes.take(None, |bytes| found |= bytes.contains(&start));
+    assert!(found);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use farside_fabric::monitor::Changes;
+use farside_fabric::monitor::{Changes, Watcher};
 use rustc_hash::FxHashMap;
 
 use super::Registration;
@@ -47,6 +47,7 @@ struct Entry {
     registration: Arc<Registration>,
     /// When it was last found. A live window's is never evicted, and has no such time.
     used: Option<u64>,
+    watcher: Option<Watcher>,
 }
 
 pub struct Cache {
@@ -72,9 +73,10 @@ impl Cache {
 
     pub fn find(&mut self, span: &Span) -> Option<Arc<Registration>> {
         // Asking the monitor takes a system call.
-        self.search(span)?;
-        self.drop_changed();
-        let entry = self.search(span).and_then(|key| self.entries.get_mut(&key))?;
+        let key = self.search(span)?;
+        let is_kernels = self.entries[&key].watcher == Some(Watcher::Kernel);
+        self.drop_changed(is_kernels.then(|| span.bytes.clone()));
+        let entry = self.entries.get_mut(&key)?;
         self.clock += 1;
         entry.used = entry.used.and(Some(self.clock));
         Some(Arc::clone(&entry.registration))
@@ -106,11 +108,17 @@ impl Cache {
     /// Comes before `span` is registered, so that no change from then on is missed.
     pub fn prepare_for(&mut self, span: &Span) {
         self.copied.remove(span);
-        self.drop_changed();
+        self.drop_changed(None);
     }
 
-    /// Keeps the `registration` of `span`, which is watched or else `is_window`.
-    pub fn insert(&mut self, span: &Span, registration: &Arc<Registration>, is_window: bool) {
+    /// Keeps the `registration` of `span`, which has a `watcher` or else `is_window`.
+    pub fn insert(
+        &mut self,
+        span: &Span,
+        registration: &Arc<Registration>,
+        watcher: Option<Watcher>,
+        is_window: bool,
+    ) {
         let (pattern, is_remote, start) = span.key();
         if self.search(span).is_some_and(|(its, access, _)| (its, access) == (pattern, is_remote)) {
             return;
@@ -121,7 +129,8 @@ impl Cache {
         });
         self.clock += 1;
         let used = (!is_window).then_some(self.clock);
-        self.entries.insert(span.key(), Entry { registration: Arc::clone(registration), used });
+        self.entries
+            .insert(span.key(), Entry { registration: Arc::clone(registration), used, watcher });
         while let Some(oldest) = self.excess() {
             self.entries.remove(&oldest);
         }
@@ -151,7 +160,7 @@ impl Cache {
     #[inline]
     pub fn sweep(&mut self) {
         if !self.entries.is_empty() && self.changes.are_waiting() {
-            self.drop_changed();
+            self.drop_changed(None);
         }
     }
 
@@ -162,8 +171,8 @@ impl Cache {
         descriptor
     }
 
-    fn drop_changed(&mut self) {
-        self.changes.take(|changed| {
+    fn drop_changed(&mut self, in_question: Option<Range<usize>>) {
+        self.changes.take(in_question, |changed| {
             self.entries.retain(|_, entry| {
                 let Range { start, end } = entry.registration.bytes;
                 end <= changed.start || changed.end <= start

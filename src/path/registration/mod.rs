@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use farside_datatype::Buffer;
-use farside_fabric::monitor;
+use farside_fabric::monitor::{self, Watcher};
 use farside_fabric::transport::{Access, Interface, Region, Transport};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -261,18 +261,18 @@ impl Nics {
         role: Role,
     ) -> Option<Local> {
         let span = span_of(buffer.raw(), role);
-        let is_kept = self.watch(&span);
+        let watcher = self.watch(&span);
         // SAFETY: the buffer is valid for its transfer, and the cache finds only pages that are unchanged.
         let registration = unsafe {
-            match is_kept {
-                true => self.insist(&span),
-                false if copies(len, role) < self.cost(&span) => return None,
-                false => self.register(None, span.bytes.clone(), access(role)),
+            match watcher {
+                Some(_) => self.insist(&span),
+                None if copies(len, role) < self.cost(&span) => return None,
+                None => self.register(None, span.bytes.clone(), access(role)),
             }
         };
         let registration = registration.inspect_err(|cause| tracing::debug!(%cause)).ok()?;
-        if is_kept {
-            self.cache.insert(&span, &registration, false);
+        if watcher.is_some() {
+            self.cache.insert(&span, &registration, watcher, false);
         }
         Some(Local { buffer: buffer.hold(), way: Way::Registered(registration) })
     }
@@ -334,11 +334,11 @@ impl Nics {
             }));
         }
         let span = span_of(whole, Role::Offer);
-        self.watch(&span);
+        let watcher = self.watch(&span);
         // SAFETY: as the caller promises.
         let registration = unsafe { self.insist(&span) }?;
         if self.pinning > 0 {
-            self.cache.insert(&span, &registration, true);
+            self.cache.insert(&span, &registration, watcher, true);
         }
         Ok(Some(registration))
     }
@@ -361,11 +361,11 @@ impl Nics {
         found.or_else(|| self.register_on_host(memory, usize::MAX, Role::Offer))
     }
 
-    /// Returns whether a registration of `span` can be kept, which is then about to be made.
-    fn watch(&mut self, span: &Span) -> bool {
-        let is_watched = self.cache.admits(span) && monitor::watch(span.bytes.clone());
+    /// Comes before `span` is registered. Without a watcher, that cannot be kept.
+    fn watch(&mut self, span: &Span) -> Option<Watcher> {
+        let watcher = self.cache.admits(span).then(|| monitor::watch(span.bytes.clone())).flatten();
         self.cache.prepare_for(span);
-        is_watched
+        watcher
     }
 
     /// Lets go of pages that the program has given up.
