@@ -5,6 +5,7 @@
 
 mod contract;
 mod hosts;
+mod imitated;
 mod network;
 mod ofi;
 mod side;
