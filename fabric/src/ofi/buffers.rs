@@ -93,8 +93,10 @@ impl Buffers {
 
     #[cold]
     fn add(&mut self, domain: &Domain, endpoint: &Endpoint) -> Result<Buffer> {
-        let block = Block::new(domain, endpoint, self.len)?;
-        Ok(Buffer(self.all.insert((block.part(0, self.len), Some(block))) as u32))
+        // At the start of a page, a message could lie just before the place of its data in a window that
+        // is aligned to a cache line. Such a copy is slow on Zen 3, as `ROTATION` in `endpoint.rs` tells.
+        let block = Block::new(domain, endpoint, ALIGNMENT + self.len)?;
+        Ok(Buffer(self.all.insert((block.part(ALIGNMENT, self.len), Some(block))) as u32))
     }
 
     #[inline(always)]

@@ -35,7 +35,7 @@ pub(super) const DEFAULTS: &[(&str, &str)] = &[
 pub(super) const DEVICE_MEMORY_DEFAULTS: &[(&str, &str)] = &[("MLX5_SCATTER_TO_CQE", "0")];
 
 /// The completion queue of `ofi_rxm` has room for all the operations of so many connections (`rxm_ep.c`). With
-/// deeper ones than by default, 1,024 would take 40 MiB. The rail's own limits keep the queue from filling.
+/// deeper ones than by default, this keeps it near its usual size, where 1,024 would take 40 MiB.
 const UNIVERSE: &[(&str, &str)] = &[("FI_UNIVERSE_SIZE", "256")];
 
 /// The least and the most entries, of 16 KiB each, in the receive queue that `ofi_rxm`'s connections share.
