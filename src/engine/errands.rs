@@ -45,7 +45,7 @@ pub struct Errands {
 impl Errands {
     pub fn run(&mut self) {
         if let Some((nics, undone)) = &mut self.loan {
-            nics.deregister_retired();
+            nics.transports.deregister_retired();
             self.sequels.extend(undone.drain(..).map(|errand| errand(nics)));
         }
         self.sequels.extend(self.undone.drain(..).map(|errand| errand()));
@@ -121,7 +121,9 @@ impl Engine {
     /// Whether the NICs are here, and an errand needs them.
     #[inline(always)]
     fn has_work_for_nics(&self) -> bool {
-        self.rails.nics().is_some_and(|nics| nics.has_retired() || !self.nic_errands.is_empty())
+        self.rails
+            .nics()
+            .is_some_and(|nics| nics.transports.has_retired() || !self.nic_errands.is_empty())
     }
 
     #[inline(always)]

@@ -130,7 +130,7 @@ impl Rails {
         let card = |rail| {
             Some(Card {
                 spec: (&self.infos[usize::from(rail)]).into(),
-                address: self.nics.as_mut()?.transport(rail)?.address(),
+                address: self.nics.as_mut()?.transports.get(rail)?.address(),
             })
         };
         (0..self.traffic.len() as u16).filter_map(card).collect()
@@ -161,14 +161,14 @@ impl Rails {
     }
 
     pub fn restore(&mut self, mut nics: Box<Nics>) {
-        self.registrations += nics.take_registrations();
+        self.registrations += nics.transports.take_registrations();
         self.nics = Some(nics);
         self.forget_unused_keys();
     }
 
     #[inline(always)]
     fn transport(&mut self, rail: u16) -> Option<&mut (dyn Transport + 'static)> {
-        self.nics.as_mut()?.transport(rail)
+        self.nics.as_mut()?.transports.get(rail)
     }
 
     /// The transport and the endpoint of a lane, unless it is closed or its address cannot be used.
@@ -179,7 +179,7 @@ impl Rails {
         lane: Lane,
     ) -> Option<(&mut (dyn Transport + 'static), Endpoint)> {
         let (transport, remote) =
-            (self.nics.as_mut()?.transport(lane.rail)?, self.remotes.entry(peer));
+            (self.nics.as_mut()?.transports.get(lane.rail)?, self.remotes.entry(peer));
         if let Some(&(_, endpoint)) = remote.endpoints.iter().find(|&&(known, _)| known == lane) {
             return Some((transport, endpoint));
         }
@@ -202,7 +202,7 @@ impl Rails {
     fn forget_unused_keys(&mut self) {
         let Some(nics) = &mut self.nics else { return };
         for (rail, remote) in self.memories.take_unused() {
-            nics.transport(rail).into_iter().for_each(|transport| transport.forget(remote));
+            nics.transports.get(rail).into_iter().for_each(|transport| transport.forget(remote));
         }
     }
 
@@ -227,7 +227,7 @@ impl Rails {
     ) -> Option<(Endpoint, RemoteRegion)> {
         let (_, endpoint) = self.connection(peer, lane)?;
         let key = self.memories.key(memory, lane.peer_rail)?;
-        let remote = (self.nics.as_mut()?.transport(lane.rail)?)
+        let remote = (self.nics.as_mut()?.transports.get(lane.rail)?)
             .import(endpoint, key)
             .map_err(|cause| self.faults.push_back(Fault::Rail(lane.rail, cause.to_string())))
             .ok()?;
@@ -390,7 +390,7 @@ impl Rails {
     /// Closes a rail for good, and returns what was in flight on it, unless it was closed already.
     pub(super) fn close_rail(&mut self, rail: u16, cause: String) -> Option<Vec<Flight>> {
         assert!(!self.has_message_out);
-        self.nics.as_mut().expect("they are not lent").close(rail).then_some(())?;
+        self.nics.as_mut().expect("they are not lent").transports.close(rail).then_some(())?;
         self.closed.push((rail, cause));
         let on_it = self.in_flight.iter().filter(|(_, flight)| flight.lane.rail == rail);
         let tokens: Vec<_> = on_it.map(|(token, _)| token).collect();
@@ -407,7 +407,7 @@ impl Rails {
         // A panic in a handler leaves its message out for good.
         self.has_message_out = false;
         for rail in 0..self.infos.len() as u16 {
-            self.nics.iter_mut().for_each(|nics| _ = nics.close(rail));
+            self.nics.iter_mut().for_each(|nics| _ = nics.transports.close(rail));
         }
     }
 
@@ -425,7 +425,8 @@ impl Rails {
         };
         remote.is_probed = false;
         for &(lane, endpoint) in &remote.endpoints {
-            nics.transport(lane.rail)
+            nics.transports
+                .get(lane.rail)
                 .into_iter()
                 .for_each(|transport| transport.end_probe(endpoint));
         }

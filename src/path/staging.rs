@@ -1,8 +1,8 @@
 //! The staging area: registered memory through which RDMA is copied, cut into slots of a few sizes.
 
 use farside_fabric::transport::Region;
-use smallvec::SmallVec;
 
+use super::registration::Regions;
 use crate::memory::HostBlock;
 
 /// The bytes in each size of slot, and the number of such slots.
@@ -34,12 +34,12 @@ pub struct Share([u16; CLASSES.len()]);
 
 pub struct Staging {
     area: HostBlock,
-    regions: SmallVec<[Option<Region>; 4]>,
+    regions: Regions,
     free: [Vec<u16>; CLASSES.len()],
 }
 
 impl Staging {
-    pub fn new((area, regions): (HostBlock, SmallVec<[Option<Region>; 4]>)) -> Self {
+    pub fn new((area, regions): (HostBlock, Regions)) -> Self {
         Self { area, regions, free: CLASSES.map(|(_, slots)| (0..slots).rev().collect()) }
     }
 
@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn slots_never_overlap_and_two_peers_leave_some_of_each_size() {
-        let mut staging = Staging::new((block(&vec![0; SIZE]), SmallVec::new()));
+        let mut staging = Staging::new((block(&vec![0; SIZE]), Regions::new()));
         let (mut shares, mut taken) = (<[Share; 3]>::default(), Vec::new());
         for share in &mut shares[..2] {
             taken.extend(std::iter::from_fn(|| staging.take(1, share)));

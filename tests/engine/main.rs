@@ -10,6 +10,7 @@ mod disturbed;
 mod explain;
 mod failover;
 mod fallback;
+mod leases;
 mod locks;
 mod migration;
 mod nic_atomics;

@@ -257,9 +257,9 @@ fn a_lane_that_carries_only_short_packets_stays_out() {
 #[test]
 fn a_lost_frame_is_sent_again_and_leaves_no_load_on_its_lane() {
     let mut pair = Pair::new(false);
-    let leaving = frames(&mut pair.star, pair.peer, pair.sent..pair.sent + 12, 64 << 10).len();
-    pair.sent += 12;
-    assert!((2..12).contains(&leaving));
+    let leaving = frames(&mut pair.star, pair.peer, pair.sent..pair.sent + 24, 64 << 10).len();
+    pair.sent += 24;
+    assert!((2..24).contains(&leaving));
     (0..50).for_each(|_| pair.tick());
     assert!(pair.applied.iter().copied().eq(0..pair.sent));
     assert!(

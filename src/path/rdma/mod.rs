@@ -14,63 +14,25 @@ use slab::Slab;
 use super::leases::{LeaseId, Leases};
 use super::messages::MAX_QUEUED;
 use super::registration::Way;
-use super::staging::{CHUNK, Share, Slot, Staging};
+use super::staging::{CHUNK, Share, Staging};
 use super::{Local, Rails};
 use crate::link::{Lane, Links, PeerId, PerPeer};
-use crate::memory::{HeldBuffer, HostBlock};
 use crate::part::{HeldPlace, Place, Transfer, Verb};
 use crate::protocol::{Fetch, Origin, Readable, RemoteId, Request, Sink, TargetId, TargetMut};
 use crate::wire::{OpId, SendId, ToMatcher};
 
+mod inject;
+mod piece;
 mod report;
 
+use piece::Owner;
+pub use piece::{Piece, Stage};
 use report::{NO_WINDOW, UnreportedRdma};
 
 /// The pieces of transfers in flight to one peer, and as many injected ones.
 const MAX_PIECES: usize = 512;
 /// A longer write would hold up the messages behind it.
 pub const MAX_PIECE: usize = 8 << 20;
-
-/// One write or read.
-pub struct Piece {
-    owner: Owner,
-    pub(super) writes: bool,
-    pub(super) local: HostBlock,
-    pub(super) remote: RemoteId,
-    pub(super) offset: usize,
-    slot: Option<Slot>,
-    /// How often it has failed, and the [audit](super::Recovery) at which it first did.
-    pub(super) failures: (u32, u32),
-}
-
-#[derive(Clone, Copy)]
-enum Owner {
-    /// With the piece's position in the packed stream.
-    Transfer(u32, usize),
-    /// It is a whole put, of this generation.
-    Injected(TargetId, u64),
-}
-
-/// A staged piece whose bytes a device must copy, before it is [handed back](Rdma::staged).
-pub struct Stage(Piece, HeldBuffer);
-
-impl Stage {
-    pub fn run(self) -> Piece {
-        self.0.stage(&self.1);
-        self.0
-    }
-}
-
-impl Piece {
-    /// Moves its bytes between its slot and the user's `buffer`.
-    fn stage(&self, buffer: &HeldBuffer) {
-        match self.owner {
-            Owner::Transfer(_, position) if self.writes => buffer.get().pack(position, self.local),
-            Owner::Transfer(_, position) => buffer.get().unpack(position, self.local),
-            Owner::Injected(..) => unreachable!("it is staged as it is made"),
-        }
-    }
-}
 
 struct RdmaTransfer {
     peer: PeerId,
@@ -155,36 +117,6 @@ impl Rdma {
 
     pub fn take_stages(&mut self) -> Vec<Stage> {
         std::mem::take(&mut self.stages)
-    }
-
-    /// Starts a put from a copy of `source`, unless anything is in its way. It needs no transfer.
-    #[inline(always)]
-    pub fn inject(
-        &mut self,
-        id: TargetId,
-        target: &mut TargetMut<'_>,
-        source: HostBlock,
-        offset: usize,
-        rails: &mut Rails,
-    ) -> Option<()> {
-        let (peer, remote) =
-            (target.peer(), target.remote().filter(|_| target.has_direct_access())?);
-        let (queue, staging) = (self.queues.get_mut(peer)?, self.staging.as_mut()?);
-        let channel = target.link_mut().channel_mut()?;
-        let has_room = queue.injected < MAX_PIECES && queue.waiting.is_empty();
-        let lane = channel.lane_for_short_rdma().filter(|_| has_room)?;
-        let (slot, local) = staging.take(source.len(), &mut queue.share)?;
-        local.copy_from(source);
-        channel.begin_rdma(lane, local.len());
-        queue.injected += 1;
-        let (owner, slot) = (Owner::Injected(id, target.begin_rdma()), Some(slot));
-        let piece = Piece { owner, writes: true, local, remote, offset, slot, failures: (0, 0) };
-        match rails.post(peer, lane, piece, staging.region(lane.rail)) {
-            Ok(None) => {}
-            Ok(Some(piece)) => self.end_injected(lane, piece, target, rails),
-            Err(piece) => self.take_back(peer, lane, piece, target.links()),
-        }
-        Some(())
     }
 
     /// Works towards RDMA to `target`, and returns whether a transfer may be [submitted](Self::submit).
@@ -401,23 +333,6 @@ impl Rdma {
             piece.stage(buffer);
         }
         self.end_piece(key, piece, cx);
-    }
-
-    #[inline(never)]
-    fn end_injected(
-        &mut self,
-        lane: Lane,
-        piece: Piece,
-        target: &mut TargetMut<'_>,
-        rails: &mut Rails,
-    ) {
-        let (Owner::Injected(_, generation), peer) = (piece.owner, target.peer()) else {
-            unreachable!("the piece is a whole put")
-        };
-        target.links().channel(peer).end_rdma(lane, piece.local.len(), true);
-        self.count(target, lane, true, piece.local.len(), rails);
-        self.free_slot(peer, &piece).injected -= 1;
-        target.end_rdma(generation, None);
     }
 
     fn free_slot(&mut self, peer: PeerId, piece: &Piece) -> &mut Queue {

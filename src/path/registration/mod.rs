@@ -1,25 +1,20 @@
-//! Registers memory with every rail, and decides when that is better than copying it.
+//! Decides how RDMA gets at a buffer: by a registration, old or new, or by a copy.
 //!
 //! Registering is slow, so the engine lends its [`Nics`] to the caller and unlocks meanwhile.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use farside_datatype::Buffer;
 use farside_fabric::monitor::{self, Watcher};
-use farside_fabric::transport::{Access, Interface, Region, Transport};
+use farside_fabric::transport::{Access, Interface, Transport};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use smallvec::SmallVec;
 
-use super::remote::pack_keys;
 use super::staging;
 use crate::memory::{HeldBuffer, HostBlock, NicView, Residence, ValidBuffer};
-use crate::mutex::lock;
 use crate::part::{Part, Verb};
 use crate::settings::{GpuRdma, Settings};
 use crate::{Path, Result};
@@ -27,8 +22,11 @@ use crate::{Path, Result};
 mod cache;
 #[cfg(test)]
 mod tests;
+mod transports;
 
 use cache::{Budget, Cache, Span};
+use transports::Transports;
+pub use transports::{Regions, Registration};
 
 /// Up to this, a copy is cheaper than a search of the cache, and frees the buffer at once.
 const ALWAYS_COPIED: usize = 8 << 10;
@@ -40,49 +38,6 @@ const COPIES_BY_MESSAGE: usize = 3;
 /// its driver takes part in every registration.
 const WORTH_REGISTERING_ON_A_DEVICE: usize = 64 << 10;
 const WORTH_REGISTERING_ON_A_GPU: usize = 4 << 20;
-
-/// One region for each rail, but for those that have been taken out. It may also be empty.
-type Regions = SmallVec<[Option<Region>; 4]>;
-
-/// Memory that every rail knows. Once it is dropped, an errand deregisters it.
-pub struct Registration {
-    /// Its addresses, as the NICs know them.
-    bytes: Range<usize>,
-    regions: Regions,
-    /// Empty unless peers may reach it.
-    keys: Box<[u8]>,
-    retired: Arc<Retired>,
-}
-
-impl Registration {
-    #[inline]
-    pub(super) fn region(&self, rail: u16) -> Option<Region> {
-        *self.regions.get(usize::from(rail))?
-    }
-
-    pub fn keys(&self) -> &[u8] {
-        &self.keys
-    }
-
-    /// Where peers find `address` under those keys.
-    pub fn offset_of(&self, address: *mut u8) -> isize {
-        address.addr().wrapping_sub(self.bytes.start) as isize
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        lock(&self.retired.regions).push(std::mem::take(&mut self.regions));
-        self.retired.has_any.store(true, Relaxed);
-    }
-}
-
-/// What is still to be deregistered.
-#[derive(Default)]
-struct Retired {
-    has_any: AtomicBool,
-    regions: Mutex<Vec<Regions>>,
-}
 
 /// What RDMA is to do with a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,20 +105,17 @@ pub fn describe_cache(settings: &Settings) -> String {
     }
 }
 
-/// This rank's transports, by rail.
+/// This rank's transports, and the memory that they know.
 pub struct Nics {
-    /// Each is gone once its rail has been taken out. They close before the staging area is freed.
-    transports: Vec<Option<Box<dyn Transport>>>,
+    /// They close before the staging area is freed.
+    pub transports: Transports,
     /// The staging area, which is allocated on first use, and its registration.
     staging: Option<(Vec<u8>, HostBlock, Regions)>,
     cache: Cache,
-    retired: Arc<Retired>,
     /// The rails that pin all the memory that they use.
     pinning: usize,
     /// Whether a NIC may be given device memory. One that lacks the ability is not asked again.
     takes_devices: bool,
-    /// How often the program's memory has been registered, since the count was last taken.
-    registrations: u64,
 }
 
 impl Nics {
@@ -175,34 +127,18 @@ impl Nics {
             bytes: lockable_bytes() / (2 * pinning.max(1)),
         };
         Self {
-            transports: transports.into_iter().map(Some).collect(),
+            transports: Transports::new(transports),
             staging: None,
             cache: Cache::new(budget),
-            retired: Arc::default(),
             pinning,
             takes_devices: settings.gpu_rdma != GpuRdma::Off,
-            registrations: 0,
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn transport(&mut self, rail: u16) -> Option<&mut (dyn Transport + 'static)> {
-        self.transports.get_mut(usize::from(rail))?.as_deref_mut()
-    }
-
-    /// Returns whether it was open.
-    pub(super) fn close(&mut self, rail: u16) -> bool {
-        self.transports[usize::from(rail)].take().is_some()
     }
 
     /// The staging area, and its region on each rail.
     pub(super) fn staging(&self) -> (HostBlock, Regions) {
         let (_, block, regions) = self.staging.as_ref().expect("a staged transfer is prepared");
         (*block, regions.clone())
-    }
-
-    pub(super) fn take_registrations(&mut self) -> u64 {
-        std::mem::take(&mut self.registrations)
     }
 
     /// The local side for `len` bytes of `buffer`, unless it must be [prepared](Self::prepare).
@@ -267,7 +203,7 @@ impl Nics {
             match watcher {
                 Some(_) => self.insist(&span),
                 None if copies(len, role) < self.cost(&span) => return None,
-                None => self.register(None, span.bytes.clone(), access(role)),
+                None => self.transports.register(None, span.bytes.clone(), access(role)),
             }
         };
         let registration = registration.inspect_err(|cause| tracing::debug!(%cause)).ok()?;
@@ -303,7 +239,7 @@ impl Nics {
         // SAFETY: the bytes never move, and are freed after the transports have closed.
         self.staging = unsafe {
             let mut register = |nics: &mut Self| {
-                nics.regions(None, start.expose_provenance()..end.addr(), Access::Local)
+                nics.transports.regions(None, start.expose_provenance()..end.addr(), Access::Local)
             };
             let regions = match self.pinning {
                 0 => Regions::new(),
@@ -347,7 +283,7 @@ impl Nics {
     pub fn release(&mut self, registration: Arc<Registration>) {
         self.cache.remove(&registration);
         drop(registration);
-        self.deregister_retired();
+        self.transports.deregister_retired();
     }
 
     /// Opens memory that is attached to a dynamic window to RDMA, if the rails take it.
@@ -379,34 +315,15 @@ impl Nics {
         self.cache.arm()
     }
 
-    #[inline(always)]
-    pub fn has_retired(&self) -> bool {
-        self.retired.has_any.load(Relaxed)
-    }
-
-    pub fn deregister_retired(&mut self) {
-        self.retired.has_any.store(false, Relaxed);
-        let retired = std::mem::take(&mut *lock(&self.retired.regions));
-        retired.into_iter().for_each(|regions| self.deregister(regions));
-    }
-
-    fn deregister(&mut self, regions: Regions) {
-        for pair in self.transports.iter_mut().zip(regions) {
-            if let (Some(transport), Some(region)) = pair {
-                transport.deregister(region);
-            }
-        }
-    }
-
     /// Runs `register`, and if that fails once more, without what the cache has pinned.
     fn with_room<T>(
         &mut self,
         mut register: impl FnMut(&mut Self) -> farside_fabric::Result<T>,
     ) -> farside_fabric::Result<T> {
-        self.deregister_retired();
+        self.transports.deregister_retired();
         register(self).or_else(|cause| {
             self.cache.clear().then_some(()).ok_or(cause)?;
-            self.deregister_retired();
+            self.transports.deregister_retired();
             register(self)
         })
     }
@@ -414,66 +331,15 @@ impl Nics {
     /// Registers `span`, which is writable, at the cost of the cache if need be.
     ///
     /// # Safety
-    /// As for [`regions`](Self::regions).
+    /// As for [`Transports::regions`].
     unsafe fn insist(&mut self, span: &Span) -> farside_fabric::Result<Arc<Registration>> {
         let access = if span.is_remote { Access::Remote } else { Access::Local };
         // SAFETY: as the caller promises.
-        self.with_room(|nics| unsafe { nics.register(None, span.bytes.clone(), access) })
+        self.with_room(|nics| unsafe { nics.transports.register(None, span.bytes.clone(), access) })
     }
 
     /// # Safety
-    /// As for [`regions`](Self::regions).
-    unsafe fn register(
-        &mut self,
-        interface: Option<Interface>,
-        bytes: Range<usize>,
-        access: Access,
-    ) -> farside_fabric::Result<Arc<Registration>> {
-        // SAFETY: as the caller promises.
-        let regions = unsafe { self.regions(interface, bytes.clone(), access) }?;
-        self.registrations += 1;
-        let (keys, retired) = (Box::default(), Arc::clone(&self.retired));
-        let mut registration = Registration { bytes, regions, keys, retired };
-        if access == Access::Remote {
-            let rails = self.transports.iter_mut().zip(&registration.regions);
-            let keys = rails.map(|(transport, &region)| {
-                transport.as_mut().zip(region).map(|(it, region)| it.export(region)).transpose()
-            });
-            registration.keys = pack_keys(keys.collect::<farside_fabric::Result<Vec<_>>>()?);
-        }
-        Ok(Arc::new(registration))
-    }
-
-    /// Registers `bytes`, which are a device's if it has an `interface`, with all the rails or with none.
-    ///
-    /// # Safety
-    /// They are mapped whenever RDMA uses them.
-    unsafe fn regions(
-        &mut self,
-        interface: Option<Interface>,
-        bytes: Range<usize>,
-        access: Access,
-    ) -> farside_fabric::Result<Regions> {
-        let (base, len) = (std::ptr::with_exposed_provenance_mut(bytes.start), bytes.len());
-        let mut regions = Regions::new();
-        let registered = self.transports.iter_mut().try_for_each(|transport| {
-            // SAFETY: as the caller promises.
-            let region = transport.as_mut().map(|transport| unsafe {
-                match interface {
-                    Some(interface) => transport.register_device(interface, base, len, access),
-                    None => transport.register(base, len, access),
-                }
-            });
-            region.transpose().map(|region| regions.push(region))
-        });
-        if registered.is_err() {
-            self.deregister(std::mem::take(&mut regions));
-        }
-        registered.map(|()| regions)
-    }
-
-    /// # Safety
-    /// As for [`regions`](Self::regions).
+    /// As for [`Transports::regions`].
     unsafe fn register_view(
         &mut self,
         NicView { device, interface, .. }: NicView,
@@ -483,7 +349,8 @@ impl Nics {
         let mut outcome = None;
         let mut register = || {
             // SAFETY: as the caller promises.
-            outcome = Some(unsafe { self.register(Some(interface), bytes.clone(), access) })
+            outcome =
+                Some(unsafe { self.transports.register(Some(interface), bytes.clone(), access) })
         };
         let lent = device.driver.lend_thread(device.index, &mut register);
         let outcome = outcome.unwrap_or_else(|| lent.map(|()| unreachable!("the work has run")));
