@@ -13,7 +13,7 @@ typedef struct {
     /* The virtual time, in crossings of the network. A round trip takes two. */
     long hops;
     /* The queues of providers that are not imitated, such as tcp, and their polls. */
-    long other_queues, other_polls, other_polls_of_main_thread;
+    long other_queues, other_polls;
     /* The faults that have happened. */
     long late_writes, refused_injections, lost_injections, refused_while_connecting;
     /* `rdma_bytes` for each of the first domains that the process opened. */

@@ -1,6 +1,5 @@
 /* The software providers stay what they are, but their polls are counted: each is a system call. */
 #include "nic.h"
-#include <unistd.h>
 
 /* A copy of an object's table of operations, and the original. */
 #define TABLE(type) struct { struct type ops, *real; }
@@ -17,7 +16,6 @@ typedef TABLE(fi_ops_cq) QueueTable;
 static void count_poll(void) {
     LOCK();
     counts.other_polls++;
-    counts.other_polls_of_main_thread += gettid() == getpid();
 }
 
 static ssize_t read_other_queue(struct fid_cq *cq, void *out, size_t room) {
