@@ -11,7 +11,7 @@ use farside_fabric::transport::RailInfo;
 use super::buffer::{FrameBuffer, Pool};
 use super::lanes::{Lane, Lanes, RailSpec, State};
 use super::silence::Silence;
-use super::watchdog::{Finding, Findings, Mood, ROUND, Watchdog};
+use super::watchdog::{Finding, Findings, Mood, Watchdog, round_time};
 use super::window::{Arrival, Frame, ReceiveWindow, SendWindow};
 use super::{BULK, PeerId, Sensors, Tail, Timeouts};
 use crate::memory::HostBlock;
@@ -371,7 +371,9 @@ impl Channel {
             self.acknowledge(lane, self.receiving.applied());
             self.receiving.report(!self.is_applying);
         }
-        let Some(elapsed) = self.watchdog.begin_round(now) else { return Findings::new() };
+        let Some(elapsed) = self.watchdog.begin_round(now, timeouts) else {
+            return Findings::new();
+        };
         let is_undeliverable = self.pursue_oldest_frame(timeouts);
         let is_vouched_for =
             self.silence.as_ref().is_some_and(|it| it.is_vouched_for(timeouts.peer));
@@ -407,7 +409,7 @@ impl Channel {
                 self.watchdog.greet(lane);
             }
         }
-        losses >= HOPELESS && rounds * ROUND >= timeouts.peer
+        losses >= HOPELESS && rounds * round_time(timeouts) >= timeouts.peer
     }
 
     /// Whether the peer is needed, and answers on no lane.

@@ -81,6 +81,8 @@ pub struct Tail {
 pub struct Timeouts {
     pub rail: Duration,
     pub peer: Duration,
+    /// The time between two [ticks](Links::tick).
+    pub tick: Duration,
 }
 
 /// What all the links of a rank have in common.

@@ -36,7 +36,8 @@ impl Outlet for Tray {
 }
 
 pub fn links(rank: u32, max_msg_size: usize) -> Links {
-    let timeouts = Timeouts { rail: RAIL_TIMEOUT, peer: 10 * RAIL_TIMEOUT };
+    let timeouts =
+        Timeouts { rail: RAIL_TIMEOUT, peer: 10 * RAIL_TIMEOUT, tick: Duration::from_millis(1) };
     Links::new(LinkConfig { rank, secret: 1, max_msg_size, timeouts })
 }
 

@@ -99,7 +99,7 @@ impl Runtime {
         let Settings { max_msg_size, rail_timeout, peer_timeout, .. } = node.settings;
         let (max_msg_size, timeouts) = (
             max_msg_size.unwrap_or(usize::MAX),
-            Timeouts { rail: rail_timeout, peer: peer_timeout },
+            Timeouts { rail: rail_timeout, peer: peer_timeout, tick: node.tick },
         );
         let mut rails = Rails::new(rails, &node.settings);
         let link = LinkConfig {

@@ -22,7 +22,7 @@ use crate::settings::Settings;
 pub const SECRET: u64 = 0x5ec2e7;
 pub const TICK: Duration = Duration::from_millis(1);
 const TIMEOUTS: Timeouts =
-    Timeouts { rail: Duration::from_millis(80), peer: Duration::from_secs(2) };
+    Timeouts { rail: Duration::from_millis(80), peer: Duration::from_secs(2), tick: TICK };
 
 /// What all the ranks of a job share.
 pub struct World {

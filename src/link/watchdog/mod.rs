@@ -14,8 +14,8 @@ use smallvec::SmallVec;
 use super::Timeouts;
 use super::lanes::{Entry, Lane, Lanes, State, Tier};
 
-/// The time between two looks at the lanes. It is well above a tick, for which an answer may be put off.
-pub const ROUND: Duration = Duration::from_millis(5);
+/// The ticks between two looks at the lanes: well above the two for which an answer may be put off.
+const TICKS_A_ROUND: u32 = 5;
 /// The fewest rounds that a lane misses before its frames move, and before it is severed.
 const TO_MOVE: u32 = 4;
 const TO_SEVER: u32 = 9;
@@ -29,8 +29,9 @@ const MEMORY: u32 = 256;
 const TIER_DELAY: Duration = Duration::from_millis(400);
 /// How long a lane is expected to answer its first hello at any moment.
 const GRACE: Duration = Duration::from_millis(1500);
-/// The longest pause between two hellos, and the longest for which a lane that keeps failing is left out.
+/// The longest pause between two hellos, and the limits of the time for which a lane that keeps failing is left out.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const SHORTEST_REST: Duration = Duration::from_millis(5);
 const LONGEST_REST: Duration = Duration::from_secs(2);
 /// How long a severed lane that answers slowly gets to speed up before it is taken back anyway.
 const TRIAL: Duration = Duration::from_secs(1);
@@ -38,6 +39,11 @@ const TRIAL: Duration = Duration::from_secs(1);
 const RELAPSE: Duration = Duration::from_millis(500);
 /// A lane that is out for so long is worth a word to the user.
 const NOTEWORTHY: Duration = Duration::from_millis(500);
+
+/// The length of a round. It grows with the tick, or a crowded host would be greeted for every late answer.
+pub fn round_time(timeouts: Timeouts) -> Duration {
+    TICKS_A_ROUND * timeouts.tick
+}
 
 /// What a round has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,7 +120,7 @@ impl Watch {
 
     fn patience(&self, entry: &Entry, timeouts: Timeouts) -> [u32; 2] {
         let load = (entry.load_bytes / BYTES_A_ROUND) as u32;
-        let most = timeouts.rail.div_duration_f32(ROUND).ceil() as u32;
+        let most = timeouts.rail.div_duration_f32(round_time(timeouts)).ceil() as u32;
         [TO_MOVE.max(self.slowness + 1), TO_SEVER.max(2 * self.slowness).max(load)]
             .map(|rounds| rounds.min(most))
     }
@@ -144,7 +150,7 @@ impl Watch {
         if now < self.excused_until || now >= end {
             return false;
         }
-        let renewed = end.min(now + (2 * ROUND).max((now - since) / 2));
+        let renewed = end.min(now + (2 * round_time(timeouts)).max((now - since) / 2));
         match flow() {
             Flow::Moving => self.excused_until = renewed,
             Flow::Delivered if now < since + LEISURE => self.excused_until = renewed,
@@ -348,7 +354,7 @@ impl Watchdog {
             (outage.round, outage.is_severed) = (round + 1, true);
             let rest = lanes.for_small().map_or(Duration::ZERO, |_| watch.rest);
             (watch.hurried, watch.next_hello) = (None, now + rest);
-            watch.rest = (2 * watch.rest).clamp(ROUND, LONGEST_REST);
+            watch.rest = (2 * watch.rest).clamp(SHORTEST_REST, LONGEST_REST);
         }
         was_up
     }
@@ -361,14 +367,15 @@ impl Watchdog {
     }
 
     /// Begins a round if one is due, and returns the time since the last.
-    pub fn begin_round(&mut self, now: Duration) -> Option<Duration> {
-        let elapsed = self.last_round.map_or(ROUND, |last| now.saturating_sub(last));
-        if elapsed < ROUND {
+    pub fn begin_round(&mut self, now: Duration, timeouts: Timeouts) -> Option<Duration> {
+        let round = round_time(timeouts);
+        let elapsed = self.last_round.map_or(round, |last| now.saturating_sub(last));
+        if elapsed < round {
             return None;
         }
         (self.round, self.last_round) = (self.round + 1, Some(now));
-        self.now += elapsed.min(10 * ROUND);
-        if elapsed > LONGEST_PAUSE {
+        self.now += elapsed.min(10 * round);
+        if elapsed > LONGEST_PAUSE.max(10 * round) {
             // A lane may have been back for long.
             self.watches.iter_mut().for_each(Watch::hurry);
         }

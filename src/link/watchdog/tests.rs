@@ -164,6 +164,18 @@ fn lanes_that_answer_are_not_greeted_and_an_idle_peer_needs_no_ticks() {
 }
 
 #[test]
+fn a_crowded_host_is_not_greeted_for_answers_that_take_two_of_its_long_ticks() {
+    let (mut pair, tick) = (Pair::new(false), ms(32));
+    pair.star.links.config.timeouts.tick = tick;
+    (pair.delays, pair.hellos) = ([Some(2 * tick); 2], 0);
+    pair.exchange(8, 10 * SECOND);
+    assert_eq!((pair.hellos, &*pair.findings), (0, &[][..]));
+
+    pair.delays[0] = None;
+    assert!(pair.exchange(8, 10 * SECOND) <= 50 * tick && !pair.is_up(0));
+}
+
+#[test]
 fn frames_move_within_50_ms_to_another_lane_or_to_a_spare() {
     for (is_spare, len) in [(false, 8), (false, 64 << 10), (true, 8)] {
         let mut pair = Pair::new(is_spare);
