@@ -4,6 +4,7 @@
 
 use std::ffi::{c_long, c_void};
 use std::mem::MaybeUninit;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
@@ -23,6 +24,14 @@ fn run_on(nic: &str, filter: &str, variables: &[(&str, &str)]) {
     let mut command = Command::new(format!("{FOLDER}/run"));
     command.args(nic.split(' ')).arg(format!("{FOLDER}/with-rdma-device"));
     command.arg(std::env::current_exe().unwrap()).args([filter, "--test-threads", "1"]);
+    // A child that kept the sockets of other tests' rails would keep those answering after they close.
+    let disinherit = || {
+        // SAFETY: the call only sets a flag on each descriptor.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        Ok(())
+    };
+    // SAFETY: that is one system call, which may follow a fork.
+    unsafe { command.pre_exec(disinherit) };
     let output = command.env("TEST_NIC", "rail0").envs(variables.iter().copied()).output().unwrap();
     let [said, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
     assert!(output.status.success() && !said.contains("ok. 0 passed"), "on {nic}: {said}{errors}");
