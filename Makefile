@@ -62,7 +62,7 @@ test-interop: halo test-packages
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(TESTS) --test conformance --test engine -- libfabric ucx
-	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TESTS) --test imitation
+	peers=$$(scripts/install-peers) && IMITATION_LIBRARY=$$peers/mpich/lib/libfabric.so.1 $(TESTS) --test imitation
 
 # Farside under real daemons, on hosts made of namespaces, and on real verbs under qemu.
 test-cluster: halo test-packages
