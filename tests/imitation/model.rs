@@ -23,7 +23,10 @@ fn outputs(imitation: &Imitation, runs: &[Vec<&str>]) -> Vec<Output> {
     let source = format!("{ROOT}/tests/imitation/c/provider.c");
     let flags = ["-g", "-Wall", "-Wextra", "-Werror", &source, "-lfabric", "-o"];
     stdout_of(Command::new("cc").args(flags).arg(&program));
-    let run = |arguments| imitation.around(&alone).unwrap().args(arguments).output().unwrap();
+    // On an abort, the PSM library that libfabric may load writes a file into the working folder.
+    let run = |arguments| {
+        imitation.around(&alone).unwrap().current_dir(&folder).args(arguments).output().unwrap()
+    };
     runs.iter().map(run).collect()
 }
 
