@@ -8,7 +8,7 @@
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 /* The call fails with this class, and the string of its code has these words. */
-#define REFUSED(class, words, call) refused(__FILE__, __LINE__, class, words, call)
+#define REFUSED(expected, words, call) refused(__FILE__, __LINE__, expected, words, call)
 
 static int rank, size, next, previous;
 /* What a test that loops is working on. */
@@ -19,12 +19,12 @@ static inline void fail(const char *file, int line, const char *what) {
     MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-static inline void refused(const char *file, int line, int class, const char *words, int code) {
+static inline void refused(const char *file, int line, int expected, const char *words, int code) {
     char text[MPI_MAX_ERROR_STRING];
     int found, length;
     MPI_Error_class(code, &found);
     MPI_Error_string(code, text, &length);
-    if (found != class || !strstr(text, words)) fail(file, line, text);
+    if (found != expected || !strstr(text, words)) fail(file, line, text);
 }
 
 static inline void begin(void) {
