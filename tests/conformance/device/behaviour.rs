@@ -9,7 +9,7 @@ use farside::{
 use farside_fabric::device::{self, pretend as test_device};
 use fastrand::Rng;
 
-use super::{DEVICE, MANAGED, pretend};
+use super::{DEVICE, MANAGED, has_real_gpu, on_any_gpu, pretend};
 use crate::cases::mistakes::refused;
 use crate::memory::{Host, Kind, Memory, noise};
 use crate::support::Job;
@@ -17,8 +17,8 @@ use crate::window::PLAIN;
 
 const CAPACITY: usize = 64 << 20;
 
-fn alone(options: &str, test: impl Fn(&Comm) + Sync) {
-    pretend(Job::on_hosts(&[1]), options, test);
+fn alone(test: impl Fn(&Comm) + Sync) {
+    on_any_gpu(Job::on_hosts(&[1]), test);
 }
 
 fn bytes(rank: u32, displacement: usize, count: usize) -> Target<'static> {
@@ -55,7 +55,7 @@ fn regular_layouts_take_few_copies_and_leave_their_gaps() {
         ("structs", rows(1300, 1, 64, &fields), 0, (0..1300).flat_map(in_struct).collect()),
     ]
     .map(|(name, datatype, first, offsets)| (name, datatype.commit(), first, offsets));
-    alone("", |world| {
+    alone(|world| {
         let window = Window::allocate(world, SIZE, 1, &DEVICE.hints()).unwrap();
         let (part, rng) = (part_of(&window), &mut Rng::with_seed(1));
         let copies = || world.runtime().stats().device.copies;
@@ -154,7 +154,7 @@ fn rdma_between_devices_takes_no_copy_unless_a_part_cannot_be_registered() {
 
 #[test]
 fn one_datatype_may_name_host_and_device_memory() {
-    alone("", |_| {
+    alone(|_| {
         let parts =
             [DEVICE, &Host as &dyn Kind, MANAGED].map(|kind| Memory::holding(kind, &[0; 4]));
         let addresses = parts.each_ref().map(|memory| memory.address(1) as isize);
@@ -227,42 +227,50 @@ fn an_oversubscribed_window_follows_declarations() {
 }
 
 /// Reads a file into the peer's window and writes it back, and expects one of `routes` each time.
-fn moves_files(options: &str, routes: &[FileRoute]) {
-    pretend(Job::on_hosts(&[2]), options, |world| {
-        const LEN: usize = (9 << 20) + 5;
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let (input, output) = (folder.path().join("in"), folder.path().join("out"));
-        let data = noise(&mut Rng::with_seed(3), 3 + LEN);
-        std::fs::write(&input, &data).unwrap();
-        let window = Window::allocate(world, LEN + 2, 1, &DEVICE.hints()).unwrap();
-        let target = bytes(1 - world.rank(), 1, LEN);
-        window.fence(PLAIN).unwrap();
-        let read = window.read_file(&input, 3, target).unwrap();
-        window.fence(PLAIN).unwrap();
-        let written = window.write_file(&output, 0, target).unwrap();
-        window.fence(PLAIN).unwrap();
-        for done in [read, written] {
-            assert!(done.bytes == LEN && routes.contains(&done.route), "{done:?}");
-        }
-        part_of(&window).expect(&[&[0], &data[3..], &[0]].concat(), |_| "the window".into());
-        assert!(std::fs::read(&output).unwrap() == data[3..]);
-        window.free().unwrap();
-    });
+fn moves_files(world: &Comm, routes: &[FileRoute]) {
+    const LEN: usize = (9 << 20) + 5;
+    let folder = if has_real_gpu() { "." } else { env!("CARGO_TARGET_TMPDIR") };
+    let folder = tempfile::tempdir_in(folder).unwrap();
+    let (input, output) = (folder.path().join("in"), folder.path().join("out"));
+    let data = noise(&mut Rng::with_seed(3), 3 + LEN);
+    std::fs::write(&input, &data).unwrap();
+    let window = Window::allocate(world, LEN + 2, 1, &DEVICE.hints()).unwrap();
+    let target = bytes(1 - world.rank(), 1, LEN);
+    window.fence(PLAIN).unwrap();
+    let read = window.read_file(&input, 3, target).unwrap();
+    window.fence(PLAIN).unwrap();
+    let written = window.write_file(&output, 0, target).unwrap();
+    window.fence(PLAIN).unwrap();
+    for done in [read, written] {
+        assert!(done.bytes == LEN && routes.contains(&done.route), "{done:?}");
+    }
+    part_of(&window).expect(&[&[0], &data[3..], &[0]].concat(), |_| "the window".into());
+    assert!(std::fs::read(&output).unwrap() == data[3..]);
+    window.free().unwrap();
 }
 
 #[test]
 fn files_are_staged_without_a_library_for_storage() {
-    moves_files("", &[FileRoute::Staged(Staging::NoGpuLibrary)]);
+    let routes = [FileRoute::Staged(Staging::NoGpuLibrary)];
+    pretend(Job::on_hosts(&[2]), "", |world| moves_files(world, &routes));
 }
 
 #[test]
 fn a_library_for_storage_is_not_taken_to_be_direct() {
-    moves_files(",storage", &[FileRoute::Unknown, FileRoute::Staged(Staging::NoDirectIo)]);
+    let routes = [FileRoute::Unknown, FileRoute::Staged(Staging::NoDirectIo)];
+    pretend(Job::on_hosts(&[2]), ",storage", |world| moves_files(world, &routes));
+}
+
+#[test]
+fn files_arrive_whatever_library_is_installed() {
+    let staged = [Staging::NoGpuLibrary, Staging::NoDirectIo, Staging::GpuLibraryRefused];
+    let routes = [&staged.map(FileRoute::Staged)[..], &[FileRoute::Unknown]].concat();
+    on_any_gpu(Job::on_hosts(&[2]), |world| moves_files(world, &routes));
 }
 
 #[test]
 fn collectives_reduce_device_memory() {
-    pretend(Job::on_hosts(&[3]), "", |world| {
+    on_any_gpu(Job::on_hosts(&[3]), |world| {
         const COUNT: usize = 5000;
         let add = |left: *const u8, right: *mut u8, count: usize| {
             let (left, right) = (left.cast::<u64>(), right.cast::<u64>());
@@ -283,7 +291,7 @@ fn collectives_reduce_device_memory() {
 
 #[test]
 fn the_safe_api_gives_no_slice_of_a_device() {
-    alone("", |world| {
+    alone(|world| {
         raw::run_on(world.runtime(), |world| {
             let mine = GpuBuffer::from_slice(GpuMemory::Device, &[1_u32, 2, 3])?;
             let mut fetched = GpuBuffer::zeroed(GpuMemory::Managed, 2)?;

@@ -68,6 +68,20 @@ fn pretend(job: Job, options: &str, rank: impl Fn(&Comm) + Sync) {
     job.setting("FARSIDE_TEST_DEVICE", format!("{}{options}", 64 << 20)).run(rank);
 }
 
+/// With `TEST_GPU` set, this is one rank of any launcher's job, on the GPU that it finds.
+fn on_any_gpu(job: Job, rank: impl Fn(&Comm) + Sync) {
+    if !has_real_gpu() {
+        return pretend(job, "", rank);
+    }
+    let runtime = Runtime::start().unwrap();
+    rank(&Comm::world(&runtime));
+    runtime.finish().unwrap();
+}
+
+fn has_real_gpu() -> bool {
+    tuning::<String>("TEST_GPU").is_some()
+}
+
 fn conforms(job: Job, options: &str, kinds: Kinds, filter: &str, paths: &[Path]) {
     pretend(job, options, |world| {
         suite::run(world, kinds, filter, 21);
@@ -134,10 +148,10 @@ fn neighbours_that_cannot_open_handles_send_messages() {
     conforms(Job::on_hosts(&[2]), ",no-ipc", kinds, "core/", BY_MESSAGES);
 }
 
-/// With `TEST_GPU` set, this is one rank of any launcher's job, on the GPU that it finds.
 #[test]
 fn every_pair_of_kinds() {
-    let run = |world: &Comm, filter: &str| {
+    let filter = if has_real_gpu() { "" } else { "core/mixed_modes/Create/" };
+    on_any_gpu(Job::on_hosts(&[2]), |world| {
         let managed = gpu().driver.abilities(gpu().index).unwrap().managed;
         let kinds: &[&dyn Kind] =
             if managed { &[DEVICE, &Host, MANAGED] } else { &[DEVICE, &Host] };
@@ -146,13 +160,7 @@ fn every_pair_of_kinds() {
                 suite::run(world, Kinds { window, origin }, filter, 22);
             }
         }
-    };
-    if tuning::<String>("TEST_GPU").is_none() {
-        return pretend(Job::on_hosts(&[2]), "", |world| run(world, "core/mixed_modes/Create/"));
-    }
-    let runtime = Runtime::start().unwrap();
-    run(&Comm::world(&runtime), "");
-    runtime.finish().unwrap();
+    });
 }
 
 #[test]
