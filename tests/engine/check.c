@@ -1,10 +1,13 @@
 /* Breaks the platform under a rank in the way that $FAULT names, for the tests of `farside check`. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <linux/userfaultfd.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -50,4 +53,14 @@ int pthread_setname_np(pthread_t thread, const char *name) {
     int (*next)(pthread_t, const char *) = dlsym(RTLD_NEXT, "pthread_setname_np");
     if (is("unserved") && !strcmp(name, "farside")) sleep(13);
     return next(thread, name);
+}
+
+/* The kernel does not report madvise. On an RDMA NIC, registrations then really go stale. */
+int ioctl(int descriptor, unsigned long request, ...) {
+    va_list rest;
+    va_start(rest, request);
+    struct uffdio_api *argument = va_arg(rest, void *);
+    va_end(rest);
+    if (request == UFFDIO_API && is("unreported")) argument->features &= ~UFFD_FEATURE_EVENT_REMOVE;
+    return syscall(SYS_ioctl, descriptor, request, argument);
 }

@@ -145,6 +145,13 @@ fn a_rail_that_leads_nowhere_fails() {
 }
 
 #[test]
+fn an_item_that_runs_on_a_spare_fails() {
+    let Some(mut command) = after("ip link set h2r1 nomaster") else { return };
+    let checked = check(&mut command, "--items messages --netmap rail1,rail0");
+    checked.assert("messages:fail finish:pass", &["host2 sent ", "over the spare rail0"]);
+}
+
+#[test]
 fn a_link_that_crawls_fails() {
     let shape = "$RSH host1 tc qdisc add dev rail0 root tbf rate 7mbit burst 16kb limit 4mb";
     let Some(mut command) = after(shape) else { return };

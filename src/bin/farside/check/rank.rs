@@ -45,7 +45,9 @@ fn run(plan: &Plan) -> Result<()> {
     let checker = Checker::join(plan, Comm::world(&runtime), site)?;
     for &item in plan.items.iter().filter(|&&item| item != Item::Finish) {
         checker.step("its setup");
+        let before = runtime.stats();
         let skipped = item.run(&checker)?;
+        checker.report(Vec::from_iter(checker.site.detour(&before, &runtime.stats())))?;
         checker.world.barrier()?;
         checker.tell(&Event::Ended { skipped });
         // No rank may fail in the next item before the monitor has been told.
@@ -129,6 +131,11 @@ impl<'a> Checker<'a> {
                 mine.extend(work(pair)?.into_iter().map(place));
             }
         }
+        self.report(mine)
+    }
+
+    /// Collective: reports what each rank has found.
+    fn report(&self, mine: Vec<Finding>) -> Result<()> {
         let all = self.gather(mine)?;
         if !all.is_empty() {
             Event::Found(all).emit();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 
 use anyhow::Result;
+use farside::Stats;
 use farside::raw::{Runtime, Settings, describe_cache};
 use farside_fabric::rails::{self, Fabric};
 use farside_fabric::topology::Kind;
@@ -12,7 +13,11 @@ use farside_fabric::{monitor, ofi, ucx};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::event::Finding;
 use crate::table;
+
+/// The bytes that a rail may carry with no data among them.
+const GREETINGS: u64 = 64 << 10;
 
 /// Its fields are a public interface: see docs/check.md.
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,6 +63,19 @@ impl Site {
             rails: runtime.rails().into_iter().map(Rail::of).collect(),
             caches_registrations: parsed.registration_cache > 0 && monitor::availability().is_ok(),
             registration_cache: describe_cache(&parsed),
+        })
+    }
+
+    /// A fault, if spare rails have carried much of what this rank sent between two counts. What was
+    /// checked meanwhile says nothing about the close ones.
+    pub fn detour(&self, before: &Stats, after: &Stats) -> Option<Finding> {
+        let sent = |stats: &Stats, nic| stats.nics.get(nic).map_or(0, |it| it.bytes_out);
+        let bytes = self.rails.iter().map(|it| (it, sent(after, &it.nic) - sent(before, &it.nic)));
+        let total: u64 = bytes.clone().map(|(_, bytes)| bytes).sum();
+        let (spare, most) = bytes.filter(|(it, _)| it.spare).max_by_key(|&(_, bytes)| bytes)?;
+        (most > GREETINGS.max(total / 10)).then(|| {
+            let (host, nic, percent) = (&self.host, &spare.nic, 100 * most / total);
+            Finding::fault(format!("{host} sent {percent}% of its bytes over the spare {nic}"))
         })
     }
 
