@@ -73,6 +73,7 @@ test-cluster: halo test-packages
 	$(ON_TWO_VERBS_HOSTS) cargo test --test conformance -- --exact core_under_any_launcher --nocapture
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(ON_SOFT_ROCE) TEST_NIC=rxe0 $(TRANSPORT_TESTS) ucx_default
+	peers=$$(scripts/install-peers) && scripts/soft-roce/test $(RELEASE)/farside $$peers/mpich/lib
 
 # Fails if a mapped operation has grown by more than a tenth, or a put on an RDMA NIC beyond its limits.
 test-instructions: halo test-packages
