@@ -38,5 +38,7 @@ fn count(pair: &Pair, stage: &Stage) -> Result<Finding> {
     let plural = if made == 1 { "" } else { "s" };
     let text = format!("{PUTS} puts from one buffer of 1 MiB made {made} registration{plural}");
     let finding = Finding { merit: -(made as f64), ..Finding::new(text) };
-    Ok(finding.figure("registrations", made as f64).fails_if(made > 1, "one is enough"))
+    Ok(finding
+        .figure("registrations", made as f64)
+        .fails_if(made > 1, "one is enough, unless `ulimit -l` is too low to keep it"))
 }
