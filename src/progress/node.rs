@@ -86,8 +86,8 @@ impl Node {
         let host = std::env::var("FARSIDE_JOB_HOST")
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
         let (size, cpus) = (bootstrap.size(), super::thread::job_cpus().count() as usize);
-        // A millisecond, unless timers alone would fill the CPUs.
-        let tick = Duration::from_millis((sharing / (8 * cpus.max(1))).clamp(1, 500) as u64);
+        // A millisecond, unless timers alone would fill the CPUs. Their threads preempt those that do the work.
+        let tick = Duration::from_millis((sharing / (4 * cpus.max(1))).clamp(1, 500) as u64);
         let alarm = time::timerfd_create(
             TimerfdClockId::Monotonic,
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
