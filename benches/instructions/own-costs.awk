@@ -1,16 +1,15 @@
 # Reads a profile of callgrind, and judges what one of `turns` puts costs in the object that matches `own`.
-# A lock is an atomic instruction. Any call to the C library but a copy is an allocation or a system call.
+# A lock is an atomic instruction.
 /^events:/ { for (i = 2; i <= NF; i++) column[$i] = i }
 /^ob=/ { is_own = index($0, own) > 0 }
 /^cob=/ { calls_libc = /\/libc\.so/ }
 /^cfn=/ { callee = $0 }
 /^calls=/ {
-    if (is_own && calls_libc && callee !~ /mem(cpy|move)/) {
-        if (callee ~ /alloc|memalign|free/) allocations += substr($1, 7)
-        else system_calls += substr($1, 7)
-    }
+    calls = substr($1, 7)
+    getline # what the callee has cost while counting was on
+    if (is_own && calls_libc) system_calls += $column["sysCount"]
+    if (is_own && calls_libc && callee ~ /alloc|memalign/ && $column["Ir"] > 0) allocations += calls
     calls_libc = 0
-    getline # the cost of the callee
     next
 }
 /^[0-9]/ && is_own {

@@ -10,11 +10,11 @@ use super::Engine;
 use crate::link::PeerId;
 use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb};
-use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
+use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Surprise, Tally};
 use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
-    Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Request, SendMode,
-    Server, Sink, Status, TargetId, TargetMut, TargetSpec,
+    Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Registered, Request,
+    SendMode, Server, Sink, Status, TargetId, TargetMut, TargetSpec, fits_cache,
 };
 use crate::wire::{MAX_HEAD, ToPath, ToServer};
 use crate::{Path, Result};
@@ -134,22 +134,54 @@ impl Engine {
     /// Whether small puts over this rank's best rails go by RDMA.
     pub fn injects(&self) -> bool {
         let close = self.rails.infos().iter().filter(|rail| !rail.spare);
-        let mut plans = close.map(|rail| Plan::new(Route::Net(rail.limits.into()), None));
-        plans.any(|plan| plan.path(&Demand::block(Verb::Put, 1)).is_rdma())
+        close.map(|rail| Plan::new(Route::Net(rail.limits.into()), None)).any(|plan| plan.injects())
     }
 
-    /// [Injects](crate::path::Rdma::inject) a small put that is in bounds at `offset`, if it can. That leaves
-    /// the engine busy, and with nothing to settle.
+    /// [Injects](crate::path::Rdma::inject) a put, if it can. That leaves the engine busy, and with nothing
+    /// to settle. Before anything but another such put or a [joining](Self::try_join), it must [book](Self::book).
     #[inline(always)]
-    pub fn try_inject(&mut self, id: TargetId, op: SmallOp, offset: usize) -> bool {
-        let (has_failed, target) =
-            (self.has_failed(), &mut self.origin.target(id, &mut self.links));
-        let started = !has_failed
-            && self.rdma.inject(id, target, op.source, offset, &mut self.rails).is_some();
-        if started {
-            target.count(Path::Rdma, op.len);
+    pub fn try_inject(&mut self, window: u64, rank: u32, op: SmallOp) -> bool {
+        let Some(outcome) = self.rdma.inject(window, rank, op, &mut self.rails) else {
+            return false;
+        };
+        if let Err(surprise) = outcome {
+            self.take_surprise(surprise);
         }
-        started
+        true
+    }
+
+    #[cold]
+    fn take_surprise(&mut self, Surprise(token, failure): Surprise) {
+        self.book();
+        self.end_injection(token, failure);
+    }
+
+    #[inline(always)]
+    pub fn book(&mut self) {
+        if self.rdma.has_unbooked() {
+            self.book_runs();
+        }
+    }
+
+    #[inline(never)]
+    fn book_runs(&mut self) {
+        let (rdma, mut context) = self.rdma();
+        rdma.book(&mut context);
+    }
+
+    /// Lets puts be injected to an open target until it is [closed](Self::close_target), if its plan allows.
+    pub fn open_way(&mut self, id: TargetId) -> bool {
+        let may = self.target(id).spec().plan.injects() && !self.has_failed();
+        let (rdma, mut context) = self.rdma();
+        may && rdma.open_way(id, &mut context).is_some()
+    }
+
+    /// Stops letting operations through to a target. Returns whether it was open.
+    #[inline]
+    pub fn close_target(&mut self, id: TargetId) -> bool {
+        let TargetSpec { window, rank, .. } = *self.target(id).spec();
+        self.rdma.close_way(window, rank);
+        self.target(id).close()
     }
 
     /// Starts a small operation that is in bounds at `offset`, unless that needs a wait. Returns
@@ -309,6 +341,36 @@ impl Engine {
             None => data.read(0, to),
         });
         Request::completed(Status::default())
+    }
+
+    /// The path of a get from `peer`, where there are rails to it.
+    pub(super) fn path_of_get(&self, peer: PeerId, demand: Demand) -> Option<Path> {
+        Some(Plan::new(self.net_route(peer)?, None).path(&demand))
+    }
+
+    /// Whether a receiver with a dense buffer would read `data` by RDMA, if it were registered.
+    pub fn would_be_read(&self, peer: PeerId, data: ValidBuffer<'_>) -> bool {
+        let (layout, count) = (data.raw().layout, data.count());
+        let target_density = Demand::density(layout, count);
+        let demand = Demand { target_density, ..Demand::block(Verb::Get, data.len()) };
+        self.path_of_get(peer, demand).is_some_and(Path::is_rdma) && fits_cache(layout)
+    }
+
+    /// Offers `data`, for RDMA too if its `local` side is registered.
+    pub fn offer(
+        &mut self,
+        peer: PeerId,
+        envelope: Envelope,
+        data: ValidBuffer<'_>,
+        local: Option<Local>,
+    ) -> Request {
+        let registration = local.and_then(Local::into_registration);
+        let registered = registration.as_ref().map(|(registration, offset)| Registered {
+            keys: registration.keys(),
+            offset: *offset,
+            keeper: Arc::clone(registration) as _,
+        });
+        self.matcher.offer(peer, envelope, data, registered, &mut self.layouts, &mut self.links)
     }
 
     /// Starts to receive the first message that matches `pattern`.

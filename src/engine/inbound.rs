@@ -1,11 +1,16 @@
 //! Routes what arrives: letters, the events of rails, and the records in both.
 
+use std::sync::Arc;
+
+use farside_fabric::transport::Token;
+
 use super::Engine;
 use crate::error::error;
 use crate::link::{Outlet, PeerId, Stamp};
-use crate::part::Place;
-use crate::path::{RailEvent, assist};
-use crate::protocol::{Delivery, Event, Handled, Outcome, Slow, reply};
+use crate::part::{Place, Verb};
+use crate::path::{Local, RailEvent, Role, assist};
+use crate::plan::Demand;
+use crate::protocol::{Delivery, Event, Fetch, Handled, Outcome, Readable, Slow, reply};
 use crate::wire::{self, Malformed, Record, ToPath};
 
 /// The letters, and the events of each rail, that one step of progress takes.
@@ -78,6 +83,11 @@ impl Engine {
                         break;
                     }
                 }
+                Some(RailEvent::Injected(token, failure)) => {
+                    if self.end_injection(token, failure) {
+                        break;
+                    }
+                }
                 Some(RailEvent::Released(peer, packet)) => {
                     self.links.release(peer, packet);
                     self.retire_frames(peer);
@@ -87,6 +97,20 @@ impl Engine {
             }
         }
         true
+    }
+
+    /// An injected put has landed or failed. Returns whether a caller may have been waiting for it.
+    #[inline]
+    pub(super) fn end_injection(
+        &mut self,
+        token: Token,
+        failure: Option<Box<farside_fabric::Error>>,
+    ) -> bool {
+        let (rdma, mut context) = self.rdma();
+        let Some(cause) = failure else { return rdma.landed(token, &mut context) };
+        rdma.promote(&mut context);
+        self.rails.failed(token, *cause);
+        false
     }
 
     #[inline]
@@ -134,6 +158,7 @@ impl Engine {
         let (before, result) = (costs(self), change(self));
         if let Some(after) = costs(self).filter(|&after| Some(after) != before) {
             self.origin.replan(peer, after);
+            self.rdma.close_ways();
         }
         result
     }
@@ -195,6 +220,42 @@ impl Engine {
             Delivery::Fetch(fetch) => self.fetch(*fetch),
         }
         None
+    }
+
+    /// Brings an offer to the receive that has matched it.
+    #[inline(never)]
+    fn fetch(&mut self, fetch: Fetch) {
+        let Some((readable, role)) = self.plan_reads(&fetch) else { return self.pull(fetch) };
+        let (sink, len) = (fetch.sink.clone(), fetch.len);
+        match self.rails.nics_mut().and_then(|nics| nics.at_once(sink.get(), len, role)) {
+            Some(local) => self.read(fetch, &readable, local),
+            None => self.later_with_nics(
+                move |nics| nics.prepare(sink.get(), len, role),
+                move |engine, local| match local {
+                    Ok(local) => engine.read(fetch, &readable, local),
+                    Err(_) => engine.pull(fetch),
+                },
+            ),
+        }
+    }
+
+    fn plan_reads(&self, fetch: &Fetch) -> Option<(Arc<Readable>, Role)> {
+        let readable = fetch.readable.as_ref()?;
+        let Place { count, layout, .. } = readable.place.get();
+        let demand = Demand::between(Verb::Get, fetch.len, fetch.sink.get(), (layout, count));
+        Some((Arc::clone(readable), Role::on(self.path_of_get(fetch.peer, demand)?, Verb::Get)?))
+    }
+
+    fn read(&mut self, fetch: Fetch, readable: &Readable, local: Local) {
+        let (peer, (rdma, context)) = (fetch.peer, self.rdma());
+        rdma.receive(fetch, readable, local, context);
+        self.start_transfers(peer);
+    }
+
+    fn pull(&mut self, fetch: Fetch) {
+        let (peer, (mut sender, streams)) = (fetch.peer, self.sender());
+        sender.fetch(streams, fetch);
+        self.start_transfers(peer);
     }
 
     /// Finishes a handler's work outside the lock, and then the `rest` of its frame, if it is in one.

@@ -25,7 +25,6 @@ use crate::{Error, Result, Stats};
 
 mod calls;
 mod errands;
-mod fetch;
 mod inbound;
 
 #[cfg(any(test, fuzzing))]
@@ -290,13 +289,16 @@ impl Engine {
     #[inline(never)]
     fn recover(&mut self) -> bool {
         let can = self.rails.nics().is_some() && !self.has_failed();
-        if can {
+        if can && (self.rails.has_faults() || self.recovery.has_work()) {
             self.repair(|repair| repair.advance());
         }
         can
     }
 
     fn repair(&mut self, work: impl FnOnce(&mut Repair<'_>) -> Result<()>) {
+        let (rdma, mut context) = self.rdma();
+        rdma.close_ways();
+        rdma.promote(&mut context);
         let Self { recovery, links, rails, rdma, origin, .. } = self;
         let outcome = work(&mut Repair { recovery, links, rails, rdma, origin });
         let lines = self.recovery.notices.take_lines();
@@ -384,6 +386,7 @@ impl Engine {
     /// Stops the engine, so that no buffer is touched after an error.
     #[cold]
     pub fn fail(&mut self, error: Error) {
+        self.rdma.close_ways();
         self.failure.get_or_insert(error);
     }
 

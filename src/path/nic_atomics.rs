@@ -15,6 +15,7 @@ use crate::error::{ensure, error};
 use crate::link::Lane;
 use crate::part::{Reduction, Transfer, Verb};
 use crate::protocol::TargetMut;
+use crate::stats::Traffic;
 
 /// Receives the old value of the word, or `None` if the atomic has failed.
 pub(super) type Fetched = Arc<OnceLock<Option<u64>>>;
@@ -108,7 +109,7 @@ impl NicAtomic {
             .position(|card| !card.spec.spare && card.spec.network == network);
         let lane = Lane { rail, peer_rail: peer_rail.ok_or_else(lost)? as u16 };
         if let Some(old) = self.fetched.as_ref().and_then(|fetched| fetched.get()) {
-            rdma.count(target, lane, true, self.width, rails);
+            rdma.count(target, lane, true, Traffic::one(self.width), rails);
             return old.map(Some).ok_or_else(lost);
         }
         if rails.nics().is_none() {

@@ -10,6 +10,7 @@ use farside_fabric::transport::{
     self, Armed, Endpoint, Event, Flow, Message, Posted, RailInfo, Region, RemoteRegion, Severed,
     Token, Transport,
 };
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -18,7 +19,7 @@ use super::Nics;
 use super::flight::{Cargo, Flight};
 use super::nic_atomics::Fetched;
 use super::polling::Polling;
-use super::rdma::Piece;
+use super::rdma::{FIRST_TOKEN, Piece};
 use super::remote::RemoteMemories;
 use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sensors, Sent};
 use crate::protocol::RemoteId;
@@ -58,6 +59,8 @@ pub enum RailEvent {
     /// The rail has let go of a packet, or of a piece.
     Released(PeerId, Packet),
     Piece(PeerId, Lane, Piece),
+    /// An injected put has landed, or has failed.
+    Injected(Token, Option<Box<farside_fabric::Error>>),
     /// An atomic has ended.
     Fetched,
     Other,
@@ -85,6 +88,8 @@ pub struct Rails {
     pub polling: Polling,
     registrations: u64,
     in_flight: Slab<Flight>,
+    /// The flights that were posted under the tokens of injected puts.
+    adopted: FxHashMap<Token, usize>,
     faults: VecDeque<Fault>,
     /// The rails that have been closed for a failure, and why.
     closed: Vec<(u16, String)>,
@@ -114,6 +119,7 @@ impl Rails {
             memories,
             registrations: 0,
             in_flight,
+            adopted: FxHashMap::default(),
             faults,
             closed,
             has_message_out: false,
@@ -275,6 +281,34 @@ impl Rails {
         Ok(None)
     }
 
+    /// Starts the write of an injected put, unless the NICs are lent.
+    #[inline(always)]
+    pub(super) fn inject(
+        &mut self,
+        rail: u16,
+        write: transport::Rdma,
+        token: Token,
+    ) -> Option<farside_fabric::Result<Posted>> {
+        // SAFETY: its slot is in the staging area, which outlives the transports.
+        Some(unsafe { self.transport(rail)?.write(write, token) })
+    }
+
+    /// Takes a `piece` into the books that is in flight already, under `token`.
+    pub(super) fn adopt(&mut self, token: Token, peer: PeerId, lane: Lane, piece: Piece) {
+        self.adopted
+            .insert(token, self.in_flight.insert(Flight::new(peer, lane, Cargo::Piece(piece))));
+    }
+
+    /// The place of a token's flight. An injected put has none, unless it has been adopted.
+    #[inline(always)]
+    fn take_key(&mut self, token: Token) -> Option<usize> {
+        match token {
+            Token(key @ ..FIRST_TOKEN) => Some(key as usize),
+            _ if self.adopted.is_empty() => None,
+            _ => self.adopted.remove(&token),
+        }
+    }
+
     /// Starts a NIC atomic on a lane that has been [reached](Self::reach), if the rail has room.
     pub(super) fn post_atomic(
         &mut self,
@@ -308,15 +342,18 @@ impl Rails {
                 return None;
             }
         };
-        let flight = self.in_flight.try_remove(token.0 as usize);
+        let Some(key) = self.take_key(token) else { return Some(RailEvent::Injected(token, None)) };
+        let flight = self.in_flight.try_remove(key);
         Some(flight.map_or(RailEvent::Other, |flight| flight.complete(old)))
     }
 
     /// A lost hello or answer is made up for, and what fails on a lane that has been severed is no news.
     #[cold]
-    fn failed(&mut self, token: Token, cause: farside_fabric::Error) -> RailEvent {
-        let Some(flight @ Flight { peer, lane, is_severed, .. }) =
-            self.in_flight.try_remove(token.0 as usize)
+    pub fn failed(&mut self, token: Token, cause: farside_fabric::Error) -> RailEvent {
+        let Some(key) = self.take_key(token) else {
+            return RailEvent::Injected(token, Some(cause.into()));
+        };
+        let Some(flight @ Flight { peer, lane, is_severed, .. }) = self.in_flight.try_remove(key)
         else {
             return RailEvent::Other;
         };
@@ -394,6 +431,7 @@ impl Rails {
         self.closed.push((rail, cause));
         let on_it = self.in_flight.iter().filter(|(_, flight)| flight.lane.rail == rail);
         let tokens: Vec<_> = on_it.map(|(token, _)| token).collect();
+        self.adopted.retain(|_, key| self.in_flight[*key].lane.rail != rail);
         Some(tokens.into_iter().map(|token| self.in_flight.remove(token)).collect())
     }
 

@@ -7,9 +7,12 @@ use crate::memory::HostBlock;
 
 /// The bytes in each size of slot, and the number of such slots.
 const CLASSES: [(usize, u16); 5] =
-    [(64, 4096), (512, 1024), (8 << 10, 192), (32 << 10, 48), (CHUNK, 24)];
+    [(64, 2048), (512, 1024), (8 << 10, 192), (32 << 10, 48), (CHUNK, 24)];
 /// The largest.
 pub const CHUNK: usize = 128 << 10;
+/// The same for the slots of injected puts, which lie behind those and have their own books.
+pub const INJECTED: usize = 192;
+pub const INJECTED_SLOTS: usize = 2048;
 
 /// Where the slots of each size begin, and where the last ends.
 const STARTS: [usize; CLASSES.len() + 1] = {
@@ -20,7 +23,7 @@ const STARTS: [usize; CLASSES.len() + 1] = {
     }
     starts
 };
-pub const SIZE: usize = STARTS[CLASSES.len()];
+pub const SIZE: usize = STARTS[CLASSES.len()] + INJECTED * INJECTED_SLOTS;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
@@ -46,6 +49,10 @@ impl Staging {
     #[inline(always)]
     pub fn region(&self, rail: u16) -> Option<Region> {
         *self.regions.get(usize::from(rail))?
+    }
+
+    pub fn injected_slots(&self) -> HostBlock {
+        self.area.slice(STARTS[CLASSES.len()]..SIZE)
     }
 
     /// The smallest free slot for `len` bytes. One peer gets 3 in 8 of each size, so that two which are

@@ -257,6 +257,11 @@ impl Plan {
         }
     }
 
+    /// Whether even the shortest put goes by RDMA.
+    pub(crate) fn injects(&self) -> bool {
+        self.path(&Demand::block(Verb::Put, 1)).is_rdma()
+    }
+
     /// Whether a [`PathTuner`] may send `demand` by messages, if its target only waits.
     pub fn is_tunable(&self, demand: &Demand) -> bool {
         self.path(demand) == Path::CrossMemory && demand.len > BATCHED && self.fixed.is_none()

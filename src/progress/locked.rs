@@ -52,6 +52,14 @@ impl EngineLock {
 
     #[inline(always)]
     pub fn try_hold(&self) -> Option<Held<'_>> {
+        let mut held = self.try_hold_unbooked()?;
+        held.engine.book();
+        Some(held)
+    }
+
+    /// For the two fast paths that need no [booking](Engine::book).
+    #[inline(always)]
+    pub fn try_hold_unbooked(&self) -> Option<Held<'_>> {
         self.engine.try_lock().map(|engine| Held { engine, lock: WakesSleepers(self) })
     }
 

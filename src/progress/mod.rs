@@ -118,8 +118,8 @@ impl Runtime {
     }
 
     #[inline(always)]
-    pub(crate) fn try_hold_engine(&self) -> Option<Held<'_>> {
-        self.0.engine.try_hold()
+    pub(crate) fn try_hold_unbooked(&self) -> Option<Held<'_>> {
+        self.0.engine.try_hold_unbooked()
     }
 
     #[inline(always)]

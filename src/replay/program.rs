@@ -165,6 +165,7 @@ impl<'a> Program<'a> {
 
     fn lock(&self, target: u32, kind: LockKind) -> TargetId {
         let id = self.touch(target);
+        self.rank().call(|engine| engine.close_target(id));
         self.job.note(self.me, format_args!("asks for the lock of {target}, {kind:?}"));
         self.rank().call(|engine| engine.target(id).request_lock(kind, gate::Demand::Plain));
         id
@@ -292,10 +293,11 @@ impl<'a> Program<'a> {
         let TargetSpec { plan, is_dynamic, .. } = rank.call(|engine| *engine.target(id).spec());
         let (mut path, op) =
             (plan.path(&demand), SmallOp { verb, source, sink, displacement: place.offset, len });
+        let inject = |engine: &mut Engine| engine.try_inject(WINDOW, target, op);
         let fast = |engine: &mut Engine| {
             engine.try_join(WINDOW, target, op)
                 || ((path, verb) == (Path::Rdma, Verb::Put)
-                    && engine.try_inject(id, op, place.offset as usize))
+                    && (inject(engine) || (engine.open_way(id) && inject(engine))))
                 || engine.try_small(id, op, place.offset as usize, path)
         };
         if place.layout.is_gapless()

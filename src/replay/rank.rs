@@ -136,6 +136,7 @@ impl Rank {
         let engine = &mut *self.engine.borrow_mut();
         self.process.is_locked.store(true, Relaxed);
         let result = call(engine);
+        engine.book();
         if engine.settle() {
             self.errands.borrow_mut().extend(engine.take_errands());
         }

@@ -18,7 +18,7 @@ use crate::comm::Comm;
 use crate::error::{ensure, error};
 use crate::memory::{self, DriverRequest, HostBlock, Residence};
 use crate::mutex::lock;
-use crate::part::{Control, Extent, INLINE_LIMIT, Part};
+use crate::part::{Control, Extent, Part};
 use crate::path::{LocalTarget, Placement};
 use crate::plan::BATCHED;
 use crate::protocol::{Declare, Descriptor, Exposure, Neighbour, parent_of};
@@ -285,7 +285,7 @@ impl Draft {
             migration,
             residence: if options.asserts_host() { Residence::Host } else { Residence::Any },
             most_small: 0,
-            most_joined: [0; 2],
+            injects: false,
             stored_to: (flavor == Flavor::Shared).into(),
             flavor,
             options,
@@ -412,9 +412,7 @@ fn settle(mut window: Window, outcome: Ballot) -> Window {
         || window.migration.is_some())
     {
         window.most_small = BATCHED;
-        // Such a put joins no record, and must not lock the engine to find that out.
-        let injects = window.targets.span_hosts() && window.runtime().engine().injects();
-        window.most_joined = [if injects { 0 } else { INLINE_LIMIT }, INLINE_LIMIT];
+        window.injects = window.targets.span_hosts() && window.runtime().engine().injects();
     }
     window
 }

@@ -7,7 +7,7 @@ use super::{Target, across};
 use crate::error::ensure;
 use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
-use crate::path::{LeaseQuery, LocalTarget, Role, copy_block, nic_words};
+use crate::path::{INJECTED, LeaseQuery, LocalTarget, Role, copy_block, nic_words};
 use crate::plan::{Demand, Memory, Plan, Route, UNBATCHED};
 use crate::progress::{Held, Locked};
 use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, fits_cache};
@@ -81,11 +81,23 @@ impl<'a> Issuer<'a> {
         self.epochs.open(self.targets, call, rank)
     }
 
+    /// The fast path of a put on a window whose puts are injected. Returns whether it has started `op`.
+    #[inline(always)]
+    pub fn try_inject(self, rank: u32, op: SmallOp) -> bool {
+        let (window, held) = (self.targets.id(), self.targets.runtime().try_hold_unbooked());
+        let Some(mut held) = held else { return false };
+        if held.engine.try_inject(window, rank, op) {
+            held.leave_busy();
+            return true;
+        }
+        false
+    }
+
     /// The fast path to a target that is not mapped. Returns whether it has started `op`.
     #[inline(always)]
     pub fn try_small<const LEAF: bool>(self, rank: u32, op: SmallOp) -> bool {
         let (runtime, window) = (self.targets.runtime(), self.targets.id());
-        let held = if LEAF { runtime.try_hold_engine() } else { Some(runtime.hold_engine()) };
+        let held = if LEAF { runtime.try_hold_unbooked() } else { Some(runtime.hold_engine()) };
         let Some(mut held) = held else { return false };
         held.engine.try_join(window, rank, op) || (!LEAF && self.start_small(held, rank, op))
     }
@@ -110,7 +122,12 @@ impl<'a> Issuer<'a> {
         let local =
             (plan.route() == Route::CrossMemory).then(|| self.targets.local(rank)).flatten();
         let path = plan.path(&in_context(Demand::block(op.verb, op.len), &target, local));
-        if (path, op.verb) == (Path::Rdma, Verb::Put) && held.engine.try_inject(id, op, offset) {
+        if path == Path::Rdma
+            && matches!(op.verb, Verb::Put)
+            && op.len <= INJECTED
+            && held.engine.open_way(id)
+            && held.engine.try_inject(self.targets.id(), rank, op)
+        {
             held.leave_busy();
             return true;
         }

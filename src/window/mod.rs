@@ -96,8 +96,8 @@ pub struct Window {
     residence: Residence,
     /// The most bytes of an operation that tries the fast path to a target that is not mapped.
     most_small: usize,
-    /// The same for a first attempt that only joins a record: of a put, and of any other verb.
-    most_joined: [usize; 2],
+    /// Whether short puts to other hosts are injected.
+    injects: bool,
     /// Whether the user may load and store neighbours' parts, so that `start` must wait for their posts.
     stored_to: AtomicBool,
     flavor: Flavor,

@@ -16,6 +16,7 @@ use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::ValidBuffer;
 use crate::part::{BlockOp, INLINE_LIMIT, MAX_SWAPPED, Reduction, Verb};
+use crate::path::INJECTED;
 use crate::protocol::{Request, Status};
 
 /// An operation and its buffers: the source, and then the sink.
@@ -88,12 +89,23 @@ impl Window {
     /// A `LEAF` call takes only a few bytes, which can join the last record to that target.
     #[inline(always)]
     pub fn try_unmapped<const LEAF: bool>(&self, rank: u32, op: BlockOp) -> bool {
-        let most_joined = self.most_joined[usize::from(op.verb() != Verb::Put)];
-        let most = if LEAF { most_joined.min(INLINE_LIMIT) } else { self.most_small };
+        let most = if LEAF { self.most_small.min(INLINE_LIMIT) } else { self.most_small };
         matches!(op.small(most, self.residence), Some(op) if self.issuer().try_small::<LEAF>(rank, op))
     }
 
-    /// Whichever fast path leads to `rank`, also for the first operation of an epoch. It may open the
+    /// Whether `op` is worth [trying to inject](Self::try_inject).
+    #[inline(always)]
+    pub fn may_inject(&self, rank: u32, op: BlockOp) -> bool {
+        matches!(op.verb(), Verb::Put) && self.injects && self.targets.seems_remote(rank)
+    }
+
+    /// The fast path of a short put over an RDMA NIC. Returns whether it has started `op`.
+    #[inline(always)]
+    pub fn try_inject(&self, rank: u32, op: BlockOp) -> bool {
+        matches!(op.small(INJECTED, self.residence), Some(op) if self.issuer().try_inject(rank, op))
+    }
+
+    /// Whichever other fast path leads to `rank`, also for the first operation of an epoch. It may open the
     /// target and still turn `op` down, as the general path does before it checks the bounds.
     #[inline(always)]
     pub fn try_block(&self, rank: u32, op: BlockOp) -> bool {
@@ -130,8 +142,13 @@ impl Window {
     unsafe fn fast_or_general(&self, parts: Parts<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            let is_started =
-                as_block(parts, target).is_some_and(|op| self.try_block(target.rank, op));
+            let is_started = as_block(parts, target).is_some_and(
+                #[inline(always)]
+                |op| {
+                    (self.may_inject(target.rank, op) && self.try_inject(target.rank, op))
+                        || self.try_block(target.rank, op)
+                },
+            );
             if is_started { Ok(()) } else { self.issue(&self.call(parts, target)).map(drop) }
         }
     }

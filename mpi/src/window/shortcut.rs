@@ -82,6 +82,31 @@ unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
     }
 }
 
+/// The attempt that takes the place of joining a record, for a put over an RDMA NIC.
+#[inline(never)]
+unsafe extern "C" fn inject<F: Function, N: Integer>(
+    address: *mut u8,
+    count: N,
+    window: &Window,
+    small @ Small(rank, datatype): Small,
+    displacement: Aint,
+    win: Win,
+    general: impl Fn(*mut u8, N, Datatype, c_int, Aint, Win) -> c_int,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let op = unsafe { block::<F>(address, count, Datatype(datatype as usize), displacement) };
+    let done = attempt(
+        F::NAME,
+        Scope::Win(win),
+        #[inline(always)]
+        || matches!(op, Some(op) if window.try_inject(rank as u32, op)),
+    );
+    // SAFETY: the caller's promise.
+    done.unwrap_or_else(|| unsafe {
+        next::<false, F, N>(address, count, window, small, displacement, win, general)
+    })
+}
+
 macro_rules! shortcuts {
     ($($name:ident $function:literal ($address:ty $(, $op:ident: $op_type:ty = $sum:ident)?) $verb:expr;)+) => {$(
         #[inline(always)]
@@ -119,7 +144,13 @@ macro_rules! shortcuts {
                 };
                 let small = Small(rank, datatype.0 as u32);
                 // SAFETY: the caller's promise.
-                return unsafe { next::<true, This, N>(address as _, count, window, small, displacement, win, general) };
+                return unsafe {
+                    if window.may_inject(rank as u32, op) {
+                        inject::<This, N>(address as _, count, window, small, displacement, win, general)
+                    } else {
+                        next::<true, This, N>(address as _, count, window, small, displacement, win, general)
+                    }
+                };
             }
             general(address, count, datatype, rank, displacement, target_count, target_type, $($op,)? win)
         }

@@ -19,12 +19,15 @@ use super::{Local, Rails};
 use crate::link::{Lane, Links, PeerId, PerPeer};
 use crate::part::{HeldPlace, Place, Transfer, Verb};
 use crate::protocol::{Fetch, Origin, Readable, RemoteId, Request, Sink, TargetId, TargetMut};
+use crate::stats::Traffic;
 use crate::wire::{OpId, SendId, ToMatcher};
 
 mod inject;
 mod piece;
 mod report;
 
+use inject::Injector;
+pub use inject::{FIRST_TOKEN, Surprise};
 use piece::Owner;
 pub use piece::{Piece, Stage};
 use report::{NO_WINDOW, UnreportedRdma};
@@ -81,6 +84,9 @@ pub struct Rdma {
     transfers: Slab<RdmaTransfer>,
     queues: PerPeer<Queue>,
     staging: Option<Staging>,
+    injector: Option<Box<Injector>>,
+    /// A bit for each of its ways that has an open run.
+    unbooked: u64,
     stages: Vec<Stage>,
     pub leases: Leases,
     longest: usize,
@@ -288,7 +294,7 @@ impl Rdma {
         }
     }
 
-    /// Queues a piece again, because its lane has refused it, or has been severed or closed.
+    /// Queues a piece again, because its lane has been severed or closed.
     #[cold]
     pub fn take_back(&mut self, peer: PeerId, lane: Lane, piece: Piece, links: &mut Links) {
         links.channel(peer).end_rdma(lane, piece.local.len(), false);
@@ -300,29 +306,25 @@ impl Rdma {
     pub fn completed(&mut self, lane: Lane, piece: Piece, cx: &mut RdmaContext<'_>) {
         let key = match piece.owner {
             Owner::Transfer(key, _) => key,
-            Owner::Injected(id, _) => {
-                return self.end_injected(
-                    lane,
-                    piece,
-                    &mut cx.origin.target(id, cx.links),
-                    cx.rails,
-                );
+            Owner::Injected(slot) => {
+                return self.landed_as_piece(slot, lane, piece.local.len(), cx);
             }
         };
         let (&RdmaTransfer { peer, purpose, .. }, len) =
             (&self.transfers[key as usize], piece.local.len());
         cx.links.channel(peer).end_rdma(lane, len, true);
+        self.longest = self.longest.max(len);
         match purpose {
             Purpose::Access { target, .. } => self.count(
                 &mut cx.origin.target(target, cx.links),
                 lane,
                 piece.writes,
-                len,
+                Traffic::one(len),
                 cx.rails,
             ),
             Purpose::Receive(_) => {
                 self.message_reads += 1;
-                self.count_bytes(peer, NO_WINDOW, lane, false, len, cx.rails);
+                self.count_bytes(peer, NO_WINDOW, lane, false, Traffic::one(len), cx.rails);
             }
         }
         let buffer = &self.transfers[key as usize].local.buffer;
@@ -335,19 +337,15 @@ impl Rdma {
         self.end_piece(key, piece, cx);
     }
 
-    fn free_slot(&mut self, peer: PeerId, piece: &Piece) -> &mut Queue {
-        let queue = self.queues.entry(peer);
-        if let (Some(slot), Some(staging)) = (piece.slot, &mut self.staging) {
-            staging.give_back(slot, &mut queue.share);
-        }
-        queue
-    }
-
     fn end_piece(&mut self, key: u32, piece: Piece, cx: &mut RdmaContext<'_>) {
         let transfer = &mut self.transfers[key as usize];
         transfer.unmoved -= piece.local.len();
         let RdmaTransfer { peer, unmoved, .. } = *transfer;
-        self.free_slot(peer, &piece).pieces -= 1;
+        let queue = self.queues.entry(peer);
+        queue.pieces -= 1;
+        if let (Some(slot), Some(staging)) = (piece.slot, &mut self.staging) {
+            staging.give_back(slot, &mut queue.share);
+        }
         if unmoved > 0 {
             return;
         }
@@ -366,17 +364,17 @@ impl Rdma {
         op.into_iter().for_each(|op| cx.origin.release(op));
     }
 
-    /// Counts a write, a read or an atomic on a window.
+    /// Counts writes, reads or atomics on a window.
     pub(super) fn count(
         &mut self,
         target: &mut TargetMut<'_>,
         lane: Lane,
         writes: bool,
-        len: usize,
+        traffic: Traffic,
         rails: &mut Rails,
     ) {
-        target.count_rdma();
-        self.count_bytes(target.peer(), target.spec().window, lane, writes, len, rails);
+        target.count_rdma(traffic.operations);
+        self.count_bytes(target.peer(), target.spec().window, lane, writes, traffic, rails);
     }
 
     fn count_bytes(
@@ -385,13 +383,17 @@ impl Rdma {
         window: u64,
         lane: Lane,
         writes: bool,
-        len: usize,
+        traffic: Traffic,
         rails: &mut Rails,
     ) {
-        let [written, read] = [writes, !writes].map(|it| if it { len as u64 } else { 0 });
+        let [written, read] = [writes, !writes].map(|it| if it { traffic.bytes } else { 0 });
         rails.count(lane.rail, written, read);
-        self.longest = self.longest.max(len);
-        self.queues.entry(peer).unreported.add(window, lane.peer_rail, [written, read]);
+        self.queues.entry(peer).unreported.add(
+            window,
+            traffic.operations as u32,
+            lane.peer_rail,
+            [written, read],
+        );
     }
 
     pub fn tick(&mut self, peer: PeerId, now: Duration, links: &mut Links) {

@@ -2,7 +2,7 @@
 
 use crate::memory::{HeldBuffer, HostBlock};
 use crate::path::staging::Slot;
-use crate::protocol::{RemoteId, TargetId};
+use crate::protocol::RemoteId;
 
 /// One write or read.
 pub struct Piece {
@@ -20,8 +20,8 @@ pub struct Piece {
 pub(super) enum Owner {
     /// With the piece's position in the packed stream.
     Transfer(u32, usize),
-    /// It is a whole put, of this generation.
-    Injected(TargetId, u64),
+    /// It is the put in this slot of the injector.
+    Injected(u16),
 }
 
 /// A staged piece whose bytes a device must copy, before it is [handed back](super::Rdma::staged).

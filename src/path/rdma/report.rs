@@ -36,8 +36,14 @@ impl UnreportedRdma {
     }
 
     #[inline]
-    pub fn add(&mut self, window: u64, peer_rail: u16, [written, read]: [u64; 2]) {
-        *entry(&mut self.windows, window) += 1;
+    pub fn add(
+        &mut self,
+        window: u64,
+        transactions: u32,
+        peer_rail: u16,
+        [written, read]: [u64; 2],
+    ) {
+        *entry(&mut self.windows, window) += transactions;
         let bytes = entry(&mut self.rails, peer_rail);
         *bytes = [bytes[0] + written, bytes[1] + read];
     }

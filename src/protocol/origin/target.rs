@@ -199,14 +199,14 @@ impl TargetState {
     }
 
     #[inline(always)]
-    pub(super) fn add_traffic(&mut self, path: Path, traffic: Traffic) {
+    pub fn add_traffic(&mut self, path: Path, traffic: Traffic) {
         self.traffic[path as usize] += traffic;
     }
 
-    /// Counts a write, a read or an atomic of a NIC, which the target will be told about.
+    /// Counts writes, reads or atomics of a NIC, which the target will be told about.
     #[inline]
-    pub fn count_rdma(&mut self) {
-        self.rdma_out += 1;
+    pub fn count_rdma(&mut self, transactions: u64) {
+        self.rdma_out += transactions;
         self.has_unmarked = true;
     }
 
