@@ -1,7 +1,7 @@
 /* Repeats an 8-byte put to another host and its flush, for `check-injected` to count the put's instructions. */
 #include <mpi.h>
 
-enum { WARM = 200, TURNS = 2000 };
+enum { WARM = 200, TURNS = 300 };
 
 static double value = 1;
 

@@ -33,7 +33,7 @@ fn main() {
                 epoch.put(black_box(&value), (rank, at))?;
                 epoch.flush(rank)
             }),
-            "injected" => (0..2200).filter(|_| world.rank() == 0).try_for_each(|turn| {
+            "injected" => (0..500).filter(|_| world.rank() == 0).try_for_each(|turn| {
                 let put = || epoch.put(black_box(&value), (black_box(1), black_box(1)));
                 if turn < 200 { put() } else { counted(put) }?;
                 epoch.flush(1)

@@ -290,6 +290,22 @@ pub trait Transport: Send {
     /// The local bytes stay readable until the operation completes or fails.
     unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted>;
 
+    /// A quicker [`write`](Self::write) of `len` bytes of the host's memory, for a rail that has one. True
+    /// stands for [`Posted::Pending`]. Otherwise nothing has happened, and `write` may do better.
+    ///
+    /// # Safety
+    /// As for `write`.
+    unsafe fn inject(
+        &mut self,
+        _local: *mut u8,
+        _len: usize,
+        _remote: RemoteRegion,
+        _offset: usize,
+        _token: Token,
+    ) -> bool {
+        false
+    }
+
     /// Reads bytes of a peer's region.
     ///
     /// # Safety

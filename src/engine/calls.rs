@@ -10,7 +10,7 @@ use super::Engine;
 use crate::link::PeerId;
 use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb};
-use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Surprise, Tally};
+use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
 use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
     Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Registered, Request,
@@ -141,19 +141,21 @@ impl Engine {
     /// to settle. Before anything but another such put or a [joining](Self::try_join), it must [book](Self::book).
     #[inline(always)]
     pub fn try_inject(&mut self, window: u64, rank: u32, op: SmallOp) -> bool {
-        let Some(outcome) = self.rdma.inject(window, rank, op, &mut self.rails) else {
+        let Some(posted) = self.rdma.inject(window, rank, op, &mut self.rails) else {
             return false;
         };
-        if let Err(surprise) = outcome {
-            self.take_surprise(surprise);
+        if let Err(slot) = posted {
+            self.post_injected(slot);
         }
         true
     }
 
     #[cold]
-    fn take_surprise(&mut self, Surprise(token, failure): Surprise) {
-        self.book();
-        self.end_injection(token, failure);
+    #[inline(never)]
+    fn post_injected(&mut self, slot: u32) {
+        let (rdma, mut context) = self.rdma();
+        rdma.book(&mut context);
+        rdma.post_slot(slot, &mut context);
     }
 
     #[inline(always)]

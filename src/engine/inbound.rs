@@ -101,11 +101,7 @@ impl Engine {
 
     /// An injected put has landed or failed. Returns whether a caller may have been waiting for it.
     #[inline]
-    pub(super) fn end_injection(
-        &mut self,
-        token: Token,
-        failure: Option<Box<farside_fabric::Error>>,
-    ) -> bool {
+    fn end_injection(&mut self, token: Token, failure: Option<Box<farside_fabric::Error>>) -> bool {
         let (rdma, mut context) = self.rdma();
         let Some(cause) = failure else { return rdma.landed(token, &mut context) };
         rdma.promote(&mut context);

@@ -78,6 +78,12 @@ pub struct Entry {
     is_wanted: bool,
 }
 
+impl Entry {
+    pub fn is_emulated(&self) -> bool {
+        self.costs.emulated
+    }
+}
+
 #[derive(Debug)]
 pub struct Lanes {
     /// Every pair, by local rail and then by remote rail.

@@ -24,7 +24,7 @@ pub use messages::{Sender, Streams};
 pub use nic_atomics::{NicAtomic, nic_words};
 pub use notices::Notices;
 pub use rails::{Card, RailEvent, Rails};
-pub use rdma::{Rdma, RdmaContext, Surprise};
+pub use rdma::{Rdma, RdmaContext};
 pub use recovery::{Recovery, Repair};
 pub use registration::{Local, Nics, Registration, Role, describe_cache};
 pub use staging::INJECTED;

@@ -19,12 +19,17 @@ use super::Nics;
 use super::flight::{Cargo, Flight};
 use super::nic_atomics::Fetched;
 use super::polling::Polling;
-use super::rdma::{FIRST_TOKEN, Piece};
+use super::rdma::Piece;
 use super::remote::RemoteMemories;
+use super::staging::INJECTED_SLOTS;
 use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sensors, Sent};
+use crate::memory::HostBlock;
 use crate::protocol::RemoteId;
 use crate::settings::Settings;
 use crate::{NicTraffic, Stats};
+
+/// The token of an injected put is its slot. Those of flights follow.
+const FIRST_FLIGHT: u64 = INJECTED_SLOTS as u64;
 
 /// What a peer learns about one rail.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -243,7 +248,7 @@ impl Rails {
 
     #[inline(always)]
     fn next_token(&self) -> Token {
-        Token(self.in_flight.vacant_key() as u64)
+        Token(FIRST_FLIGHT + self.in_flight.vacant_key() as u64)
     }
 
     /// Starts a write or a read. The piece is handed back if it is complete already, or as an error if it
@@ -281,16 +286,18 @@ impl Rails {
         Ok(None)
     }
 
-    /// Starts the write of an injected put, unless the NICs are lent.
+    /// See [`Transport::inject`]. The bytes lie in the staging area.
     #[inline(always)]
     pub(super) fn inject(
         &mut self,
         rail: u16,
-        write: transport::Rdma,
+        local: HostBlock,
+        (remote, offset): (RemoteRegion, usize),
         token: Token,
-    ) -> Option<farside_fabric::Result<Posted>> {
-        // SAFETY: its slot is in the staging area, which outlives the transports.
-        Some(unsafe { self.transport(rail)?.write(write, token) })
+    ) -> bool {
+        let Some(transport) = self.transport(rail) else { return false };
+        // SAFETY: that outlives the transports.
+        unsafe { transport.inject(local.as_ptr().cast(), local.len(), remote, offset, token) }
     }
 
     /// Takes a `piece` into the books that is in flight already, under `token`.
@@ -303,7 +310,7 @@ impl Rails {
     #[inline(always)]
     fn take_key(&mut self, token: Token) -> Option<usize> {
         match token {
-            Token(key @ ..FIRST_TOKEN) => Some(key as usize),
+            Token(number @ FIRST_FLIGHT..) => Some((number - FIRST_FLIGHT) as usize),
             _ if self.adopted.is_empty() => None,
             _ => self.adopted.remove(&token),
         }

@@ -95,8 +95,8 @@ impl Window {
 
     /// Whether `op` is worth [trying to inject](Self::try_inject).
     #[inline(always)]
-    pub fn may_inject(&self, rank: u32, op: BlockOp) -> bool {
-        matches!(op.verb(), Verb::Put) && self.injects && self.targets.seems_remote(rank)
+    pub fn may_inject(&self, op: BlockOp) -> bool {
+        matches!(op.verb(), Verb::Put) && self.injects
     }
 
     /// The fast path of a short put over an RDMA NIC. Returns whether it has started `op`.
@@ -145,7 +145,9 @@ impl Window {
             let is_started = as_block(parts, target).is_some_and(
                 #[inline(always)]
                 |op| {
-                    (self.may_inject(target.rank, op) && self.try_inject(target.rank, op))
+                    (self.may_inject(op)
+                        && self.targets.seems_remote(target.rank)
+                        && self.try_inject(target.rank, op))
                         || self.try_block(target.rank, op)
                 },
             );

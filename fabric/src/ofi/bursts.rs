@@ -11,7 +11,7 @@ use crate::transport::{Endpoint, RemoteRegion, Token};
 
 pub(super) struct Bursts {
     /// The regions whose bursts still need their reads. Each has a write in a slot.
-    due: Box<[RemoteRegion; SLOTS]>,
+    due: [RemoteRegion; SLOTS],
     due_count: usize,
     /// What is left of the bursts whose reads have ended, each with whether that failed.
     settled: Vec<(Slot, bool)>,
@@ -27,7 +27,7 @@ pub(super) struct Ended {
 
 impl Bursts {
     pub fn new() -> Self {
-        Self { due: Box::new([RemoteRegion(0); SLOTS]), due_count: 0, settled: Vec::new() }
+        Self { due: [RemoteRegion(0); SLOTS], due_count: 0, settled: Vec::new() }
     }
 
     /// Books a write that was posted to `remote`, whose burst it becomes the `newest` of.

@@ -15,6 +15,12 @@ type WriteMessage = unsafe extern "C" fn(*mut fid_ep, *const fi_msg_rma, u64) ->
 pub(super) struct Injection {
     endpoint: *mut fid_ep,
     write: WriteMessage,
+    /// A leaked box, which points into itself.
+    description: *mut Description,
+}
+
+#[derive(Default)]
+struct Description {
     message: fi_msg_rma,
     here: iovec,
     there: fi_rma_iov,
@@ -25,29 +31,35 @@ impl Injection {
         let endpoint = endpoint.object.raw();
         // SAFETY: the endpoint is enabled, so its tables are final.
         let write = unsafe { (*endpoint).rma.as_ref() }.and_then(|table| table.writemsg);
-        Ok(Self {
-            endpoint,
-            write: write.ok_or_else(|| Error::Link("the endpoint has no fi_writemsg".into()))?,
-            message: fi_msg_rma { iov_count: 1, rma_iov_count: 1, ..Default::default() },
-            here: Default::default(),
-            there: Default::default(),
-        })
+        let write = write.ok_or_else(|| Error::Link("the endpoint has no fi_writemsg".into()))?;
+        let description = Box::into_raw(Box::<Description>::default());
+        // SAFETY: it has just been allocated.
+        unsafe {
+            (*description).message = fi_msg_rma {
+                msg_iov: &raw const (*description).here,
+                iov_count: 1,
+                rma_iov: &raw const (*description).there,
+                rma_iov_count: 1,
+                ..Default::default()
+            };
+        }
+        Ok(Self { endpoint, write, description })
     }
 
     #[inline(always)]
-    pub fn describe(&mut self, (data, len): (*mut u8, usize), to: Remote) {
-        self.here = iovec { iov_base: data.cast(), iov_len: len };
-        self.there = fi_rma_iov { addr: to.address, len, key: to.key };
-        self.message.addr = to.peer;
-    }
-
-    #[inline(always)]
-    pub fn set_context(&mut self, context: *mut c_void) {
-        self.message.context = context;
+    pub fn describe(&mut self, (data, len): (*mut u8, usize), to: Remote, context: *mut c_void) {
+        let it = self.description;
+        // SAFETY: this value owns it.
+        unsafe {
+            (*it).here = iovec { iov_base: data.cast(), iov_len: len };
+            (*it).there = fi_rma_iov { addr: to.address, len, key: to.key };
+            ((*it).message.addr, (*it).message.context) = (to.peer, context);
+        }
     }
 
     pub fn context(&self) -> *mut c_void {
-        self.message.context
+        // SAFETY: this value owns it.
+        unsafe { (*self.description).message.context }
     }
 
     /// Returns libfabric's status. A completion follows if that is 0.
@@ -56,9 +68,15 @@ impl Injection {
     /// The endpoint is open, the bytes are readable, and the context is the provider's until the completion.
     #[inline(always)]
     pub unsafe fn post(&mut self) -> isize {
-        (self.message.msg_iov, self.message.rma_iov) = (&self.here, &self.there);
         let flags = u64::from(FI_INJECT | FI_COMPLETION | FI_DELIVERY_COMPLETE);
         // SAFETY: the caller vouches for the memory; the provider copies the description.
-        unsafe { (self.write)(self.endpoint, &self.message, flags) }
+        unsafe { (self.write)(self.endpoint, &raw const (*self.description).message, flags) }
+    }
+}
+
+impl Drop for Injection {
+    fn drop(&mut self) {
+        // SAFETY: this value owns it.
+        drop(unsafe { Box::from_raw(self.description) });
     }
 }

@@ -17,7 +17,7 @@ pub(super) const MESSAGES: usize = 64;
 /// The same, under [`Provider::stalls_when_full`].
 const SHALLOW: usize = 4;
 /// The most operations in flight to one peer on hardware: 512 writes and reads, beside its messages.
-const DEEP: usize = 512 + MESSAGES;
+pub(super) const DEEP: usize = 512 + MESSAGES;
 /// While the rail has so many in flight, a peer gets no more than [`MESSAGES`].
 pub(super) const CROWDED: usize = 768;
 /// The most messages injected in a row. `tcp` queues them without limit while its socket is full,

@@ -82,31 +82,33 @@ impl Work {
     }
 }
 
+#[repr(C, align(128))]
+struct Entry {
+    context: UnsafeCell<MaybeUninit<fi_context2>>,
+    work: Work,
+}
+
 /// It must outlive the endpoint, which writes to the contexts.
 pub(super) struct Table {
-    work: Box<[Work; SLOTS]>,
-    contexts: Box<[UnsafeCell<MaybeUninit<fi_context2>>]>,
+    entries: Box<[Entry; SLOTS]>,
     vacant: Slot,
 }
 
 impl Table {
     pub fn new() -> Self {
-        let vacant = |index: usize| Work {
-            next: if index + 1 < SLOTS { Slot(index as u32 + 1) } else { Slot::NONE },
-            ..Work::own(Kind::Vacant)
+        let vacant = |index: usize| {
+            let next = if index + 1 < SLOTS { Slot(index as u32 + 1) } else { Slot::NONE };
+            let work = Work { next, ..Work::own(Kind::Vacant) };
+            Entry { context: MaybeUninit::uninit().into(), work }
         };
-        let work: Box<[Work]> = (0..SLOTS).map(vacant).collect();
-        Self {
-            work: work.try_into().ok().expect("it has that many"),
-            contexts: std::iter::repeat_with(|| MaybeUninit::uninit().into()).take(SLOTS).collect(),
-            vacant: Slot(0),
-        }
+        let entries: Box<[Entry]> = (0..SLOTS).map(vacant).collect();
+        Self { entries: entries.try_into().ok().expect("it has that many"), vacant: Slot(0) }
     }
 
     /// The context of the slot that the next [`insert`](Self::insert) takes.
     #[inline(always)]
     pub fn next_context(&self) -> *mut c_void {
-        self.contexts.as_ptr().wrapping_add(self.vacant.index()).cast_mut().cast()
+        self.entries[self.vacant.index()].context.get().cast()
     }
 
     /// The rail's limits leave a slot for it.
@@ -114,30 +116,30 @@ impl Table {
     pub fn insert(&mut self, work: Work) -> Slot {
         debug_assert_ne!(self.vacant, Slot::NONE);
         let slot = self.vacant;
-        self.vacant = std::mem::replace(&mut self.work[slot.index()], work).next;
+        self.vacant = std::mem::replace(&mut self.entries[slot.index()].work, work).next;
         slot
     }
 
     /// The slot that has this context. A failed injection has none of ours.
     #[inline(always)]
     pub fn find(&self, context: *mut c_void) -> Option<Slot> {
-        let offset = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
-        let index = offset / size_of::<fi_context2>();
-        (self.work.get(index)?.kind != Kind::Vacant).then_some(Slot(index as u32))
+        let offset = context.addr().checked_sub(self.entries.as_ptr().addr())?;
+        let index = offset / size_of::<Entry>();
+        (self.entries.get(index)?.work.kind != Kind::Vacant).then_some(Slot(index as u32))
     }
 
     #[inline(always)]
     pub fn get(&mut self, slot: Slot) -> &mut Work {
-        &mut self.work[slot.index()]
+        &mut self.entries[slot.index()].work
     }
 
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) {
-        let work = &mut self.work[slot.index()];
+        let work = &mut self.entries[slot.index()].work;
         (work.kind, work.next) = (Kind::Vacant, std::mem::replace(&mut self.vacant, slot));
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Work> {
-        self.work.iter_mut()
+        self.entries.iter_mut().map(|entry| &mut entry.work)
     }
 }

@@ -165,6 +165,17 @@ impl Rail {
     }
 
     fn post(&mut self, to: Endpoint, work: Work, token: Token) -> Result<Posted> {
+        self.post_as(to, work, token, true)
+    }
+
+    /// Unless it `may_end_at_once`, it never returns [`Posted::Done`].
+    fn post_as(
+        &mut self,
+        to: Endpoint,
+        work: Work,
+        token: Token,
+        may_end_at_once: bool,
+    ) -> Result<Posted> {
         let peer = Arc::clone(self.peer(to)?);
         let full = self.operations.len().max(self.steps.len()) >= DEPTH;
         if peer.index != self.port.index || full || peer.backlog() >= BACKLOG {
@@ -177,7 +188,7 @@ impl Rail {
             self.refusal = Armed::Busy;
             return Ok(Posted::WouldBlock);
         }
-        let at_once = self.random.u8(..4) == 0;
+        let at_once = self.random.u8(..4) == 0 && may_end_at_once;
         let (cut, connection) = (!self.port.reaches(&peer), self.peers[to.0 as usize].connection);
         self.slots += 1;
         let (slot, operation) = (self.slots, Operation { token, to, connection, work });
@@ -442,6 +453,25 @@ impl Transport for Rail {
     unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
         let key = self.enforce(self.books.rdma(&rdma, false, &self.info.limits))?;
         self.post(rdma.endpoint, Work::Write(rdma, key), token)
+    }
+
+    unsafe fn inject(
+        &mut self,
+        local: *mut u8,
+        len: usize,
+        remote: RemoteRegion,
+        offset: usize,
+        token: Token,
+    ) -> bool {
+        let rdma = self.books.describe(local, len, remote, offset);
+        let checked =
+            rdma.and_then(|rdma| Ok((rdma, self.books.rdma(&rdma, false, &self.info.limits)?)));
+        let Ok((rdma, key)) = self.enforce(checked) else { return false };
+        self.random.u8(..8) > 0
+            && matches!(
+                self.post_as(rdma.endpoint, Work::Write(rdma, key), token, false),
+                Ok(Posted::Pending)
+            )
     }
 
     unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {

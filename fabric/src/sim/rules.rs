@@ -74,6 +74,19 @@ impl Books {
         Ok(())
     }
 
+    /// The write that an injection stands for.
+    pub fn describe(
+        &self,
+        local: *mut u8,
+        len: usize,
+        remote: RemoteRegion,
+        offset: usize,
+    ) -> Checked<Rdma> {
+        let covers = |span: &Span| span.covers(local.addr().wrapping_sub(span.base), len);
+        let region = self.regions.iter().find_map(|(&it, (span, _))| covers(span).then_some(it));
+        Ok(Rdma { endpoint: self.imported(remote)?.1, local, region, remote, offset, len })
+    }
+
     /// Checks a write or read, and returns the key of its remote region.
     pub fn rdma(&self, rdma: &Rdma, reads: bool, limits: &Limits) -> Checked<u64> {
         let (len, most) = (rdma.len, limits.max_rdma);

@@ -82,7 +82,7 @@ unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
     }
 }
 
-/// The attempt that takes the place of joining a record, for a put over an RDMA NIC.
+/// The attempt that comes before those, for a put over an RDMA NIC.
 #[inline(never)]
 unsafe extern "C" fn inject<F: Function, N: Integer>(
     address: *mut u8,
@@ -93,17 +93,19 @@ unsafe extern "C" fn inject<F: Function, N: Integer>(
     win: Win,
     general: impl Fn(*mut u8, N, Datatype, c_int, Aint, Win) -> c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    let op = unsafe { block::<F>(address, count, Datatype(datatype as usize), displacement) };
+    // SAFETY: the caller's promise, and it has made the same operation of these.
+    let op = unsafe {
+        block::<F>(address, count, Datatype(datatype as usize), displacement).unwrap_unchecked()
+    };
     let done = attempt(
         F::NAME,
         Scope::Win(win),
         #[inline(always)]
-        || matches!(op, Some(op) if window.try_inject(rank as u32, op)),
+        || window.try_inject(rank as u32, op),
     );
     // SAFETY: the caller's promise.
     done.unwrap_or_else(|| unsafe {
-        next::<false, F, N>(address, count, window, small, displacement, win, general)
+        next::<true, F, N>(address, count, window, small, displacement, win, general)
     })
 }
 
@@ -145,7 +147,7 @@ macro_rules! shortcuts {
                 let small = Small(rank, datatype.0 as u32);
                 // SAFETY: the caller's promise.
                 return unsafe {
-                    if window.may_inject(rank as u32, op) {
+                    if window.may_inject(op) {
                         inject::<This, N>(address as _, count, window, small, displacement, win, general)
                     } else {
                         next::<true, This, N>(address as _, count, window, small, displacement, win, general)

@@ -45,6 +45,11 @@ pub fn round_time(timeouts: Timeouts) -> Duration {
     TICKS_A_ROUND * timeouts.tick
 }
 
+/// The rounds in the rail timeout.
+fn most_rounds(timeouts: Timeouts) -> u32 {
+    timeouts.rail.div_duration_f32(round_time(timeouts)).ceil() as u32
+}
+
 /// What a round has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finding {
@@ -120,9 +125,8 @@ impl Watch {
 
     fn patience(&self, entry: &Entry, timeouts: Timeouts) -> [u32; 2] {
         let load = (entry.load_bytes / BYTES_A_ROUND) as u32;
-        let most = timeouts.rail.div_duration_f32(round_time(timeouts)).ceil() as u32;
         [TO_MOVE.max(self.slowness + 1), TO_SEVER.max(2 * self.slowness).max(load)]
-            .map(|rounds| rounds.min(most))
+            .map(|rounds| rounds.min(most_rounds(timeouts)))
     }
 
     /// It has answered after missing so many `rounds` for no worse reason than load.
@@ -392,7 +396,10 @@ impl Watchdog {
     ) -> Findings {
         let now = self.now;
         let pairs = || lanes.all().iter().zip(&self.watches);
-        let has_witness = pairs().any(|(entry, it)| it.has_answered && entry.state == State::Up);
+        let witnesses =
+            || pairs().filter(|(entry, it)| it.has_answered && entry.state == State::Up);
+        let has_witness = witnesses().next().is_some();
+        let has_nic_as_witness = witnesses().any(|(entry, _)| !entry.is_emulated());
         let (mut findings, mut is_suspicious) = (Findings::new(), lanes.for_small().is_none());
         let mut excused = SmallVec::<[Lane; 4]>::new();
         for (index, watch) in self.watches.iter_mut().enumerate() {
@@ -419,7 +426,10 @@ impl Watchdog {
                 let is_missing = has_witness && watch.awaited.is_some() && self.mood == Mood::Alert;
                 watch.missed += u32::from(is_missing);
                 is_suspicious |= watch.is_suspect || entry.state != State::Up;
+                // Nobody sees the queues of an RDMA NIC, and an idle tcp spare outruns any that is busy.
+                let may_be_busy = !entry.is_emulated() && !has_nic_as_witness;
                 match (entry.state, watch.patience(entry, timeouts)) {
+                    (State::Up, _) if may_be_busy && watch.missed < most_rounds(timeouts) => {}
                     (State::Up, [rounds, _]) if is_missing && watch.missed >= rounds => {
                         findings.push(Finding::Silent(entry.lane))
                     }

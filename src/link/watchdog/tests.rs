@@ -54,7 +54,12 @@ struct Pair {
 
 impl Pair {
     fn unmet(second_is_spare: bool) -> Self {
-        let rails: [RailInfo; 2] = [rail(0, false, 1 << 20), rail(1, second_is_spare, 1 << 20)];
+        let mut rails = [rail(0, false, 1 << 20), rail(1, second_is_spare, 1 << 20)];
+        rails[0].limits.emulated = second_is_spare;
+        Self::on(rails)
+    }
+
+    fn on(rails: [RailInfo; 2]) -> Self {
         let (star, [peer]) = Star::unmet(&rails);
         let (on_the_way, applied, findings) = Default::default();
         let (now, delays, longest) = (Duration::ZERO, [Some(Duration::ZERO); 2], [usize::MAX; 2]);
@@ -73,6 +78,10 @@ impl Pair {
             hellos: 0,
             findings,
         }
+    }
+
+    fn nic_and_spare() -> Self {
+        Self::on([rail(0, false, 1 << 20), rail(1, true, 1 << 20)])
     }
 
     fn new(second_is_spare: bool) -> Self {
@@ -207,13 +216,24 @@ fn a_lane_is_greeted_ever_less_often_and_is_back_within_a_second_however_long_it
 
 #[test]
 fn a_pair_that_began_on_a_spare_moves_when_the_better_lane_answers() {
-    let mut pair = Pair::unmet(true);
+    let mut pair = Pair::nic_and_spare();
     pair.delays[0] = None;
     pair.exchange(8, 100 * SECOND);
     assert!(pair.lanes().costs().emulated && pair.findings.contains(&Finding::Degraded));
     pair.delays[0] = Some(Duration::ZERO);
     pair.exchange(8, SECOND);
     assert!(!pair.lanes().costs().emulated);
+}
+
+#[test]
+fn work_leaves_a_silent_rdma_nic_for_tcp_only_after_the_rail_timeout() {
+    let mut pair = Pair::nic_and_spare();
+    pair.exchange(8, SECOND);
+    pair.delays[0] = Some(RAIL_TIMEOUT / 2);
+    pair.exchange(64 << 10, 10 * RAIL_TIMEOUT);
+    assert_eq!(pair.findings, []);
+    pair.delays[0] = None;
+    assert!(pair.exchange(8, 4 * RAIL_TIMEOUT) <= 2 * RAIL_TIMEOUT && !pair.is_up(0));
 }
 
 #[test]

@@ -2,13 +2,13 @@
 //!
 //! All that it needs is in one [`Way`], which its target's rank finds, and it changes nothing else. The
 //! puts that have taken a way since the engine was last used otherwise are a *run*. That is *booked* as
-//! one operation, while its writes are on the wire, and has landed when they all have. Only if something
-//! goes wrong is each put *promoted* to a [`Piece`], which recovery knows how to move.
+//! one operation, while its writes are on the wire, and has landed when they all have. Only if its rail
+//! has no quick way or something goes wrong is each put *promoted* to a [`Piece`], which recovery knows how to move.
 
-use farside_fabric::transport::{self, Endpoint, Posted, Region, RemoteRegion, Token};
+use farside_fabric::transport::{RemoteRegion, Token};
 use slab::Slab;
 
-use super::{MAX_PIECES, Owner, Piece, Rdma, RdmaContext};
+use super::{MAX_PIECES, Owner, Piece, Queue, Rdma, RdmaContext};
 use crate::Path;
 use crate::link::{Lane, PeerId};
 use crate::memory::HostBlock;
@@ -20,22 +20,45 @@ use crate::stats::Traffic;
 
 /// Targets whose ranks are equal modulo this take each other's place.
 const WAYS: usize = u64::BITS as usize;
-/// The token of a put is its slot, above this.
-pub const FIRST_TOKEN: u64 = 1 << 32;
 
 /// The planner's answer for small puts to one target, and what carrying it out takes.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
 struct Way {
     window: u64,
     rank: u32,
     extent: Extent,
+    /// Its bit among the [unbooked](Rdma::unbooked). It is closed if that is 0.
+    bit: u64,
     rail: u16,
-    endpoint: Endpoint,
-    region: Option<Region>,
     remote: RemoteRegion,
-    /// The run that is not yet booked, what it has so far, and the most puts that it may have.
+    /// The run that is not yet booked, and its bytes so far.
     run: u16,
-    traffic: Traffic,
-    room: u64,
+    bytes: u32,
+    /// How many more puts the run may have, and how many it could at first.
+    room: u32,
+    first_room: u32,
+}
+
+const CLOSED: Way = Way {
+    window: 0,
+    rank: 0,
+    extent: Extent { size: 0, unit: 1 },
+    bit: 0,
+    rail: 0,
+    remote: RemoteRegion(0),
+    run: 0,
+    bytes: 0,
+    room: 0,
+    first_room: 0,
+};
+
+impl Way {
+    /// Its run is empty.
+    fn refill(&mut self, queue: &Queue) {
+        self.room = MAX_PIECES.saturating_sub(queue.injected) as u32;
+        self.first_room = self.room;
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -54,45 +77,55 @@ struct Run {
 
 #[derive(Clone, Copy)]
 struct Put {
+    slot: HostBlock,
     offset: usize,
     /// 0 if the slot is free, or the put has been promoted.
     len: u16,
     run: u16,
-    next_free: u16,
+    next_free: u32,
 }
 
+#[repr(C)]
 pub(super) struct Injector {
-    ways: [Option<Way>; WAYS],
     /// By slot.
     puts: [Put; INJECTED_SLOTS],
-    first_free: u16,
-    slots: HostBlock,
+    ways: [Way; WAYS],
+    first_free: u32,
     runs: Slab<Run>,
 }
 
 impl Injector {
-    pub fn new(slots: HostBlock) -> Box<Self> {
-        let free = |slot| Put { offset: 0, len: 0, run: 0, next_free: slot as u16 + 1 };
-        let (ways, puts) = ([const { None }; WAYS], std::array::from_fn(free));
-        Box::new(Self { ways, puts, first_free: 0, slots, runs: Slab::new() })
+    fn new(slots: HostBlock) -> Box<Self> {
+        let puts = std::array::from_fn(|index| {
+            let slot = slots.slice(index * INJECTED..(index + 1) * INJECTED);
+            Put { slot, offset: 0, len: 0, run: 0, next_free: index as u32 + 1 }
+        });
+        Box::new(Self { ways: [CLOSED; WAYS], puts, first_free: 0, runs: Slab::new() })
     }
 
     /// Its run is empty.
     fn close(&mut self, index: usize) {
-        self.ways[index].take().into_iter().for_each(|way| _ = self.runs.remove(way.run.into()));
+        if let Way { bit: 1.., run, .. } = std::mem::replace(&mut self.ways[index], CLOSED) {
+            self.runs.remove(run.into());
+        }
+    }
+
+    fn promote(&mut self, slot: usize) -> (PeerId, Lane, Piece) {
+        let put = &mut self.puts[slot];
+        let Run { peer, lane, remote, .. } = self.runs[put.run.into()];
+        let local = put.slot.slice(0..std::mem::take(&mut put.len).into());
+        let (owner, offset) = (Owner::Injected(slot as u16), put.offset);
+        (
+            peer,
+            lane,
+            Piece { owner, writes: true, local, remote, offset, slot: None, failures: (0, 0) },
+        )
     }
 }
 
-#[inline(always)]
-fn slot_bytes(slots: HostBlock, slot: usize, len: usize) -> HostBlock {
-    slots.slice(slot * INJECTED..slot * INJECTED + len)
-}
-
-/// A put that has ended as it was injected, and why if it has failed.
-pub struct Surprise(pub Token, pub Option<Box<farside_fabric::Error>>);
-
 impl Rdma {
-    /// Starts the put `op`, if it is short and in bounds, and its target has a way with room.
+    /// Takes the put `op`, if it is short and in bounds, and its target has a way with room. If its rail
+    /// has not, the error is its slot, which must be [posted](Self::post_slot).
     #[inline(always)]
     pub fn inject(
         &mut self,
@@ -100,34 +133,30 @@ impl Rdma {
         rank: u32,
         SmallOp { source, displacement, len, .. }: SmallOp,
         rails: &mut Rails,
-    ) -> Option<Result<(), Surprise>> {
-        let Injector { ways, puts, first_free, slots, .. } = self.injector.as_deref_mut()?;
-        let (index, slot) = (rank as usize % WAYS, usize::from(*first_free));
-        let way = ways[index].as_mut().filter(
-            #[inline(always)]
-            |way| way.window == window && way.rank == rank && way.traffic.operations < way.room,
-        )?;
-        if len > INJECTED {
+    ) -> Option<Result<(), u32>> {
+        let Injector { ways, puts, first_free, .. } = self.injector.as_deref_mut()?;
+        let (way, index) = (&mut ways[rank as usize % WAYS], *first_free);
+        if way.window != window || way.rank != rank || way.room == 0 || len > INJECTED {
             return None;
         }
-        let offset = way.extent.block(displacement, len)?;
-        let (put, local) = (puts.get_mut(slot)?, slot_bytes(*slots, slot, len));
+        let (offset, put) = (way.extent.block(displacement, len)?, puts.get_mut(index as usize)?);
+        let local = put.slot.slice(0..len);
+        (put.offset, put.len, put.run) = (offset, len as u16, way.run);
+        *first_free = put.next_free;
+        way.room -= 1;
+        way.bytes += len as u32;
+        self.unbooked |= way.bit;
         local.copy_from(source);
-        put.offset = offset;
-        let (&Way { endpoint, region, remote, .. }, token) =
-            (&*way, Token(FIRST_TOKEN + slot as u64));
-        let write =
-            transport::Rdma { endpoint, local: local.as_ptr().cast(), region, remote, offset, len };
-        let outcome = match rails.inject(way.rail, write, token)? {
-            Ok(Posted::Pending) => Ok(()),
-            Ok(Posted::WouldBlock) => return None,
-            Ok(Posted::Done) => Err(Surprise(token, None)),
-            Err(cause) => Err(Surprise(token, Some(cause.into()))),
-        };
-        (put.len, put.run, *first_free) = (len as u16, way.run, put.next_free);
-        way.traffic += Traffic::one(len);
-        self.unbooked |= 1 << index;
-        Some(outcome)
+        let is_posted = rails.inject(way.rail, local, (way.remote, offset), Token(index.into()));
+        Some(if is_posted { Ok(()) } else { Err(index) })
+    }
+
+    /// Posts the put in `slot` in the ordinary way. Its run is booked.
+    pub fn post_slot(&mut self, slot: u32, cx: &mut RdmaContext<'_>) {
+        let injector = self.injector.as_mut().expect("it has injected");
+        let (peer, _, piece) = injector.promote(slot as usize);
+        self.queues.entry(peer).waiting.push_back(piece);
+        self.advance(peer, cx);
     }
 
     /// Gives an open target a way, if the plan for its small puts is RDMA and nothing holds that up.
@@ -137,7 +166,7 @@ impl Rdma {
         let (extent, memory) =
             extent.zip(target.remote()).filter(|_| target.has_direct_access())?;
         let lane = target.link_mut().channel_mut()?.lane_for_short_rdma()?;
-        let (endpoint, remote) = cx.rails.reach(peer, memory, lane)?;
+        let (_, remote) = cx.rails.reach(peer, memory, lane)?;
         let injector = self.injector.get_or_insert_with(|| Injector::new(staging.injected_slots()));
         let (index, traffic) = (rank as usize % WAYS, Traffic::default());
         injector.close(index);
@@ -151,10 +180,10 @@ impl Rdma {
             left: 0,
             landed: traffic,
         };
-        let (run, room) = (injector.runs.insert(run) as u16, self.queues.entry(peer).room());
-        let (rail, region) = (lane.rail, staging.region(lane.rail));
+        let (run, rail) = (injector.runs.insert(run) as u16, lane.rail);
         injector.ways[index] =
-            Some(Way { window, rank, extent, rail, endpoint, region, remote, run, traffic, room });
+            Way { window, rank, extent, bit: 1 << index, rail, remote, run, ..CLOSED };
+        injector.ways[index].refill(self.queues.entry(peer));
         Some(())
     }
 
@@ -163,7 +192,7 @@ impl Rdma {
     pub fn close_way(&mut self, window: u64, rank: u32) {
         let index = rank as usize % WAYS;
         if let Some(injector) = &mut self.injector
-            && injector.ways[index].as_ref().is_some_and(|way| way.window == window)
+            && injector.ways[index].window == window
         {
             injector.close(index);
         }
@@ -184,17 +213,18 @@ impl Rdma {
     pub fn book(&mut self, cx: &mut RdmaContext<'_>) {
         let Some(Injector { ways, runs, .. }) = self.injector.as_deref_mut() else { return };
         while self.unbooked != 0 {
-            let way = ways[self.unbooked.trailing_zeros() as usize].as_mut().expect("it has a run");
+            let way = &mut ways[self.unbooked.trailing_zeros() as usize];
             self.unbooked &= self.unbooked - 1;
-            let (traffic, next) =
-                (std::mem::take(&mut way.traffic), runs.insert(runs[way.run.into()]));
+            let (puts, bytes) = (way.first_room - way.room, std::mem::take(&mut way.bytes));
+            let traffic = Traffic { operations: puts.into(), bytes: bytes.into() };
+            let next = runs.insert(runs[way.run.into()]);
             let run = &mut runs[std::mem::replace(&mut way.run, next as u16).into()];
             let (queue, mut target) =
                 (self.queues.entry(run.peer), cx.origin.target(run.target, cx.links));
-            (run.generation, run.puts) = (target.begin_rdma(), traffic.operations as usize);
+            (run.generation, run.puts) = (target.begin_rdma(), puts as usize);
             run.left = run.puts;
             queue.injected += run.puts;
-            way.room = queue.room();
+            way.refill(queue);
             target.add_traffic(Path::Rdma, traffic);
             cx.links.channel(run.peer).begin_rdma(run.lane, 0);
             cx.rails.polling.note(run.lane.rail, true);
@@ -203,9 +233,8 @@ impl Rdma {
 
     /// A put that has not been promoted is in its target's memory. Returns whether its run has ended.
     #[inline]
-    pub fn landed(&mut self, Token(token): Token, cx: &mut RdmaContext<'_>) -> bool {
-        let (injector, slot) =
-            (self.injector.as_mut().expect("it has injected"), token - FIRST_TOKEN);
+    pub fn landed(&mut self, Token(slot): Token, cx: &mut RdmaContext<'_>) -> bool {
+        let injector = self.injector.as_mut().expect("it has injected");
         let Put { len, run, .. } = injector.puts[slot as usize];
         injector.runs[run.into()].landed += Traffic::one(len.into());
         self.longest = self.longest.max(len.into());
@@ -238,7 +267,7 @@ impl Rdma {
         let Injector { ways, puts, first_free, runs, .. } =
             self.injector.as_deref_mut().expect("it has injected");
         let put = &mut puts[usize::from(slot)];
-        (put.len, put.next_free) = (0, std::mem::replace(first_free, slot));
+        (put.len, put.next_free) = (0, std::mem::replace(first_free, slot.into()));
         let run = &mut runs[put.run.into()];
         run.left -= 1;
         if run.left > 0 {
@@ -248,10 +277,10 @@ impl Rdma {
         cx.links.channel(peer).end_rdma(lane, 0, landed.operations == puts as u64);
         let (queue, mut target) = (self.queues.entry(peer), cx.origin.target(target, cx.links));
         queue.injected -= puts;
-        let way = ways[target.spec().rank as usize % WAYS].as_mut();
-        way.filter(|way| runs[way.run.into()].peer == peer)
-            .into_iter()
-            .for_each(|way| way.room = queue.room());
+        let way = &mut ways[target.spec().rank as usize % WAYS];
+        if way.bit != 0 && runs[way.run.into()].peer == peer {
+            way.refill(queue);
+        }
         target.end_rdma(generation, None);
         if landed.operations > 0 {
             self.count(&mut target, lane, true, landed, cx.rails);
@@ -261,28 +290,13 @@ impl Rdma {
 
     /// Makes a piece of each put in flight.
     pub fn promote(&mut self, cx: &mut RdmaContext<'_>) {
-        let Some(Injector { puts, slots, runs, .. }) = self.injector.as_deref_mut() else { return };
-        for (slot, put) in puts.iter_mut().enumerate().filter(|(_, put)| put.len > 0) {
-            let (Run { peer, lane, remote, .. }, len) =
-                (runs[put.run.into()], std::mem::take(&mut put.len).into());
-            let piece = Piece {
-                owner: Owner::Injected(slot as u16),
-                writes: true,
-                local: slot_bytes(*slots, slot, len),
-                remote,
-                offset: put.offset,
-                slot: None,
-                failures: (0, 0),
-            };
-            cx.links.channel(peer).begin_rdma(lane, len);
-            cx.rails.adopt(Token(FIRST_TOKEN + slot as u64), peer, lane, piece);
+        let Some(injector) = &mut self.injector else { return };
+        for slot in 0..INJECTED_SLOTS {
+            if injector.puts[slot].len > 0 {
+                let (peer, lane, piece) = injector.promote(slot);
+                cx.links.channel(peer).begin_rdma(lane, piece.local.len());
+                cx.rails.adopt(Token(slot as u64), peer, lane, piece);
+            }
         }
-    }
-}
-
-impl super::Queue {
-    /// How many more puts may be injected.
-    fn room(&self) -> u64 {
-        MAX_PIECES.saturating_sub(self.injected) as u64
     }
 }

@@ -27,7 +27,6 @@ mod piece;
 mod report;
 
 use inject::Injector;
-pub use inject::{FIRST_TOKEN, Surprise};
 use piece::Owner;
 pub use piece::{Piece, Stage};
 use report::{NO_WINDOW, UnreportedRdma};

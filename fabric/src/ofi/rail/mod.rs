@@ -21,7 +21,7 @@ use super::endpoint::{self, Domain, Local, operands};
 use super::injection::Injection;
 use super::library::describe;
 use super::memory::Registration;
-use super::peer::{CROWDED, Peer};
+use super::peer::{DEEP, Peer};
 use super::provider::Provider;
 use super::regions::Regions;
 use super::work::{Kind, SLOTS, Table, Work};
@@ -82,6 +82,8 @@ pub(super) struct Rail {
     /// The most bytes in an injected message, and in an injected write.
     inject_size: usize,
     injected_write: usize,
+    /// Whether any has been registered.
+    has_device_memory: bool,
     /// Whether a message that is not injected must be copied into a buffer.
     bounces: bool,
     /// The sends that were given up, and whose events are still due.
@@ -136,6 +138,7 @@ impl Rail {
             joined: Vec::new(),
             inject_size: if provider.stalls_when_full { 0 } else { transmit.inject_size },
             injected_write: if provider.hardware { injected_write } else { 0 },
+            has_device_memory: false,
             bounces: info.limits.local_registration || transmit.iov_limit < 2,
             provider,
             abandoned: Vec::new(),
@@ -242,19 +245,24 @@ impl Rail {
     /// # Safety
     /// The local bytes are readable.
     #[inline(always)]
-    unsafe fn inject_write(&mut self, rdma: &Rdma, token: Token) -> Option<isize> {
-        let &Rdma { endpoint: to, local, remote, offset, len, .. } = rdma;
-        if len.wrapping_sub(1) >= self.injected_write {
+    unsafe fn inject_write(
+        &mut self,
+        (local, len): (*mut u8, usize),
+        (remote, offset): (RemoteRegion, usize),
+        token: Token,
+    ) -> Option<isize> {
+        // With so few in flight on the rail, every peer has room.
+        if len.wrapping_sub(1) >= self.injected_write || self.operations >= DEEP {
             return None;
         }
-        let imported = self.regions.imported(remote).filter(|imported| imported.owner == to)?;
-        self.injection.describe((local, len), imported.part(offset, len)?);
-        let peer = self.peers.get_mut(to.0 as usize).filter(|peer| peer.has_room(false, 0))?;
-        if self.operations >= CROWDED {
-            return None;
-        }
-        self.injection.set_context(self.work.next_context());
-        peer.count();
+        let imported = self.regions.imported(remote)?;
+        self.injection.describe(
+            (local, len),
+            imported.part(offset, len)?,
+            self.work.next_context(),
+        );
+        let to = imported.owner;
+        self.peers.get_mut(to.0 as usize)?.count();
         self.operations += 1;
         if self.provider.completes_early {
             self.bursts.join(&mut self.work, (remote, &mut imported.burst), token, to);
@@ -365,9 +373,8 @@ impl Transport for Rail {
         }
         // SAFETY: as the caller promises.
         let region = unsafe { self.add_region((base, len), Some(interface), access) }?;
-        // An injection is copied by the CPU, which cannot read such memory.
         if interface != Interface::Host {
-            self.injected_write = 0;
+            self.has_device_memory = true;
         }
         Ok(region)
     }
@@ -445,14 +452,37 @@ impl Transport for Rail {
     }
 
     unsafe fn write(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
+        let Rdma { endpoint, local, remote, offset, len, .. } = rdma;
+        // An injection is copied by the CPU, which cannot read a device's memory.
+        let may_inject = !self.has_device_memory
+            && self.regions.imported(remote).is_some_and(|imported| imported.owner == endpoint);
         // SAFETY: the caller keeps the bytes readable.
         unsafe {
-            match self.inject_write(&rdma, token) {
-                Some(0) => Ok(Posted::Pending),
-                Some(status) => self.not_injected(status),
-                None => self.rdma(true, &rdma, token),
+            match may_inject.then(|| self.inject_write((local, len), (remote, offset), token)) {
+                Some(Some(0)) => Ok(Posted::Pending),
+                Some(Some(status)) => self.not_injected(status),
+                _ => self.rdma(true, &rdma, token),
             }
         }
+    }
+
+    unsafe fn inject(
+        &mut self,
+        local: *mut u8,
+        len: usize,
+        remote: RemoteRegion,
+        offset: usize,
+        token: Token,
+    ) -> bool {
+        #[cold]
+        #[inline(never)]
+        fn undo(rail: &mut Rail, status: isize) -> bool {
+            // The write that follows meets the same error.
+            matches!(rail.not_injected(status), Ok(Posted::Pending))
+        }
+        // SAFETY: the caller keeps the bytes readable.
+        let status = unsafe { self.inject_write((local, len), (remote, offset), token) };
+        status.is_some_and(|status| status == 0 || undo(self, status))
     }
 
     unsafe fn read(&mut self, rdma: Rdma, token: Token) -> Result<Posted> {
