@@ -47,7 +47,7 @@ fn every_call_that_replaces_pages_is_reported() {
     let calls: [(&str, Call); 8] = unsafe {
         [
             ("munmap", |at| mm::munmap(at as _, LEN).unwrap()),
-            ("mmap", |at| drop(map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED))),
+            ("mmap", |at| _ = map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED)),
             ("dontneed", |at| mm::madvise(at as _, LEN, Advice::LinuxDontNeed).unwrap()),
             ("free", |at| mm::madvise(at as _, LEN, Advice::LinuxFree).unwrap()),
             ("shrink", |at| _ = mm::mremap(at as _, LEN, LEN / 4, MremapFlags::empty()).unwrap()),

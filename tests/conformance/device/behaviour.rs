@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use farside::raw::{self, Buffer, Comm, Hints, Need, Reduction, Target, Window};
+use farside::raw::{self, Buffer, Comm, Hints, Need, Reduction, SendMode, Target, Window};
 use farside::{
     Active, Datatype, ErrorClass, FileRoute, GpuBuffer, GpuMemory, Layout, Op, Primitive, Staging,
 };
 use farside_fabric::device::{self, pretend as test_device};
 use fastrand::Rng;
 
-use super::{DEVICE, MANAGED, has_real_gpu, on_any_gpu, pretend};
+use super::{DEVICE, MANAGED, has_real_gpu, like_hardware, on_any_gpu, pretend};
 use crate::cases::mistakes::refused;
 use crate::memory::{Host, Kind, Memory, noise};
-use crate::support::Job;
+use crate::support::{Job, all_gather};
 use crate::window::PLAIN;
 
 const CAPACITY: usize = 64 << 20;
@@ -149,6 +149,61 @@ fn rdma_between_devices_takes_no_copy_unless_a_part_cannot_be_registered() {
         let size_of_last = |size| if world.rank() == 1 { size } else { 2 << 20 };
         assert!(copies_for_a_round_trip(world, size_of_last(3 << 20)) > 0);
         assert_eq!(copies_for_a_round_trip(world, size_of_last(2 << 20)), 0);
+    });
+}
+
+/// Passes 1 MiB between devices by a send, and then by a get from a dynamic window. Returns the copies that
+/// this rank's driver made for each, and checks who used RDMA.
+fn copies_for_a_send_and_a_lease(world: &Comm, by_rdma: bool) -> [u64; 2] {
+    const LEN: usize = 1 << 20;
+    let (data, runtime, peer) =
+        (noise(&mut Rng::with_seed(5), LEN), world.runtime(), 1 - world.rank());
+    let source = Memory::holding(DEVICE, &data);
+    let copies_of = |transfer: &dyn Fn(Buffer<'_>)| {
+        let sink = Memory::holding(DEVICE, &vec![0; LEN]);
+        world.barrier().unwrap();
+        let before = runtime.stats();
+        world.barrier().unwrap();
+        transfer(Buffer::bytes(sink.address(0), LEN));
+        let after = runtime.stats();
+        sink.expect(&data, |_| "the transfer".into());
+        assert_eq!(after.rdma_out > before.rdma_out, by_rdma);
+        after.device.copies - before.device.copies
+    };
+    let window = Window::create_dynamic(world, &Hints::new()).unwrap();
+    let address = all_gather(world, source.address(0) as u64)[peer as usize] as isize;
+    // SAFETY: the source outlasts the window, and each sink its transfer.
+    let copies = unsafe {
+        window.attach(source.address(0), LEN).unwrap();
+        let send = |sink: Buffer<'_>| {
+            let sent =
+                world.send(Buffer::bytes(source.address(0), LEN), peer, 0, SendMode::Standard);
+            for request in [world.recv(sink, Some(peer), Some(0)), sent] {
+                runtime.wait(&"the exchange", &request.unwrap()).unwrap();
+            }
+        };
+        let get = |sink: Buffer<'_>| {
+            window.fence(PLAIN).unwrap();
+            window.get(sink, Target { displacement: address, ..bytes(peer, 0, LEN) }).unwrap();
+            window.fence(PLAIN).unwrap();
+        };
+        [copies_of(&send), copies_of(&get)]
+    };
+    window.detach(source.address(0)).and_then(|()| window.free()).unwrap();
+    copies
+}
+
+#[test]
+fn long_sends_and_dynamic_windows_between_devices_take_no_copy() {
+    pretend(like_hardware(&[1, 1]), ",rdma", |world| {
+        assert_eq!(copies_for_a_send_and_a_lease(world, true), [0, 0]);
+    });
+}
+
+#[test]
+fn long_sends_and_dynamic_windows_on_devices_that_no_nic_reaches_go_by_message() {
+    pretend(like_hardware(&[1, 1]), "", |world| {
+        assert!(!copies_for_a_send_and_a_lease(world, false).contains(&0));
     });
 }
 
