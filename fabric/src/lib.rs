@@ -7,6 +7,7 @@ pub mod descriptors;
 pub mod device;
 pub mod monitor;
 pub mod ofi;
+pub mod pages;
 pub mod rails;
 pub mod shm;
 pub mod signals;

@@ -19,7 +19,5 @@ fn main() -> io::Result<()> {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libmpi_abi.so.1");
     // Calls within the library bind at link time: no PLT hop, and no profiler sees them.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
-    // The thread that watches registered memory never ends, so `dlclose` must leave its code.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     Ok(())
 }

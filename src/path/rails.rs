@@ -451,9 +451,7 @@ impl Rails {
     pub fn close(&mut self) {
         // A panic in a handler leaves its message out for good.
         self.has_message_out = false;
-        for rail in 0..self.infos.len() as u16 {
-            self.nics.iter_mut().for_each(|nics| _ = nics.transports.close(rail));
-        }
+        self.nics.iter_mut().for_each(|nics| nics.close());
     }
 
     #[inline(always)]

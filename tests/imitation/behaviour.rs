@@ -39,6 +39,7 @@ on_each! {
     registrations_are_reused: verbs cxi => |nic| passes(&nic, 2, "registrations", &["reused"]);
     registrations_are_never_stale: verbs cxi => |nic| passes(&nic, 2, "registrations", &["changed"]);
     shmat_leaves_no_registration_stale: verbs => |nic| passes(&nic, 2, "registrations", &["shmat"]);
+    nothing_watches_memory_after_the_job: verbs => |nic| passes(&nic, 1, "afterwards", &[]);
     synchronisation_means_delivered: verbs cxi psm3 efa => |nic| {
         let file = tempfile::NamedTempFile::new().unwrap();
         passes(&nic.with("--write-delay 2000000"), 2, "delivery", &[file.path().to_str().unwrap()]);

@@ -19,7 +19,9 @@ pub struct Log {
     ring: [Entry; CAPACITY as usize],
     written: AtomicU64,
     writers: AtomicUsize,
+    /// It rings only while somebody listens, since the program may close it afterwards.
     bell: OnceLock<Option<OwnedFd>>,
+    listeners: AtomicUsize,
 }
 
 struct Entry {
@@ -39,17 +41,25 @@ impl Log {
             }
         }; CAPACITY as usize];
         let (written, writers) = (AtomicU64::new(0), AtomicUsize::new(0));
-        Self { ring, written, writers, bell: OnceLock::new() }
+        Self { ring, written, writers, bell: OnceLock::new(), listeners: AtomicUsize::new(0) }
     }
 
-    /// Makes its descriptor, and returns whether it has one.
-    pub fn open(&self) -> bool {
-        let open = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok();
-        self.bell.get_or_init(open).is_some()
+    /// Has a descriptor ring until as many calls have [left](Self::leave).
+    pub fn listen(&self) {
+        self.bell.get_or_init(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok());
+        self.listeners.fetch_add(1, SeqCst);
+    }
+
+    pub fn leave(&self) {
+        let _ = self.listeners.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+
+    pub fn mute(&self) {
+        self.listeners.store(0, SeqCst);
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.bell.get()?.as_ref().map(AsFd::as_fd)
+        self.bell.get()?.as_ref().filter(|_| self.listeners.load(SeqCst) > 0).map(AsFd::as_fd)
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Tells when addresses of this process get other pages, so that a registration is never used stale.
 //!
-//! Two kinds of memory can be [watched](watch): Farside's heaps, which report their own changes, and
+//! Two kinds of memory can be [watched](Monitor::watch): Farside's heaps, which report their own changes, and
 //! private anonymous memory, whose changes the kernel reports. Nothing else can, since the pages of a
 //! file or of shared memory change with no call in this process.
 //!
@@ -11,12 +11,13 @@
 mod kernel;
 mod log;
 mod mappings;
+mod reader;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
 use rangemap::RangeSet;
 
@@ -59,9 +60,32 @@ impl Drop for Owned {
     }
 }
 
+/// What the monitors of a process share, since a mapping can have only one `userfaultfd`.
+struct Shared(std::io::Result<Kernel>);
+
+impl Shared {
+    fn get() -> Arc<Self> {
+        static SHARED: Mutex<Weak<Shared>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        shared.upgrade().unwrap_or_else(|| {
+            let new = Arc::new(Self(Kernel::start()));
+            LOG.listen();
+            *shared = Arc::downgrade(&new);
+            new
+        })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        LOG.leave();
+    }
+}
+
 /// Whether the kernel reports changes to private memory. The error says why not.
 pub fn availability() -> Result<()> {
-    Kernel::get().map(drop).map_err(|cause| Error::Unavailable(cause.to_owned()))
+    let unavailable = |cause| Error::Unavailable(format!("userfaultfd: {cause}"));
+    Shared::get().0.as_ref().map(drop).map_err(unavailable)
 }
 
 /// Who reports the changes to some memory.
@@ -73,47 +97,54 @@ pub enum Watcher {
     Kernel,
 }
 
-/// Has every later change to the pages of `bytes` reported, if that can be. They are then writable too.
-pub fn watch(bytes: Range<usize>) -> Option<Watcher> {
-    let is_own = own().gaps(&bytes).next().is_none();
-    let found = mappings::around(bytes).filter(|all| all.iter().all(|it| it.is_writable));
-    let found =
-        found.filter(|all| (is_own || all.iter().all(|it| it.is_anonymous)) && LOG.open())?;
-    // Whole mappings are watched: a part would be split off, and `mremap` takes only one mapping.
-    let watch = |kernel: &Kernel, Mapping { bytes, .. }| {
-        if !is_own && Kernel::state(Some(bytes.start..bytes.start + 1)) != State::Watched {
-            // It may have taken the place of a watched one without a report, which would now be hidden.
-            LOG.write(|record| record(bytes.clone()));
-        }
-        kernel.watch(bytes)
-    };
-    let is_watched =
-        Kernel::get().is_ok_and(|kernel| found.into_iter().all(|it| watch(kernel, it)));
-    if is_own { Some(Watcher::Heap) } else { is_watched.then_some(Watcher::Kernel) }
-}
-
-/// One reader's place among the changes.
-#[derive(Debug, Default)]
-pub struct Changes {
+/// Watches memory for as long as it lives. The first call starts a thread, which the last monitor ends.
+#[derive(Default)]
+pub struct Monitor {
+    shared: Option<Arc<Shared>>,
+    /// Its place in the log.
     read: u64,
 }
 
-impl Changes {
-    /// Whether a change has been reported since the last [`take`](Self::take). One that is still in
+impl Monitor {
+    /// Has every later change to the pages of `bytes` reported, if that can be. They are then writable too.
+    pub fn watch(&mut self, bytes: Range<usize>) -> Option<Watcher> {
+        let is_own = own().gaps(&bytes).next().is_none();
+        let is_fit = |it: &Mapping| it.is_writable && (is_own || it.is_anonymous);
+        let found = mappings::around(bytes).filter(|all| all.iter().all(is_fit))?;
+        // Whole mappings are watched: a part would be split off, and `mremap` takes only one mapping.
+        let watch = |kernel: &Kernel, Mapping { bytes, .. }| {
+            if !is_own && kernel.state(Some(bytes.start..bytes.start + 1)) != State::Watched {
+                // It may have taken the place of a watched one without a report, which would now be hidden.
+                LOG.write(|record| record(bytes.clone()));
+            }
+            kernel.watch(bytes)
+        };
+        let Shared(kernel) = &**self.shared.get_or_insert_with(Shared::get);
+        let is_watched =
+            kernel.as_ref().is_ok_and(|kernel| found.into_iter().all(|it| watch(kernel, it)));
+        if is_own { Some(Watcher::Heap) } else { is_watched.then_some(Watcher::Kernel) }
+    }
+
+    fn state(&self, bytes: Option<Range<usize>>) -> State {
+        let kernel = self.shared.as_ref().and_then(|shared| shared.0.as_ref().ok());
+        kernel.map_or(State::Watched, |kernel| kernel.state(bytes))
+    }
+
+    /// Whether a change has been reported since the last [`take`](Self::take_changes). One that is still in
     /// progress may be missing.
     #[inline]
-    pub fn are_waiting(&self) -> bool {
+    pub fn has_news(&self) -> bool {
         LOG.written() != self.read
     }
 
     /// Gives `changed` the addresses whose pages may have changed since the last call, on any thread.
     /// Those that are `in_question`, which the kernel watches, are also checked for a change with no report.
-    pub fn take(
+    pub fn take_changes(
         &mut self,
         in_question: Option<Range<usize>>,
         mut changed: impl FnMut(Range<usize>),
     ) {
-        let settled = (0..PATIENCE).find_map(|_| match Kernel::state(in_question.clone()) {
+        let settled = (0..PATIENCE).find_map(|_| match self.state(in_question.clone()) {
             state if state != State::Changing && !LOG.is_being_written() => Some(state),
             _ => {
                 std::thread::yield_now();

@@ -28,15 +28,17 @@ fn attach_over(at: usize) {
 }
 
 fn has_kernel() -> bool {
+    // One that is still closing would refuse its mappings to the next.
+    std::mem::forget(Shared::get());
     let Err(cause) = availability() else { return true };
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{cause}");
     eprintln!("skipped: {cause}");
     false
 }
 
-fn has_changed(changes: &mut Changes, address: usize) -> bool {
+fn has_changed(monitor: &mut Monitor, address: usize) -> bool {
     let mut found = false;
-    changes.take(Some(address..address + 1), |bytes| found |= bytes.contains(&address));
+    monitor.take_changes(Some(address..address + 1), |bytes| found |= bytes.contains(&address));
     found
 }
 
@@ -54,7 +56,9 @@ fn every_call_that_replaces_pages_is_reported() {
             ("shmat", |at| attach_over(at)),
             ("shmat, and then another watch", |at| {
                 attach_over(at);
-                watch(map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED)).unwrap();
+                Monitor::default()
+                    .watch(map(at, WRITABLE, MapFlags::PRIVATE | MapFlags::FIXED))
+                    .unwrap();
             }),
             ("move", |at| {
                 let to = map(0, WRITABLE, MapFlags::PRIVATE).start;
@@ -63,23 +67,23 @@ fn every_call_that_replaces_pages_is_reported() {
         ]
     };
     for (name, call) in calls.into_iter().filter(|_| has_kernel()) {
-        let (bytes, mut changes) = (map(0, WRITABLE, MapFlags::PRIVATE), Changes::default());
+        let (bytes, mut monitor) = (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
         let middle = bytes.start + LEN / 2;
-        assert_eq!(watch(middle..middle + 1), Some(Watcher::Kernel), "{name}");
-        changes.take(None, drop);
+        assert_eq!(monitor.watch(middle..middle + 1), Some(Watcher::Kernel), "{name}");
+        monitor.take_changes(None, drop);
         call(bytes.start);
-        assert!(has_changed(&mut changes, middle), "{name}");
+        assert!(has_changed(&mut monitor, middle), "{name}");
     }
 }
 
 #[test]
 fn memory_stays_watched_when_its_mapping_is_split() {
     if has_kernel() {
-        let bytes = map(0, WRITABLE, MapFlags::PRIVATE);
-        watch(bytes.clone()).unwrap();
+        let (bytes, mut monitor) = (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
+        monitor.watch(bytes.clone()).unwrap();
         // SAFETY: nothing uses the mapping.
         unsafe { mm::madvise(bytes.start as _, LEN / 2, Advice::LinuxDontDump) }.unwrap();
-        let mut states = std::iter::repeat_with(|| Kernel::state(Some(bytes.clone())));
+        let mut states = std::iter::repeat_with(|| monitor.state(Some(bytes.clone())));
         assert_eq!(states.find(|&state| state != State::Changing), Some(State::Watched));
     }
 }
@@ -89,9 +93,9 @@ fn memory_stays_watched_when_its_mapping_is_split() {
 fn a_thread_that_finds_the_addresses_free_hears_of_it() {
     let rounds = if has_kernel() { 200 } else { 0 };
     for _ in 0..rounds {
-        let (bytes, mut changes) = (map(0, WRITABLE, MapFlags::PRIVATE), Changes::default());
-        watch(bytes.clone()).unwrap();
-        changes.take(None, drop);
+        let (bytes, mut monitor) = (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
+        monitor.watch(bytes.clone()).unwrap();
+        monitor.take_changes(None, drop);
         let has_returned = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -102,35 +106,35 @@ fn a_thread_that_finds_the_addresses_free_hears_of_it() {
             // SAFETY: it changes nothing, and fails where nothing is mapped.
             let is_mapped = || unsafe { mm::msync(bytes.start as _, 1, mm::MsyncFlags::ASYNC) };
             while is_mapped().is_ok() && !has_returned.load(SeqCst) {}
-            assert!(has_changed(&mut changes, bytes.start));
+            assert!(has_changed(&mut monitor, bytes.start));
         });
     }
 }
 
 #[test]
 fn memory_that_may_change_unseen_is_not_watched() {
-    let file = tempfile::tempfile().unwrap();
+    let (file, mut monitor) = (tempfile::tempfile().unwrap(), Monitor::default());
     file.set_len(LEN as u64).unwrap();
     // SAFETY: the kernel chooses the address.
     let of_file = unsafe { mm::mmap(null_mut(), LEN, WRITABLE, MapFlags::PRIVATE, &file, 0) };
     let of_file = of_file.unwrap() as usize;
-    assert_eq!(watch(of_file..of_file + LEN), None);
-    assert_eq!(watch(map(0, WRITABLE, MapFlags::SHARED)), None);
-    assert_eq!(watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)), None);
-    assert_eq!(watch(4096..8192), None);
+    assert_eq!(monitor.watch(of_file..of_file + LEN), None);
+    assert_eq!(monitor.watch(map(0, WRITABLE, MapFlags::SHARED)), None);
+    assert_eq!(monitor.watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)), None);
+    assert_eq!(monitor.watch(4096..8192), None);
 }
 
 #[test]
 fn a_heap_reports_the_pages_that_it_gives_back() {
-    let (heap, mut changes) = (Heap::new(OnFork::Share).unwrap(), Changes::default());
+    let (heap, mut monitor) = (Heap::new(OnFork::Share).unwrap(), Monitor::default());
     let block = heap.zeroed(64 << 20).unwrap();
     let start = block.base().addr();
-    assert_eq!(watch(start..start + block.size()), Some(Watcher::Heap));
-    changes.take(None, drop);
+    assert_eq!(monitor.watch(start..start + block.size()), Some(Watcher::Heap));
+    monitor.take_changes(None, drop);
     drop(block);
     let mut found = false;
-    assert!(changes.are_waiting());
-    changes.take(None, |bytes| found |= bytes.contains(&start));
+    assert!(monitor.has_news());
+    monitor.take_changes(None, |bytes| found |= bytes.contains(&start));
     assert!(found);
 }
 

@@ -6,13 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::ptr::null_mut;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use slab::Slab;
 
 use super::endpoint::{Domain, Endpoint, Local};
 use super::memory::Registration;
+use crate::pages::Pages;
 use crate::transport::Access;
 use crate::{Error, Result};
 
@@ -43,33 +42,19 @@ struct Block {
     pages: Pages,
 }
 
-struct Pages(*mut u8, usize);
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: only this value owns the mapping.
-        let _ = unsafe { mm::munmap(self.0.cast(), self.1) };
-    }
-}
-
 impl Block {
     fn new(domain: &Domain, endpoint: &Endpoint, len: usize) -> Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is new, and the block unmaps it after the registration has ended.
-        unsafe {
-            let base = mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)
-                .map_err(|error| Error::Memory(format!("no {len} bytes for messages: {error}")))?;
-            let pages = Pages(base.cast(), len);
-            // Before Linux 5.12, a fork could leave the NIC with the child's copy of a page.
-            let _ = mm::madvise(base, len, Advice::LinuxDontFork);
-            let bytes = (pages.0, len);
-            let registration = Registration::new(domain, endpoint, bytes, None, Access::Local)?;
-            Ok(Self { registration: Some(registration), pages })
-        }
+        let pages = Pages::new(len)
+            .map_err(|error| Error::Memory(format!("no {len} bytes for messages: {error}")))?;
+        // SAFETY: the block unmaps the pages after the registration has ended.
+        let registration = unsafe {
+            Registration::new(domain, endpoint, (pages.base(), len), None, Access::Local)
+        }?;
+        Ok(Self { registration: Some(registration), pages })
     }
 
     fn part(&self, offset: usize, len: usize) -> Local {
-        let data = self.pages.0.wrapping_add(offset);
+        let data = self.pages.base().wrapping_add(offset);
         self.registration.as_ref().and_then(|it| it.part(data, len)).expect("it is within")
     }
 }
@@ -106,6 +91,12 @@ impl Buffers {
             None if self.spare.len() >= SPARE => _ = self.all.remove(buffer.0 as usize),
             _ => self.spare.push_back(buffer),
         }
+    }
+
+    /// Whether the arena lies among the `len` bytes from `base`, as it may in the gap of a datatype.
+    pub fn lie_within(&self, (base, len): (*mut u8, usize)) -> bool {
+        let is_within = |arena: &Block| arena.pages.base().addr().wrapping_sub(base.addr()) < len;
+        self.arena.as_ref().is_some_and(is_within)
     }
 
     /// Ends the registrations of a rail that is closing. The pages stay.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use farside_fabric::monitor::{Changes, Watcher};
+use farside_fabric::monitor::{Monitor, Watcher};
 use rustc_hash::FxHashMap;
 
 use super::Registration;
@@ -55,19 +55,19 @@ pub struct Cache {
     entries: BTreeMap<Key, Entry>,
     /// The bytes that have been copied for want of each registration.
     copied: FxHashMap<Span, usize>,
-    changes: Changes,
+    monitor: Monitor,
     budget: Budget,
     clock: u64,
 }
 
 impl Cache {
     pub fn new(budget: Budget) -> Self {
-        let (entries, copied, changes) = Default::default();
-        Self { entries, copied, changes, budget, clock: 0 }
+        let (entries, copied, monitor) = Default::default();
+        Self { entries, copied, monitor, budget, clock: 0 }
     }
 
     /// Whether it could keep a registration of `span`.
-    pub fn admits(&self, span: &Span) -> bool {
+    fn admits(&self, span: &Span) -> bool {
         self.budget.entries > 0 && span.bytes.len() <= self.budget.bytes
     }
 
@@ -105,10 +105,12 @@ impl Cache {
         *copied
     }
 
-    /// Comes before `span` is registered, so that no change from then on is missed.
-    pub fn prepare_for(&mut self, span: &Span) {
+    /// Comes before `span` is registered, so that no change is missed. Without a watcher, that cannot be kept.
+    pub fn watch(&mut self, span: &Span) -> Option<Watcher> {
+        let watcher = self.admits(span).then(|| self.monitor.watch(span.bytes.clone())).flatten();
         self.copied.remove(span);
         self.drop_changed(None);
+        watcher
     }
 
     /// Keeps the `registration` of `span`, which has a `watcher` or else `is_window`.
@@ -159,20 +161,20 @@ impl Cache {
     /// Lets go of pages that the program has given up.
     #[inline]
     pub fn sweep(&mut self) {
-        if !self.entries.is_empty() && self.changes.are_waiting() {
+        if !self.entries.is_empty() && self.monitor.has_news() {
             self.drop_changed(None);
         }
     }
 
     /// Sweeps, and returns a descriptor that becomes readable when that is due again.
     pub fn arm(&mut self) -> Option<BorrowedFd<'static>> {
-        let descriptor = (!self.entries.is_empty()).then(|| self.changes.arm())?;
+        let descriptor = (!self.entries.is_empty()).then(|| self.monitor.arm())?;
         self.sweep();
         descriptor
     }
 
     fn drop_changed(&mut self, in_question: Option<Range<usize>>) {
-        self.changes.take(in_question, |changed| {
+        self.monitor.take_changes(in_question, |changed| {
             self.entries.retain(|_, entry| {
                 let Range { start, end } = entry.registration.bytes;
                 end <= changed.start || changed.end <= start

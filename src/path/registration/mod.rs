@@ -8,12 +8,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use farside_datatype::Buffer;
-use farside_fabric::monitor::{self, Watcher};
+use farside_fabric::monitor;
+use farside_fabric::pages::Pages;
 use farside_fabric::transport::{Access, Interface, Transport};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::staging;
+use crate::error::error;
 use crate::memory::{HeldBuffer, HostBlock, NicView, Residence, ValidBuffer};
 use crate::part::{Part, Verb};
 use crate::settings::{GpuRdma, Settings};
@@ -110,7 +112,7 @@ pub struct Nics {
     /// They close before the staging area is freed.
     pub transports: Transports,
     /// The staging area, which is allocated on first use, and its registration.
-    staging: Option<(Vec<u8>, HostBlock, Regions)>,
+    staging: Option<(Pages, HostBlock, Regions)>,
     cache: Cache,
     /// The rails that pin all the memory that they use.
     pinning: usize,
@@ -197,7 +199,7 @@ impl Nics {
         role: Role,
     ) -> Option<Local> {
         let span = span_of(buffer.raw(), role);
-        let watcher = self.watch(&span);
+        let watcher = self.cache.watch(&span);
         // SAFETY: the buffer is valid for its transfer, and the cache finds only pages that are unchanged.
         let registration = unsafe {
             match watcher {
@@ -234,18 +236,15 @@ impl Nics {
     }
 
     fn allocate_staging(&mut self) -> Result<()> {
-        let mut memory = vec![0; staging::SIZE];
-        let Range { start, end } = memory.as_mut_ptr_range();
-        // SAFETY: the bytes never move, and are freed after the transports have closed.
+        let pages = Pages::new(staging::SIZE)
+            .map_err(|cause| error!(NoMemory, "cannot map the staging area for RDMA: {cause}"))?;
+        // SAFETY: the pages are unmapped after the transports have closed.
         self.staging = unsafe {
-            let mut register = |nics: &mut Self| {
-                nics.transports.regions(None, start.expose_provenance()..end.addr(), Access::Local)
-            };
-            let regions = match self.pinning {
-                0 => Regions::new(),
-                _ => self.with_room(&mut register)?,
-            };
-            HostBlock::new(start, memory.len(), Residence::Host).map(|it| (memory, it, regions))
+            let register =
+                |nics: &mut Self| nics.transports.regions(None, pages.addresses(), Access::Local);
+            let regions = if self.pinning > 0 { self.with_room(register)? } else { Regions::new() };
+            HostBlock::new(pages.base(), staging::SIZE, Residence::Host)
+                .map(|it| (pages, it, regions))
         };
         Ok(())
     }
@@ -270,7 +269,7 @@ impl Nics {
             }));
         }
         let span = span_of(whole, Role::Offer);
-        let watcher = self.watch(&span);
+        let watcher = self.cache.watch(&span);
         // SAFETY: as the caller promises.
         let registration = unsafe { self.insist(&span) }?;
         if self.pinning > 0 {
@@ -297,11 +296,10 @@ impl Nics {
         found.or_else(|| self.register_on_host(memory, usize::MAX, Role::Offer))
     }
 
-    /// Comes before `span` is registered. Without a watcher, that cannot be kept.
-    fn watch(&mut self, span: &Span) -> Option<Watcher> {
-        let watcher = self.cache.admits(span).then(|| monitor::watch(span.bytes.clone())).flatten();
-        self.cache.prepare_for(span);
-        watcher
+    /// Closes every rail, and ends the watching of memory.
+    pub(super) fn close(&mut self) {
+        self.transports.close_all();
+        self.cache = Cache::new(Budget { entries: 0, bytes: 0 });
     }
 
     /// Lets go of pages that the program has given up.

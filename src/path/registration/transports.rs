@@ -73,6 +73,10 @@ impl Transports {
         self.all.get_mut(usize::from(rail))?.as_deref_mut()
     }
 
+    pub(super) fn close_all(&mut self) {
+        self.all.fill_with(|| None);
+    }
+
     /// Returns whether it was open.
     pub fn close(&mut self, rail: u16) -> bool {
         self.all[usize::from(rail)].take().is_some()

@@ -181,6 +181,10 @@ impl Rail {
         interface: Option<Interface>,
         access: Access,
     ) -> Result<Region> {
+        // libfabric would drop the arena from its cache, and then cache the program's memory.
+        if self.provider.maps_through_cache && self.buffers.lie_within(bytes) {
+            return Err(Error::Memory("the rail's own buffers lie in that memory".into()));
+        }
         // SAFETY: as the caller promises.
         let region =
             unsafe { Registration::new(&self.domain, &self.endpoint, bytes, interface, access) };
