@@ -411,7 +411,7 @@ fn settle(mut window: Window, outcome: Ballot) -> Window {
         || window.targets.are_all_mapped()
         || window.migration.is_some())
     {
-        window.most_small = BATCHED;
+        window.most_small = BATCHED as u32;
         window.injects = window.targets.span_hosts() && window.runtime().engine().injects();
     }
     window

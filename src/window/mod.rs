@@ -95,7 +95,7 @@ pub struct Window {
     /// What the program has promised about its buffers.
     residence: Residence,
     /// The most bytes of an operation that tries the fast path to a target that is not mapped.
-    most_small: usize,
+    most_small: u32,
     /// Whether short puts to other hosts are injected.
     injects: bool,
     /// Whether the user may load and store neighbours' parts, so that `start` must wait for their posts.

@@ -89,7 +89,7 @@ impl Window {
     /// A `LEAF` call takes only a few bytes, which can join the last record to that target.
     #[inline(always)]
     pub fn try_unmapped<const LEAF: bool>(&self, rank: u32, op: BlockOp) -> bool {
-        let most = if LEAF { self.most_small.min(INLINE_LIMIT) } else { self.most_small };
+        let most = (self.most_small as usize).min(if LEAF { INLINE_LIMIT } else { usize::MAX });
         matches!(op.small(most, self.residence), Some(op) if self.issuer().try_small::<LEAF>(rank, op))
     }
 
@@ -103,6 +103,43 @@ impl Window {
     #[inline(always)]
     pub fn try_inject(&self, rank: u32, op: BlockOp) -> bool {
         matches!(op.small(INJECTED, self.residence), Some(op) if self.issuer().try_inject(rank, op))
+    }
+
+    /// A put of one block, which is injected if it can be. Its arguments fit the registers.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put).
+    #[inline(never)]
+    unsafe fn put_block(
+        &self,
+        source: *mut u8,
+        len: usize,
+        rank: u32,
+        displacement: isize,
+    ) -> Result<()> {
+        #[inline(never)]
+        unsafe fn otherwise(
+            window: &Window,
+            source: *mut u8,
+            count: usize,
+            rank: u32,
+            displacement: isize,
+        ) -> Result<()> {
+            let target = Target { rank, displacement, count, layout: Layout::bytes() };
+            // SAFETY: as the caller promises.
+            unsafe {
+                window.fast_or_general((Verb::Put, Buffer::bytes(source, count), nothing()), target)
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe {
+            let op = BlockOp::new(Verb::Put, source, source, displacement, len);
+            if self.try_inject(rank, op) {
+                Ok(())
+            } else {
+                otherwise(self, source, len, rank, displacement)
+            }
+        }
     }
 
     /// Whichever other fast path leads to `rank`, also for the first operation of an epoch. It may open the
@@ -129,10 +166,13 @@ impl Window {
     ) -> Result<()> {
         // SAFETY: as the caller promises.
         let op = unsafe { as_block(parts, target) };
-        if op.is_some_and(|op| self.try_mapped::<false>(target.rank, op)) {
-            Ok(())
-        } else {
-            otherwise()
+        match op {
+            Some(op) if self.try_mapped::<false>(target.rank, op) => Ok(()),
+            // SAFETY: as the caller promises.
+            Some(op) if self.may_inject(op) => unsafe {
+                self.put_block(parts.1.base, op.size(), target.rank, target.displacement)
+            },
+            _ => otherwise(),
         }
     }
 
@@ -142,15 +182,8 @@ impl Window {
     unsafe fn fast_or_general(&self, parts: Parts<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            let is_started = as_block(parts, target).is_some_and(
-                #[inline(always)]
-                |op| {
-                    (self.may_inject(op)
-                        && self.targets.seems_remote(target.rank)
-                        && self.try_inject(target.rank, op))
-                        || self.try_block(target.rank, op)
-                },
-            );
+            let is_started =
+                as_block(parts, target).is_some_and(|op| self.try_block(target.rank, op));
             if is_started { Ok(()) } else { self.issue(&self.call(parts, target)).map(drop) }
         }
     }

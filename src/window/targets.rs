@@ -164,12 +164,6 @@ impl Targets {
         self.expected(rank).filter(|local| local.rank() == rank && local.is_mapped())
     }
 
-    /// Whether `rank` is not where a neighbour is expected. Only scattered neighbours pass for remote.
-    #[inline(always)]
-    pub fn seems_remote(&self, rank: u32) -> bool {
-        self.expected(rank).is_none_or(|local| local.rank() != rank)
-    }
-
     /// The position of `rank`, if it is on this host.
     #[inline(always)]
     pub fn position(&self, rank: u32) -> Option<usize> {
