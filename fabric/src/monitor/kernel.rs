@@ -23,8 +23,8 @@ use crate::stdio;
 
 const UFFDIO_REGISTER_MODE_WP: u64 = 2;
 
-/// What the kernel says about some addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the kernel says about some addresses. Of several, the greatest tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
     Watched,
     /// Not all of them are, or no longer: `shmat` replaces a mapping without a report.
@@ -85,10 +85,13 @@ impl Kernel {
 
     /// Returns whether the changes to these whole mappings will be reported.
     pub fn watch(&self, bytes: Range<usize>) -> bool {
-        self.register(bytes).is_ok()
+        self.register(bytes.clone())
+            .inspect_err(|cause| tracing::debug!(%cause, "{bytes:x?} cannot be watched"))
+            .is_ok()
     }
 
     /// The state of `bytes`, which are anonymous memory. Without them, only whether anything is changing.
+    /// To an older kernel, such as 6.1, bytes in more than one mapping are unwatched.
     pub fn state(&self, bytes: Option<Range<usize>>) -> State {
         let Range { start, end } = bytes.unwrap_or_else(|| self.page.clone());
         let pages = start - start % page_size()..end.next_multiple_of(page_size());

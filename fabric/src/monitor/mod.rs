@@ -20,6 +20,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
 use rangemap::RangeSet;
+use smallvec::SmallVec;
 
 use crate::{Error, Result};
 use kernel::{Kernel, State};
@@ -88,13 +89,16 @@ pub fn availability() -> Result<()> {
     Shared::get().0.as_ref().map(drop).map_err(unavailable)
 }
 
-/// Who reports the changes to some memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Watcher {
-    /// The heap that it belongs to.
-    Heap,
-    /// The kernel.
-    Kernel,
+/// The mappings in which the kernel watches some memory. A heap's needs none.
+#[derive(Debug, Default)]
+pub struct Watch(Vec<Range<usize>>);
+
+impl Watch {
+    /// What each of them has of `bytes`.
+    pub fn parts(&self, bytes: &Range<usize>) -> SmallVec<[Range<usize>; 2]> {
+        let parts = self.0.iter().map(|it| it.start.max(bytes.start)..it.end.min(bytes.end));
+        parts.filter(|part| !part.is_empty()).collect()
+    }
 }
 
 /// Watches memory for as long as it lives. The first call starts a thread, which the last monitor ends.
@@ -107,27 +111,29 @@ pub struct Monitor {
 
 impl Monitor {
     /// Has every later change to the pages of `bytes` reported, if that can be. They are then writable too.
-    pub fn watch(&mut self, bytes: Range<usize>) -> Option<Watcher> {
+    pub fn watch(&mut self, bytes: Range<usize>) -> Option<Watch> {
         let is_own = own().gaps(&bytes).next().is_none();
         let is_fit = |it: &Mapping| it.is_writable && (is_own || it.is_anonymous);
         let found = mappings::around(bytes).filter(|all| all.iter().all(is_fit))?;
+        let found = Vec::from_iter(found.into_iter().map(|mapping| mapping.bytes));
         // Whole mappings are watched: a part would be split off, and `mremap` takes only one mapping.
-        let watch = |kernel: &Kernel, Mapping { bytes, .. }| {
+        let watch = |kernel: &Kernel, bytes: &Range<usize>| {
             if !is_own && kernel.state(Some(bytes.start..bytes.start + 1)) != State::Watched {
                 // It may have taken the place of a watched one without a report, which would now be hidden.
                 LOG.write(|record| record(bytes.clone()));
             }
-            kernel.watch(bytes)
+            kernel.watch(bytes.clone())
         };
         let Shared(kernel) = &**self.shared.get_or_insert_with(Shared::get);
         let is_watched =
-            kernel.as_ref().is_ok_and(|kernel| found.into_iter().all(|it| watch(kernel, it)));
-        if is_own { Some(Watcher::Heap) } else { is_watched.then_some(Watcher::Kernel) }
+            kernel.as_ref().is_ok_and(|kernel| found.iter().all(|it| watch(kernel, it)));
+        if is_own { Some(Watch::default()) } else { is_watched.then_some(Watch(found)) }
     }
 
-    fn state(&self, bytes: Option<Range<usize>>) -> State {
-        let kernel = self.shared.as_ref().and_then(|shared| shared.0.as_ref().ok());
-        kernel.map_or(State::Watched, |kernel| kernel.state(bytes))
+    fn state(&self, parts: &[Range<usize>]) -> State {
+        let Some(Shared(Ok(kernel))) = self.shared.as_deref() else { return State::Watched };
+        let worst = parts.iter().map(|part| kernel.state(Some(part.clone()))).max();
+        worst.unwrap_or_else(|| kernel.state(None))
     }
 
     /// Whether a change has been reported since the last [`take`](Self::take_changes). One that is still in
@@ -138,13 +144,13 @@ impl Monitor {
     }
 
     /// Gives `changed` the addresses whose pages may have changed since the last call, on any thread.
-    /// Those that are `in_question`, which the kernel watches, are also checked for a change with no report.
+    /// The [parts](Watch::parts) that are `in_question` are also checked for a change with no report.
     pub fn take_changes(
         &mut self,
-        in_question: Option<Range<usize>>,
+        in_question: &[Range<usize>],
         mut changed: impl FnMut(Range<usize>),
     ) {
-        let settled = (0..PATIENCE).find_map(|_| match self.state(in_question.clone()) {
+        let settled = (0..PATIENCE).find_map(|_| match self.state(in_question) {
             state if state != State::Changing && !LOG.is_being_written() => Some(state),
             _ => {
                 std::thread::yield_now();
@@ -153,8 +159,8 @@ impl Monitor {
         });
         match settled.filter(|_| LOG.read(&mut self.read, &mut changed)) {
             Some(State::Watched) => {}
-            Some(_) => changed(in_question.unwrap_or(EVERYTHING)),
-            None => changed(EVERYTHING),
+            Some(_) if !in_question.is_empty() => in_question.iter().cloned().for_each(changed),
+            _ => changed(EVERYTHING),
         }
     }
 

@@ -38,7 +38,9 @@ fn has_kernel() -> bool {
 
 fn has_changed(monitor: &mut Monitor, address: usize) -> bool {
     let mut found = false;
-    monitor.take_changes(Some(address..address + 1), |bytes| found |= bytes.contains(&address));
+    monitor.take_changes(std::slice::from_ref(&(address..address + 1)), |bytes| {
+        found |= bytes.contains(&address)
+    });
     found
 }
 
@@ -69,21 +71,24 @@ fn every_call_that_replaces_pages_is_reported() {
     for (name, call) in calls.into_iter().filter(|_| has_kernel()) {
         let (bytes, mut monitor) = (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
         let middle = bytes.start + LEN / 2;
-        assert_eq!(monitor.watch(middle..middle + 1), Some(Watcher::Kernel), "{name}");
-        monitor.take_changes(None, drop);
+        monitor.watch(middle..middle + 1).expect(name);
+        monitor.take_changes(&[], drop);
         call(bytes.start);
         assert!(has_changed(&mut monitor, middle), "{name}");
     }
 }
 
+/// An old kernel answers only for one mapping at a time, and a heap that has grown has several.
 #[test]
-fn memory_stays_watched_when_its_mapping_is_split() {
+fn memory_in_two_mappings_is_asked_about_in_two_parts() {
     if has_kernel() {
-        let (bytes, mut monitor) = (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
-        monitor.watch(bytes.clone()).unwrap();
+        let (Range { start, end }, mut monitor) =
+            (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
         // SAFETY: nothing uses the mapping.
-        unsafe { mm::madvise(bytes.start as _, LEN / 2, Advice::LinuxDontDump) }.unwrap();
-        let mut states = std::iter::repeat_with(|| monitor.state(Some(bytes.clone())));
+        unsafe { mm::madvise(start as _, LEN / 2, Advice::LinuxDontDump) }.unwrap();
+        let parts = monitor.watch(start..end).unwrap().parts(&(start + 1..end - 1));
+        assert_eq!(*parts, [start + 1..start + LEN / 2, start + LEN / 2..end - 1]);
+        let mut states = std::iter::repeat_with(|| monitor.state(&parts));
         assert_eq!(states.find(|&state| state != State::Changing), Some(State::Watched));
     }
 }
@@ -95,7 +100,7 @@ fn a_thread_that_finds_the_addresses_free_hears_of_it() {
     for _ in 0..rounds {
         let (bytes, mut monitor) = (map(0, WRITABLE, MapFlags::PRIVATE), Monitor::default());
         monitor.watch(bytes.clone()).unwrap();
-        monitor.take_changes(None, drop);
+        monitor.take_changes(&[], drop);
         let has_returned = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -118,10 +123,10 @@ fn memory_that_may_change_unseen_is_not_watched() {
     // SAFETY: the kernel chooses the address.
     let of_file = unsafe { mm::mmap(null_mut(), LEN, WRITABLE, MapFlags::PRIVATE, &file, 0) };
     let of_file = of_file.unwrap() as usize;
-    assert_eq!(monitor.watch(of_file..of_file + LEN), None);
-    assert_eq!(monitor.watch(map(0, WRITABLE, MapFlags::SHARED)), None);
-    assert_eq!(monitor.watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)), None);
-    assert_eq!(monitor.watch(4096..8192), None);
+    assert!(monitor.watch(of_file..of_file + LEN).is_none());
+    assert!(monitor.watch(map(0, WRITABLE, MapFlags::SHARED)).is_none());
+    assert!(monitor.watch(map(0, ProtFlags::READ, MapFlags::PRIVATE)).is_none());
+    assert!(monitor.watch(4096..8192).is_none());
 }
 
 #[test]
@@ -129,12 +134,12 @@ fn a_heap_reports_the_pages_that_it_gives_back() {
     let (heap, mut monitor) = (Heap::new(OnFork::Share).unwrap(), Monitor::default());
     let block = heap.zeroed(64 << 20).unwrap();
     let start = block.base().addr();
-    assert_eq!(monitor.watch(start..start + block.size()), Some(Watcher::Heap));
-    monitor.take_changes(None, drop);
+    monitor.watch(start..start + block.size()).unwrap();
+    monitor.take_changes(&[], drop);
     drop(block);
     let mut found = false;
     assert!(monitor.has_news());
-    monitor.take_changes(None, |bytes| found |= bytes.contains(&start));
+    monitor.take_changes(&[], |bytes| found |= bytes.contains(&start));
     assert!(found);
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use farside_fabric::monitor::{Monitor, Watcher};
+use farside_fabric::monitor::{Monitor, Watch};
 use rustc_hash::FxHashMap;
 
 use super::Registration;
@@ -47,7 +47,7 @@ struct Entry {
     registration: Arc<Registration>,
     /// When it was last found. A live window's is never evicted, and has no such time.
     used: Option<u64>,
-    watcher: Option<Watcher>,
+    watch: Watch,
 }
 
 pub struct Cache {
@@ -74,8 +74,7 @@ impl Cache {
     pub fn find(&mut self, span: &Span) -> Option<Arc<Registration>> {
         // Asking the monitor takes a system call.
         let key = self.search(span)?;
-        let is_kernels = self.entries[&key].watcher == Some(Watcher::Kernel);
-        self.drop_changed(is_kernels.then(|| span.bytes.clone()));
+        self.drop_changed(&self.entries[&key].watch.parts(&span.bytes));
         let entry = self.entries.get_mut(&key)?;
         self.clock += 1;
         entry.used = entry.used.and(Some(self.clock));
@@ -105,20 +104,20 @@ impl Cache {
         *copied
     }
 
-    /// Comes before `span` is registered, so that no change is missed. Without a watcher, that cannot be kept.
-    pub fn watch(&mut self, span: &Span) -> Option<Watcher> {
-        let watcher = self.admits(span).then(|| self.monitor.watch(span.bytes.clone())).flatten();
+    /// Comes before `span` is registered, so that no change is missed. Without a watch, that cannot be kept.
+    pub fn watch(&mut self, span: &Span) -> Option<Watch> {
+        let watch = self.admits(span).then(|| self.monitor.watch(span.bytes.clone())).flatten();
         self.copied.remove(span);
-        self.drop_changed(None);
-        watcher
+        self.drop_changed(&[]);
+        watch
     }
 
-    /// Keeps the `registration` of `span`, which has a `watcher` or else `is_window`.
+    /// Keeps the `registration` of `span`, which is watched or else `is_window`.
     pub fn insert(
         &mut self,
         span: &Span,
         registration: &Arc<Registration>,
-        watcher: Option<Watcher>,
+        watch: Watch,
         is_window: bool,
     ) {
         let (pattern, is_remote, start) = span.key();
@@ -132,7 +131,7 @@ impl Cache {
         self.clock += 1;
         let used = (!is_window).then_some(self.clock);
         self.entries
-            .insert(span.key(), Entry { registration: Arc::clone(registration), used, watcher });
+            .insert(span.key(), Entry { registration: Arc::clone(registration), used, watch });
         while let Some(oldest) = self.excess() {
             self.entries.remove(&oldest);
         }
@@ -162,7 +161,7 @@ impl Cache {
     #[inline]
     pub fn sweep(&mut self) {
         if !self.entries.is_empty() && self.monitor.has_news() {
-            self.drop_changed(None);
+            self.drop_changed(&[]);
         }
     }
 
@@ -173,7 +172,7 @@ impl Cache {
         descriptor
     }
 
-    fn drop_changed(&mut self, in_question: Option<Range<usize>>) {
+    fn drop_changed(&mut self, in_question: &[Range<usize>]) {
         self.monitor.take_changes(in_question, |changed| {
             self.entries.retain(|_, entry| {
                 let Range { start, end } = entry.registration.bytes;

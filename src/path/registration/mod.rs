@@ -199,18 +199,18 @@ impl Nics {
         role: Role,
     ) -> Option<Local> {
         let span = span_of(buffer.raw(), role);
-        let watcher = self.cache.watch(&span);
+        let watch = self.cache.watch(&span);
         // SAFETY: the buffer is valid for its transfer, and the cache finds only pages that are unchanged.
         let registration = unsafe {
-            match watcher {
+            match watch {
                 Some(_) => self.insist(&span),
                 None if copies(len, role) < self.cost(&span) => return None,
                 None => self.transports.register(None, span.bytes.clone(), access(role)),
             }
         };
         let registration = registration.inspect_err(|cause| tracing::debug!(%cause)).ok()?;
-        if watcher.is_some() {
-            self.cache.insert(&span, &registration, watcher, false);
+        if let Some(watch) = watch {
+            self.cache.insert(&span, &registration, watch, false);
         }
         Some(Local { buffer: buffer.hold(), way: Way::Registered(registration) })
     }
@@ -269,11 +269,11 @@ impl Nics {
             }));
         }
         let span = span_of(whole, Role::Offer);
-        let watcher = self.cache.watch(&span);
+        let watch = self.cache.watch(&span);
         // SAFETY: as the caller promises.
         let registration = unsafe { self.insist(&span) }?;
         if self.pinning > 0 {
-            self.cache.insert(&span, &registration, watcher, true);
+            self.cache.insert(&span, &registration, watch.unwrap_or_default(), true);
         }
         Ok(Some(registration))
     }
