@@ -1,5 +1,6 @@
 /* Repeats an 8-byte put to another host and its flush, for `check-injected` to count the put's instructions. */
 #include <mpi.h>
+#include <unistd.h>
 
 enum { WARM = 200, TURNS = 300 };
 
@@ -21,6 +22,8 @@ int main(int argc, char **argv) {
     for (int i = 0; rank == 0 && i < WARM + TURNS; i++) {
         failures += i < WARM ? MPI_Put(&value, 1, MPI_DOUBLE, 1, 1, 1, MPI_DOUBLE, win) : counted(win);
         MPI_Win_flush(1, win);
+        /* Under valgrind, the progress thread would otherwise get its turn inside the next put. */
+        usleep(50);
     }
     MPI_Win_unlock_all(win);
     MPI_Win_free(&win);

@@ -36,7 +36,10 @@ fn main() {
             "injected" => (0..500).filter(|_| world.rank() == 0).try_for_each(|turn| {
                 let put = || epoch.put(black_box(&value), (black_box(1), black_box(1)));
                 if turn < 200 { put() } else { counted(put) }?;
-                epoch.flush(1)
+                epoch.flush(1)?;
+                // Under valgrind, the progress thread would otherwise get its turn inside the next put.
+                std::thread::sleep(std::time::Duration::from_micros(50));
+                Ok(())
             }),
             _ => panic!("there is no operation {name}"),
         })?;

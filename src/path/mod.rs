@@ -8,12 +8,10 @@ mod mapped;
 mod messages;
 mod nic_atomics;
 mod notices;
-mod polling;
 mod rails;
 mod rdma;
 mod recovery;
 mod registration;
-mod remote;
 mod staging;
 
 pub use cross_memory::{Crossing, assist, copy_block};

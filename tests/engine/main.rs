@@ -12,6 +12,7 @@ mod failover;
 mod fallback;
 mod leases;
 mod locks;
+mod long_messages;
 mod migration;
 mod nic_atomics;
 mod progress;

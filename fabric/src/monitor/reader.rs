@@ -44,9 +44,9 @@ impl Reader {
     /// Nothing is watched yet but memory that nobody changes, since a thread allocates as it starts.
     pub fn start(reports: OwnedFd) -> io::Result<Self> {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers only store, and write to or close a descriptor.
         HANDLERS.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(None, Some(in_parent), Some(in_child)) }
+            // SAFETY: the handlers only store, and write to or close a descriptor.
+            unsafe { libc::pthread_atfork(None, Some(in_parent), Some(in_child)) };
         });
         let reads = Arc::new(AtomicBool::new(false));
         let thread = std::thread::Builder::new().name("farside-pages".into()).stack_size(64 << 10);

@@ -10,7 +10,7 @@ use farside_fabric::transport::{Access, Interface, Region, Transport};
 use smallvec::SmallVec;
 
 use crate::mutex::lock;
-use crate::path::remote::pack_keys;
+use crate::path::rails::pack_keys;
 
 /// One region for each rail, but for those that have been taken out. It may also be empty.
 pub type Regions = SmallVec<[Option<Region>; 4]>;

@@ -18,15 +18,19 @@ use smallvec::SmallVec;
 use super::Nics;
 use super::flight::{Cargo, Flight};
 use super::nic_atomics::Fetched;
-use super::polling::Polling;
 use super::rdma::Piece;
-use super::remote::RemoteMemories;
 use super::staging::INJECTED_SLOTS;
 use crate::link::{Doorbell, Lane, Outlet, Packet, PeerId, PerPeer, RailSpec, Sensors, Sent};
 use crate::memory::HostBlock;
-use crate::protocol::RemoteId;
 use crate::settings::Settings;
 use crate::{NicTraffic, Stats};
+
+mod polling;
+mod remote;
+
+use polling::Polling;
+use remote::RemoteMemories;
+pub use remote::pack_keys;
 
 /// The token of an injected put is its slot. Those of flights follow.
 const FIRST_FLIGHT: u64 = INJECTED_SLOTS as u64;
@@ -198,52 +202,6 @@ impl Rails {
         let endpoint = connected.map_err(|cause| remote.note(lane, cause)).ok()?;
         remote.endpoints.push((lane, endpoint));
         Some((transport, endpoint))
-    }
-
-    /// Names memory of a peer by its `keys`, until it is [removed](Self::remove_remote).
-    pub(super) fn add_remote(&mut self, keys: &[u8]) -> RemoteId {
-        self.memories.add(keys)
-    }
-
-    pub fn remove_remote(&mut self, memory: RemoteId) {
-        self.memories.remove(memory);
-        self.forget_unused_keys();
-    }
-
-    fn forget_unused_keys(&mut self) {
-        let Some(nics) = &mut self.nics else { return };
-        for (rail, remote) in self.memories.take_unused() {
-            nics.transports.get(rail).into_iter().for_each(|transport| transport.forget(remote));
-        }
-    }
-
-    /// The endpoint of a lane, and the peer's `memory` as that lane knows it. The watchdog will find a
-    /// lane silent for whose rail the peer has no key.
-    #[inline(always)]
-    pub(super) fn reach(
-        &mut self,
-        peer: PeerId,
-        memory: RemoteId,
-        lane: Lane,
-    ) -> Option<(Endpoint, RemoteRegion)> {
-        self.memories.imported(memory, lane).or_else(|| self.import(peer, memory, lane))
-    }
-
-    #[inline(never)]
-    fn import(
-        &mut self,
-        peer: PeerId,
-        memory: RemoteId,
-        lane: Lane,
-    ) -> Option<(Endpoint, RemoteRegion)> {
-        let (_, endpoint) = self.connection(peer, lane)?;
-        let key = self.memories.key(memory, lane.peer_rail)?;
-        let remote = (self.nics.as_mut()?.transports.get(lane.rail)?)
-            .import(endpoint, key)
-            .map_err(|cause| self.faults.push_back(Fault::Rail(lane.rail, cause.to_string())))
-            .ok()?;
-        self.memories.note_import(memory, lane, endpoint, remote);
-        Some((endpoint, remote))
     }
 
     #[inline(always)]

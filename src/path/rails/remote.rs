@@ -4,7 +4,8 @@ use farside_fabric::transport::{Endpoint, RemoteRegion};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::link::Lane;
+use super::{Fault, Rails};
+use crate::link::{Lane, PeerId};
 use crate::protocol::RemoteId;
 
 /// Joins the keys of all rails, each behind its length. A rail that has none gets an empty one.
@@ -35,40 +36,82 @@ pub struct RemoteMemories {
 }
 
 impl RemoteMemories {
-    pub fn add(&mut self, keys: &[u8]) -> RemoteId {
+    fn add(&mut self, keys: &[u8]) -> RemoteId {
         RemoteId(
             self.all.insert(RemoteMemory { keys: keys.into(), imported: SmallVec::new() }) as u32
         )
     }
 
-    pub fn remove(&mut self, RemoteId(id): RemoteId) {
+    fn remove(&mut self, RemoteId(id): RemoteId) {
         let imported = self.all.remove(id as usize).imported.into_iter();
         self.unused.extend(imported.map(|(lane, _, region)| (lane.rail, region)));
     }
 
-    pub fn take_unused(&mut self) -> impl Iterator<Item = (u16, RemoteRegion)> {
+    fn take_unused(&mut self) -> impl Iterator<Item = (u16, RemoteRegion)> {
         self.unused.drain(..)
     }
 
     /// Its key for the peer's `rail`. It has none for a rail that the peer had closed.
-    pub fn key(&self, RemoteId(id): RemoteId, rail: u16) -> Option<&[u8]> {
+    fn key(&self, RemoteId(id): RemoteId, rail: u16) -> Option<&[u8]> {
         unpack_keys(&self.all[id as usize].keys).nth(rail.into()).filter(|key| !key.is_empty())
     }
 
     #[inline(always)]
-    pub fn imported(&self, RemoteId(id): RemoteId, lane: Lane) -> Option<(Endpoint, RemoteRegion)> {
+    fn imported(&self, RemoteId(id): RemoteId, lane: Lane) -> Option<(Endpoint, RemoteRegion)> {
         let found = self.all[id as usize].imported.iter().find(|&&(its, ..)| its == lane);
         found.map(|&(_, endpoint, region)| (endpoint, region))
     }
 
-    pub fn note_import(
-        &mut self,
-        RemoteId(id): RemoteId,
-        lane: Lane,
-        to: Endpoint,
-        it: RemoteRegion,
-    ) {
+    fn note_import(&mut self, RemoteId(id): RemoteId, lane: Lane, to: Endpoint, it: RemoteRegion) {
         self.all[id as usize].imported.push((lane, to, it));
+    }
+}
+
+impl Rails {
+    /// Names memory of a peer by its `keys`, until it is [removed](Self::remove_remote).
+    pub fn add_remote(&mut self, keys: &[u8]) -> RemoteId {
+        self.memories.add(keys)
+    }
+
+    pub fn remove_remote(&mut self, memory: RemoteId) {
+        self.memories.remove(memory);
+        self.forget_unused_keys();
+    }
+
+    pub(super) fn forget_unused_keys(&mut self) {
+        let Some(nics) = &mut self.nics else { return };
+        for (rail, remote) in self.memories.take_unused() {
+            nics.transports.get(rail).into_iter().for_each(|transport| transport.forget(remote));
+        }
+    }
+
+    /// The endpoint of a lane, and the peer's `memory` as that lane knows it. The watchdog will find a
+    /// lane silent for whose rail the peer has no key.
+    #[inline(always)]
+    pub fn reach(
+        &mut self,
+        peer: PeerId,
+        memory: RemoteId,
+        lane: Lane,
+    ) -> Option<(Endpoint, RemoteRegion)> {
+        self.memories.imported(memory, lane).or_else(|| self.import(peer, memory, lane))
+    }
+
+    #[inline(never)]
+    fn import(
+        &mut self,
+        peer: PeerId,
+        memory: RemoteId,
+        lane: Lane,
+    ) -> Option<(Endpoint, RemoteRegion)> {
+        let (_, endpoint) = self.connection(peer, lane)?;
+        let key = self.memories.key(memory, lane.peer_rail)?;
+        let remote = (self.nics.as_mut()?.transports.get(lane.rail)?)
+            .import(endpoint, key)
+            .map_err(|cause| self.faults.push_back(Fault::Rail(lane.rail, cause.to_string())))
+            .ok()?;
+        self.memories.note_import(memory, lane, endpoint, remote);
+        Some((endpoint, remote))
     }
 }
 
