@@ -110,24 +110,27 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Has every later change to the pages of `bytes` reported, if that can be. They are then writable too.
+    /// Has every later change to the pages of `bytes` reported, if that can be. They are then writable too,
+    /// unless the program has protected a heap's.
     pub fn watch(&mut self, bytes: Range<usize>) -> Option<Watch> {
-        let is_own = own().gaps(&bytes).next().is_none();
-        let is_fit = |it: &Mapping| it.is_writable && (is_own || it.is_anonymous);
-        let found = mappings::around(bytes).filter(|all| all.iter().all(is_fit))?;
-        let found = Vec::from_iter(found.into_iter().map(|mapping| mapping.bytes));
+        let Shared(kernel) = &**self.shared.get_or_insert_with(Shared::get);
+        let segment = own().get(&bytes.start).filter(|segment| bytes.end <= segment.end).cloned();
+        if let Some(segment) = segment {
+            // Where it can, the kernel reports what the program does to such memory.
+            kernel.iter().for_each(|kernel| _ = kernel.watch(segment.clone()));
+            return Some(Watch::default());
+        }
+        let (kernel, found) = (kernel.as_ref().ok()?, mappings::around(bytes)?);
         // Whole mappings are watched: a part would be split off, and `mremap` takes only one mapping.
-        let watch = |kernel: &Kernel, bytes: &Range<usize>| {
-            if !is_own && kernel.state(Some(bytes.start..bytes.start + 1)) != State::Watched {
+        let watch = |Mapping { bytes, .. }| {
+            if kernel.state(Some(bytes.start..bytes.start + 1)) != State::Watched {
                 // It may have taken the place of a watched one without a report, which would now be hidden.
                 LOG.write(|record| record(bytes.clone()));
             }
-            kernel.watch(bytes.clone())
+            kernel.watch(bytes.clone()).then_some(bytes)
         };
-        let Shared(kernel) = &**self.shared.get_or_insert_with(Shared::get);
-        let is_watched =
-            kernel.as_ref().is_ok_and(|kernel| found.iter().all(|it| watch(kernel, it)));
-        if is_own { Some(Watch::default()) } else { is_watched.then_some(Watch(found)) }
+        found.iter().all(|it| it.is_writable && it.is_anonymous).then_some(())?;
+        found.into_iter().map(watch).collect::<Option<_>>().map(Watch)
     }
 
     fn state(&self, parts: &[Range<usize>]) -> State {
