@@ -40,7 +40,9 @@ mod wire;
 pub use cursor::Cursor;
 pub use datatype::{Datatype, Distribution, Integer, Order};
 pub use error::Error;
-pub use kernel::{Buffer, copy, copy_bytes, pack, reduce, reduce_block, reduce_packed, unpack};
+pub use kernel::{
+    Buffer, copy, copy_bytes, copy_out, pack, reduce, reduce_block, reduce_packed, unpack,
+};
 pub use layout::{Dimension, Layout, Strides};
 pub use op::Op;
 pub use primitive::{Element, Primitive};

@@ -92,8 +92,7 @@ pub fn rooted(comm: Comm, root: c_int) -> Result<(raw::Comm, u32, bool)> {
 
 /// Ends the call that started a nonblocking collective.
 pub fn hand_over(started: raw::Request, comm: Comm, request: Out<Request>) -> Result {
-    Started::new(started, Purpose::Other("a nonblocking collective"), Scope::Comm(comm))
-        .hand_over(request)
+    Started::new(started, Purpose::Collective, Scope::Comm(comm)).hand_over(request)
 }
 
 pub fn barrier(comm: Comm) -> Result {

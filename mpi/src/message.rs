@@ -17,11 +17,13 @@ use crate::{environment, status};
 handle!(Message => (Claimed, Comm), MESSAGE_NULL, ERR_ARG, "message");
 
 /// The source and tag that a receive matches, where `None` is any. None at all for `MPI_PROC_NULL`.
+#[inline(always)]
 fn pattern(source: c_int, tag: c_int) -> Result<Option<(Option<u32>, Option<c_int>)>> {
     let source = if source == ANY_SOURCE { Some(None) } else { argument::peer(source)?.map(Some) };
     Ok(source.map(|source| (source, (tag != ANY_TAG).then_some(tag))))
 }
 
+#[inline(always)]
 unsafe fn start_send(
     data: Buffer,
     to: c_int,
@@ -37,6 +39,7 @@ unsafe fn start_send(
     Ok(Started::new(request, Purpose::Send { to, tag }, Scope::Comm(comm)))
 }
 
+#[inline(always)]
 unsafe fn start_receive(into: Buffer, from: c_int, tag: c_int, comm: Comm) -> Result<Started> {
     let request = match (&comm.get()?.comm, pattern(from, tag)?) {
         // SAFETY: the caller's promise.
@@ -100,15 +103,18 @@ unsafe fn start_matched(into: Buffer, message: Out<Message>) -> Result<Started> 
     Ok(Started::new(request, Purpose::Receive { from: ANY_SOURCE, tag: ANY_TAG }, scope))
 }
 
-/// Defines the blocking and the nonblocking form of a call from the expression that starts it.
+/// Defines the blocking and the nonblocking form of a call from the expression that starts it. That may
+/// ask for the `mode` of a standard send.
 macro_rules! both_forms {
-    ($($blocking:ident $([$status:ident])? $nonblocking:ident ($($argument:ident: $type:ty),+) $start:block)+) => {$(
+    ($($blocking:ident $([$status:ident])? $nonblocking:ident ($($argument:ident: $type:ty),+) $(|$mode:ident|)? $start:block)+) => {$(
         pub unsafe fn $blocking<N: Integer>($($argument: $type,)+ $($status: Option<Out<Status>>)?) -> Result {
+            $(let $mode = SendMode::Standard;)?
             // SAFETY: the caller's promise.
             unsafe { $start }?.wait(None $(.or($status))?)
         }
 
         pub unsafe fn $nonblocking<N: Integer>($($argument: $type,)+ request: Out<Request>) -> Result {
+            $(let $mode = SendMode::Nonblocking;)?
             // SAFETY: the caller's promise.
             unsafe { $start }?.hand_over(request)
         }
@@ -116,8 +122,8 @@ macro_rules! both_forms {
 }
 
 both_forms! {
-    send isend(data: *const c_void, count: N, datatype: Datatype, to: c_int, tag: c_int, comm: Comm) {
-        start_send(datatype.buffer(data, count)?, to, tag, comm, SendMode::Standard)
+    send isend(data: *const c_void, count: N, datatype: Datatype, to: c_int, tag: c_int, comm: Comm) |mode| {
+        start_send(datatype.buffer(data, count)?, to, tag, comm, mode)
     }
     ssend issend(data: *const c_void, count: N, datatype: Datatype, to: c_int, tag: c_int, comm: Comm) {
         start_send(datatype.buffer(data, count)?, to, tag, comm, SendMode::Synchronous)

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use farside_datatype::Op;
 
-use super::collective::Team;
+use super::collective::{Team, Tiers};
 use super::messages::check_tag;
 use super::{Comm, Subcontext};
 use crate::error::{Result, ensure, error};
@@ -59,7 +59,7 @@ impl Comm {
         self.ensure_intra(call)?;
         let mut largest = [self.runtime().new_context(), signature, !signature];
         let team = self.founders(self.group(), self.rank(), AGREE_TAG);
-        self.block_on(call, team.allreduce_pod(&mut largest, Op::Max))?;
+        self.block_on(call, self.tiers(team).allreduce_pod(&mut largest, Op::Max))?;
         let [context, highest, not_lowest] = largest;
         Ok((highest == !not_lowest)
             .then(|| Self::with_members(Arc::clone(&self.0.members), context)))
@@ -67,13 +67,19 @@ impl Comm {
 
     /// One communicator for each colour, ordered by `key` and then by rank. Collective.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.split_team(self.team(), colour, key)
+        self.split_among(
+            self.tiers(self.founders(self.group(), self.rank(), SPLIT_TAG)),
+            colour,
+            key,
+        )
     }
 
     /// One communicator for each host, of the ranks that `join`, ordered as by
     /// [`split`](Self::split). Collective.
     pub fn split_shared(&self, join: bool, key: i32) -> Result<Option<Self>> {
-        self.split_team(self.host_team(), join.then_some(0), key)
+        let near = self.host_team();
+        let near = Tiers::flat(self.founders(near.group(), near.rank(), SPLIT_TAG));
+        self.split_among(near, join.then_some(0), key)
     }
 
     /// The communicator of `group`, for its members. Collective over this communicator, whose
@@ -93,19 +99,18 @@ impl Comm {
         Team::new(self.runtime(), group, rank, self.subcontext(Subcontext::Contexts)).tagged(tag)
     }
 
-    fn split_team(&self, team: Team, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+    fn split_among(&self, tiers: Tiers, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         self.ensure_intra("split")?;
-        let team = self.founders(team.group(), team.rank(), SPLIT_TAG);
         let mine = Ballot {
             context: self.runtime().new_context(),
             colour: colour.map_or(-1, i64::from),
             key: key.into(),
         };
-        let ballots = self.block_on("split", team.allgather_pod(&[mine]))?;
+        let ballots = self.block_on("split", tiers.allgather_pod(&[mine]))?;
         if colour.is_none() {
             return Ok(None);
         }
-        let mut members: Vec<(u32, Ballot)> = (team.group().iter().zip(ballots))
+        let mut members: Vec<(u32, Ballot)> = (tiers.all.group().iter().zip(ballots))
             .filter(|(_, ballot)| ballot.colour == mine.colour)
             .collect();
         members.sort_by_key(|(_, ballot)| ballot.key);

@@ -24,6 +24,7 @@ impl Comm {
     ///
     /// # Safety
     /// `data` is readable, and unchanged, until the request completes.
+    #[inline(always)]
     pub unsafe fn send(&self, data: Buffer, to: u32, tag: i32, mode: SendMode) -> Result<Request> {
         check_tag(tag)?;
         let envelope =
@@ -37,6 +38,7 @@ impl Comm {
     ///
     /// # Safety
     /// `into` is writable, and otherwise unused, until the request completes.
+    #[inline(always)]
     pub unsafe fn recv(
         &self,
         into: Buffer,
@@ -87,6 +89,7 @@ impl Comm {
     }
 
     /// What a receive with this source and tag matches, if both are valid.
+    #[inline(always)]
     pub fn pattern(&self, source: Option<u32>, tag: Option<i32>) -> Result<Pattern> {
         source.map(|rank| self.peer(rank)).transpose()?;
         tag.map(check_tag).transpose()?;
@@ -94,6 +97,7 @@ impl Comm {
     }
 
     /// The world rank that `rank` names in a message.
+    #[inline(always)]
     pub(super) fn peer(&self, rank: u32) -> Result<u32> {
         let peers = self.peers();
         peers.world_rank(rank).ok_or_else(|| {
@@ -103,6 +107,7 @@ impl Comm {
     }
 }
 
+#[inline(always)]
 pub(super) fn check_tag(tag: i32) -> Result<()> {
     ensure!(tag >= 0, Tag, "the tag is {tag}, but must not be negative");
     Ok(())

@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use self::collective::Team;
+use self::collective::{Hosts, Seat, Team, Tiers};
 pub use self::collective::{Reduction, UserFunction};
 use crate::error::{Result, ensure};
 use crate::group::{Group, Likeness};
@@ -45,6 +45,8 @@ struct Inner {
     members: Arc<Members>,
     context: u64,
     nonblocking_started: AtomicU32,
+    /// At the board of the members on this host, which the first blocking collective sets up.
+    seat: OnceLock<Option<Seat>>,
 }
 
 struct Members {
@@ -54,6 +56,7 @@ struct Members {
     /// The other side of an intercommunicator.
     remote: Option<Group>,
     host: OnceLock<Host>,
+    hosts: OnceLock<Hosts>,
 }
 
 /// The members on this host, in the communicator's order.
@@ -81,12 +84,14 @@ impl Comm {
             group,
             remote,
             host: OnceLock::new(),
+            hosts: OnceLock::new(),
         };
         Self::with_members(Arc::new(members), context)
     }
 
     fn with_members(members: Arc<Members>, context: u64) -> Self {
-        Self(Arc::new(Inner { members, context, nonblocking_started: AtomicU32::new(0) }))
+        let (nonblocking_started, seat) = Default::default();
+        Self(Arc::new(Inner { members, context, nonblocking_started, seat }))
     }
 
     /// This rank's engine.
@@ -181,6 +186,41 @@ impl Comm {
         self.team_of(&self.host().group, self.host().position)
     }
 
+    /// The tiers of `team`, which has all of this side's members. They use messages alone.
+    #[inline(always)]
+    pub(crate) fn tiers<'a>(&'a self, team: Team<'a>) -> Tiers<'a> {
+        Tiers::new(team, self.hosts())
+    }
+
+    #[inline(always)]
+    fn hosts(&self) -> &Hosts {
+        self.0.members.hosts.get_or_init(|| Hosts::new(self.runtime().node(), self.group()))
+    }
+
+    /// Runs a blocking collective among this side's members, who meet in shared memory where they can.
+    #[inline(always)]
+    pub(crate) fn meet<T>(
+        &self,
+        call: &str,
+        algorithm: impl AsyncFnOnce(Tiers<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (what, tiers) = (Call(call, self), self.tiers(self.team()));
+        let seat = self.0.seat.get().map_or_else(|| self.take_seat(call), Ok)?;
+        self.runtime().block_on(&what, algorithm(tiers.seated(seat.as_ref(), &what)))
+    }
+
+    #[cold]
+    fn take_seat(&self, call: &str) -> Result<&Option<Seat>> {
+        let near = self.tiers(self.team()).near();
+        let seat = match self.hosts() {
+            Hosts::One | Hosts::Several(_) if near.size() > 1 => {
+                self.block_on(call, Seat::take(near))?
+            }
+            _ => None,
+        };
+        Ok(self.0.seat.get_or_init(|| seat))
+    }
+
     /// The tag of the next nonblocking collective, on which all members agree.
     pub(crate) fn next_collective_tag(&self) -> i32 {
         let started = self.0.nonblocking_started.fetch_add(1, Ordering::Relaxed);
@@ -203,8 +243,16 @@ impl Comm {
         call: &str,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let what = format_args!("{call} on {self}");
-        self.runtime().block_on(&what, future)
+        self.runtime().block_on(&Call(call, self), future)
+    }
+}
+
+/// The name of a call on a communicator.
+struct Call<'a>(&'a str, &'a Comm);
+
+impl fmt::Display for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.0, self.1)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
 use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
     Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Registered, Request,
-    SendMode, Server, Sink, Status, TargetId, TargetMut, TargetSpec, fits_cache,
+    SendMode, Server, Sink, TargetId, TargetMut, TargetSpec, fits_cache,
 };
 use crate::wire::{MAX_HEAD, ToPath, ToServer};
 use crate::{Path, Result};
@@ -131,6 +131,12 @@ impl Engine {
         self.origin.join_record(window, rank, op, &mut self.links)
     }
 
+    /// The request for the fetches that have just been [joined](Self::try_join) on `rank`.
+    #[inline(always)]
+    pub fn request_of_burst(&mut self, rank: u32) -> Request {
+        self.origin.request_of_burst(rank)
+    }
+
     /// Whether small puts over this rank's best rails go by RDMA.
     pub fn injects(&self) -> bool {
         let close = self.rails.infos().iter().filter(|rail| !rail.spare);
@@ -187,12 +193,19 @@ impl Engine {
     }
 
     /// Starts a small operation that is in bounds at `offset`, unless that needs a wait. Returns
-    /// whether it did.
+    /// whether it did. The `request` is complete, and is replaced unless `op` is too.
     #[inline(always)]
-    pub fn try_small(&mut self, id: TargetId, op: SmallOp, offset: usize, path: Path) -> bool {
+    pub fn try_small(
+        &mut self,
+        id: TargetId,
+        op: SmallOp,
+        offset: usize,
+        path: Path,
+        request: Option<&mut Request>,
+    ) -> bool {
         let started = match Role::on(path, op.verb) {
-            Some(role) => self.try_small_rdma(id, &op.at(offset), path, role),
-            None => self.origin.begin_record(id, op, offset, &mut self.links),
+            Some(role) => request.is_none() && self.try_small_rdma(id, &op.at(offset), path, role),
+            None => self.origin.begin_record(id, op, offset, request, &mut self.links),
         };
         if started {
             self.target(id).count(path, op.len);
@@ -323,26 +336,23 @@ impl Engine {
         &mut self.matcher
     }
 
-    /// Whether a message of `len` bytes would travel whole now.
+    /// Whether a message of `len` bytes would travel at once now.
     #[inline]
     pub fn is_eager(&mut self, peer: PeerId, len: usize, mode: SendMode) -> bool {
-        self.matcher.is_eager(peer, len, mode, &self.links)
+        self.outbox.is_eager(peer, len, mode, &self.links)
     }
 
-    /// Sends a message that [is eager](Self::is_eager). If `data` is on a device, there is a `packed` copy.
-    #[inline]
+    /// Sends a message that [is eager](Self::is_eager). `data` is on the host.
+    #[inline(always)]
     pub fn send(
         &mut self,
         peer: PeerId,
         envelope: Envelope,
         data: ValidBuffer<'_>,
-        packed: Option<&[u8]>,
-    ) -> Request {
-        self.matcher.send(peer, envelope, data.len(), &mut self.links, |to| match packed {
-            Some(packed) => to.copy_from_slice(packed),
-            None => data.read(0, to),
-        });
-        Request::completed(Status::default())
+        mode: SendMode,
+    ) {
+        let fill = |position, to: &mut [u8]| data.read(position, to);
+        self.outbox.send(peer, envelope, (data.len(), mode), &mut self.links, fill);
     }
 
     /// The path of a get from `peer`, where there are rails to it.
@@ -372,21 +382,19 @@ impl Engine {
             offset: *offset,
             keeper: Arc::clone(registration) as _,
         });
-        self.matcher.offer(peer, envelope, data, registered, &mut self.layouts, &mut self.links)
+        self.outbox.offer(peer, envelope, data, registered, &mut self.layouts, &mut self.links)
     }
 
     /// Starts to receive the first message that matches `pattern`.
     #[inline]
     pub fn recv(&mut self, pattern: Pattern, sink: ValidBuffer<'_>) -> Request {
-        let request = Request::pending();
-        let delivery = self.matcher.receive(pattern, sink, &request, &mut self.links);
+        let (request, delivery) = self.matcher.receive(pattern, sink, &mut self.links);
         self.deliver_for_caller(delivery);
         request
     }
 
-    pub fn recv_claimed(&mut self, message: &Claimed, sink: ValidBuffer<'_>) -> Request {
-        let request = Request::pending();
-        let delivery = self.matcher.receive_claimed(message, sink, &request, &mut self.links);
+    pub fn recv_claimed(&mut self, message: Claimed, sink: ValidBuffer<'_>) -> Request {
+        let (request, delivery) = self.matcher.receive_claimed(message, sink, &mut self.links);
         self.deliver_for_caller(delivery);
         request
     }
@@ -398,7 +406,10 @@ impl Engine {
         }
     }
 
+    /// Cancels a receive, or starts to cancel a send, unless it has been matched.
     pub fn cancel(&mut self, request: &Request) {
-        self.matcher.cancel(request, &mut self.links);
+        if !self.outbox.cancel(request, &mut self.links) {
+            self.matcher.cancel(request);
+        }
     }
 }

@@ -204,6 +204,7 @@ impl Engine {
                 .matcher
                 .handle(peer, head, payload, &self.layouts, &mut self.links)
                 .map(|delivery| self.deliver(delivery)),
+            Record::Outbox(head) => self.outbox.handle(peer, head, &mut self.links),
             Record::Path(head) => self.serve_path(peer, head, payload),
         }
     }

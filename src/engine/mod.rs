@@ -20,7 +20,7 @@ use crate::link::{LinkConfig, Links, PeerId, Seat};
 use crate::path::{
     Card, Grants, Notices, Rails, Rdma, RdmaContext, Recovery, Repair, Sender, Streams, Tally,
 };
-use crate::protocol::{LayoutCache, Matcher, Origin, Server};
+use crate::protocol::{LayoutCache, Matcher, Origin, Outbox, Server};
 use crate::{Error, Result, Stats};
 
 mod calls;
@@ -72,6 +72,7 @@ pub struct Engine {
     origin: Origin,
     server: Server,
     matcher: Matcher,
+    outbox: Outbox,
     layouts: LayoutCache,
     streams: Streams,
     rdma: Rdma,
@@ -112,6 +113,7 @@ impl Engine {
                 TURN_TICKS * membership.tick,
             ),
             matcher: Matcher::default(),
+            outbox: Outbox::default(),
             layouts: LayoutCache::default(),
             streams: Streams::default(),
             rdma: Rdma::default(),
@@ -165,6 +167,7 @@ impl Engine {
         if self.has_failed() {
             return false;
         }
+        self.outbox.end_burst();
         let sent = self.pump();
         let arrived = self.read_inbox() | self.poll_rails();
         let served = self.server.has_work() && self.advance_server();

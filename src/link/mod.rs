@@ -265,6 +265,41 @@ impl Links {
         fill(head.write(self.links[peer.index()].append(len, urgent, &mut self.pool), len));
     }
 
+    /// As [`write`](Self::write), for a record that leaves at once and is not urgent.
+    #[inline(always)]
+    pub fn write_now(
+        &mut self,
+        peer: PeerId,
+        head: impl Head,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        let len = head.size() + payload;
+        if self[peer].ring().is_some() && !self[peer].joins(len) {
+            self.seal(peer, false);
+            if let Some((mut draft, stamp)) = self[peer].ring().and_then(|it| it.draft(len, false))
+            {
+                fill(head.write(draft.bytes(), len));
+                let held_up_another = draft.publish(stamp.0);
+                self[peer].sent_unawaited(held_up_another);
+                return self.count_frame(peer, len);
+            }
+        }
+        self.write_and_seal(peer, head, payload, fill);
+    }
+
+    #[inline(never)]
+    fn write_and_seal(
+        &mut self,
+        peer: PeerId,
+        head: impl Head,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        self.write(peer, head, payload, false, fill);
+        self.seal(peer, false);
+    }
+
     /// Appends a record that has no payload.
     #[inline]
     pub fn send(&mut self, peer: PeerId, head: impl Head, urgent: bool) {
@@ -339,7 +374,9 @@ impl Links {
     fn count_frame(&mut self, peer: PeerId, len: usize) {
         self.frames_sealed += 1;
         self.longest_frame = self.longest_frame.max(len);
-        self.ready.insert(peer);
+        if self[peer].ring().is_none_or(RingLink::has_doorbell) {
+            self.ready.insert(peer);
+        }
     }
 
     /// Starts or ends a spell in which long frames follow each other closely.

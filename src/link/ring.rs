@@ -18,6 +18,8 @@ pub const REPLY_WINDOW: usize = 256 << 10;
 /// The bytes that a transfer writes before it wakes the progress thread of a computing peer. That
 /// thread often takes this very core, so each waking costs two context switches.
 const UNANNOUNCED: usize = 128 << 10;
+/// The longest message that is sent although the ring is full.
+const HELD_BACK: usize = 32 << 10;
 
 /// Who in a neighbour's process must hear of something. The greater number includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,9 +97,20 @@ impl RingLink {
         self.backlog.is_empty() && (len < BULK || self.mailbox().has_room(len))
     }
 
+    /// A long message that would be copied through the backlog is better offered.
+    #[inline(always)]
+    pub fn has_room_for_message(&self, len: usize) -> bool {
+        len <= HELD_BACK || self.has_room(len)
+    }
+
     #[inline(always)]
     pub fn ring(&mut self, doorbell: Doorbell) {
         self.doorbell = self.doorbell.max(Some(doorbell));
+    }
+
+    #[inline(always)]
+    pub fn has_doorbell(&self) -> bool {
+        self.doorbell.is_some()
     }
 
     #[inline(always)]
@@ -108,26 +121,41 @@ impl RingLink {
     /// Sends `frame` or holds it back, and leaves it empty.
     #[inline(always)]
     pub fn send(&mut self, frame: &mut FrameBuffer, awaited: bool, urgent: bool) {
-        let stamp = Stamp(self.ours.index as u32 | if awaited { AWAITED } else { 0 });
+        let stamp = self.stamp(awaited);
         let pushed = if self.is_backed_up() { None } else { push(self.mailbox(), stamp, frame) };
         if pushed.is_none() {
             self.backlog.push_back((stamp, std::mem::take(frame)));
         }
         frame.clear();
-        // A later letter that was urgent may have been stuck behind this one when its writer rang.
-        let presses = urgent || awaited || pushed.is_none_or(|held_up_another| held_up_another);
-        self.ring(if presses { Doorbell::AnyThread } else { Doorbell::Sleepers });
+        match pushed {
+            Some(held_up_another) => self.ring_after_letter(urgent || awaited || held_up_another),
+            None => self.ring(Doorbell::AnyThread),
+        }
     }
 
-    /// A place for a frame of `len` bytes, if there is room. It is awaited: a receipt costs little beside
-    /// so long a frame, and spares a flush a letter of its own.
-    #[inline(never)]
-    pub fn draft(&self, len: usize) -> Option<(Draft<'_>, Stamp)> {
+    #[inline(always)]
+    fn stamp(&self, awaited: bool) -> Stamp {
+        Stamp(self.ours.index as u32 | if awaited { AWAITED } else { 0 })
+    }
+
+    /// Notes the doorbell for a letter that has just been published, unless it would wake nobody. One that
+    /// has held up another `presses` too: that may be urgent, and its writer may have rung already.
+    #[inline(always)]
+    pub fn ring_after_letter(&mut self, presses: bool) {
+        let bell = self.mailbox().bell();
+        if bell.may_have_sleepers() || (presses && !bell.is_polled()) {
+            self.ring(if presses { Doorbell::AnyThread } else { Doorbell::Sleepers });
+        }
+    }
+
+    /// A place for a frame of `len` bytes, if there is room.
+    #[inline(always)]
+    pub fn draft(&self, len: usize, awaited: bool) -> Option<(Draft<'_>, Stamp)> {
         let draft = if self.is_backed_up() { None } else { self.mailbox().draft(len) };
-        draft.map(|draft| (draft, Stamp(self.ours.index as u32 | AWAITED)))
+        draft.map(|draft| (draft, self.stamp(awaited)))
     }
 
-    /// Rings for such a frame.
+    /// Rings for a long frame that has been published in place.
     pub fn announce(&mut self, len: usize) {
         let unannounced = self.unannounced.map(|bytes| bytes + len);
         let is_quiet = unannounced.is_some_and(|bytes| bytes < UNANNOUNCED);
@@ -179,6 +207,6 @@ impl RingLink {
 #[inline(always)]
 fn push(mailbox: &Mailbox, stamp: Stamp, frame: &FrameBuffer) -> Option<bool> {
     let mut draft = mailbox.draft(frame.len())?;
-    draft.bytes().copy_from_slice(frame.bytes());
+    crate::memory::copy_out(draft.bytes(), frame.bytes());
     Some(draft.publish(stamp.0))
 }

@@ -6,7 +6,7 @@ use super::buffer::{FrameBuffer, Pool};
 use super::channel::Channel;
 use super::ring::{self, RingLink, Stamp};
 use super::{BULK, Tail, frame_capacity, preferred_chunk, window};
-use crate::wire::{self, FRAME_HEADER};
+use crate::wire::{self, FRAME_HEADER, MAX_HEAD};
 
 /// The sizes at which a batch leaves. Small ones let a neighbour apply one while this rank fills
 /// the next.
@@ -149,6 +149,13 @@ impl Link {
         self.channel().map_or(preferred, |channel| channel.chunk(remaining, preferred))
     }
 
+    /// The most bytes in one record of an eager message of `len` bytes.
+    #[inline(always)]
+    pub fn longest_fragment(&self, len: usize) -> usize {
+        let chunk = if self.ring().is_some() { preferred_chunk(false, len) } else { len };
+        (chunk + chunk / 8).min(self.capacity - MAX_HEAD)
+    }
+
     /// Whether a record of `len` bytes would join the open batch.
     #[inline(always)]
     pub fn joins(&self, len: usize) -> bool {
@@ -234,10 +241,11 @@ impl Link {
     }
 
     /// A place in the peer's ring for a record of `len` bytes, as a frame of its own, if there is one
-    /// and that saves enough of a copy.
+    /// and that saves enough of a copy. It is awaited: a receipt costs little beside so long a frame, and
+    /// spares a flush a letter of its own.
     #[inline(always)]
     pub(super) fn draft(&self, len: usize) -> Option<(Draft<'_>, Stamp)> {
-        self.ring().filter(|_| len > self.batch_limit)?.draft(len)
+        self.ring().filter(|_| len > self.batch_limit)?.draft(len, true)
     }
 
     /// A [draft](Self::draft) of `len` bytes has been published.
@@ -247,6 +255,15 @@ impl Link {
         self.awaited = self.sealed;
         if let Carrier::Ring(ring) = &mut self.carrier {
             ring.announce(len);
+        }
+    }
+
+    /// A letter that is not awaited has been published in place.
+    #[inline(always)]
+    pub(super) fn sent_unawaited(&mut self, held_up_another: bool) {
+        self.sealed += 1;
+        if let Carrier::Ring(ring) = &mut self.carrier {
+            ring.ring_after_letter(held_up_another);
         }
     }
 

@@ -96,7 +96,7 @@ impl Residence {
             mover::copy(Stream::new(to, range.start), Stream::new(from, range.start), range.len());
         fn gather(from: Buffer<'_>, position: usize, to: *mut u8, len: usize) =>
             match from.layout.is_gapless() {
-                true => host::copy_bytes(to, from.base.wrapping_add(position), len),
+                true => host::copy_out(to, from.base.wrapping_add(position), len),
                 false if len == 0 => {}
                 false => host::pack(from, position, to, len),
             },
@@ -155,4 +155,12 @@ pub unsafe fn unpack(to: Buffer<'_>, position: usize, from: *const u8, len: usiz
             false => host::unpack(to, position, from, len),
         }
     }
+}
+
+/// Fills `to`, which another core reads next, from as many bytes.
+#[inline(always)]
+pub(crate) fn copy_out(to: &mut [u8], from: &[u8]) {
+    assert!(to.len() == from.len());
+    // SAFETY: both have so many bytes.
+    unsafe { host::copy_out(to.as_mut_ptr(), from.as_ptr(), to.len()) }
 }

@@ -158,6 +158,16 @@ impl<'a> ValidBuffer<'a> {
         }
     }
 
+    /// Combines the whole elements in `from` into the packed bytes from `position` on.
+    #[inline]
+    pub fn reduce_block(self, op: Op, primitive: Primitive, position: usize, from: HostBlock) {
+        self.check(position, from.len);
+        // SAFETY: both have these bytes.
+        unsafe {
+            self.residence.reduce_packed(op, primitive, self.buffer, position, from.base, from.len)
+        }
+    }
+
     /// Walks its blocks from `position` on. It is on the host, or else as a NIC knows it.
     #[inline]
     pub fn blocks(self, position: usize) -> impl FnMut(usize) -> Option<HostBlock> + use<'a> {
@@ -179,7 +189,10 @@ impl<'a> ValidBuffer<'a> {
     #[inline]
     pub fn hold(self) -> HeldBuffer {
         let Buffer { base, count, layout } = self.buffer;
-        HeldBuffer { base, count, layout: layout.clone(), residence: self.residence }
+        let predefined = layout.primitive().map(Layout::of).filter(|it| it.id() == layout.id());
+        let layout = predefined
+            .map_or_else(|| HeldLayout::Derived(Box::new(layout.clone())), HeldLayout::Predefined);
+        HeldBuffer { base, count, layout, residence: self.residence }
     }
 
     #[inline(always)]
@@ -193,8 +206,15 @@ impl<'a> ValidBuffer<'a> {
 pub struct HeldBuffer {
     base: *mut u8,
     count: usize,
-    layout: Layout,
+    layout: HeldLayout,
     residence: Residence,
+}
+
+/// A layout is several times as large as the rest, and queues move what they hold.
+#[derive(Clone, Debug)]
+enum HeldLayout {
+    Predefined(&'static Layout),
+    Derived(Box<Layout>),
 }
 
 // SAFETY: the promise of a `ValidBuffer` holds on any thread.
@@ -203,8 +223,12 @@ unsafe impl Send for HeldBuffer {}
 impl HeldBuffer {
     #[inline(always)]
     pub fn get(&self) -> ValidBuffer<'_> {
+        let layout = match &self.layout {
+            HeldLayout::Predefined(layout) => layout,
+            HeldLayout::Derived(layout) => &**layout,
+        };
         ValidBuffer {
-            buffer: Buffer::new(self.base, self.count, &self.layout),
+            buffer: Buffer::new(self.base, self.count, layout),
             residence: self.residence,
         }
     }
@@ -265,7 +289,7 @@ impl HostBlock {
     pub fn read(self, to: &mut [u8]) {
         assert!(to.len() == self.len);
         // SAFETY: both have so many bytes.
-        unsafe { farside_datatype::copy_bytes(to.as_mut_ptr(), self.base, self.len) }
+        unsafe { farside_datatype::copy_out(to.as_mut_ptr(), self.base, self.len) }
     }
 
     /// Fills all of it from another block.

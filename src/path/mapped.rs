@@ -20,8 +20,9 @@ use crate::{Path, Stats};
 
 /// The `open_for` of a target that is not open, or not mapped.
 const CLOSED: u32 = u32::MAX;
-/// The rows of counters that threads other than a window's maker share.
-const ROWS: usize = 16;
+/// The rows of counters for threads other than a window's maker, and how many each tries.
+const ROWS: usize = 128;
+const PROBES: usize = 4;
 
 /// Where the part of a rank on this host lies.
 pub struct Placement {
@@ -150,9 +151,7 @@ impl LocalTarget {
     #[inline(always)]
     fn count_own(&self, len: usize) {
         // SAFETY: `self.tally` keeps the counter alive.
-        let Counter { operations, bytes } = unsafe { &*self.counter };
-        operations.store(operations.load(Relaxed) + 1, Relaxed);
-        bytes.store(bytes.load(Relaxed) + len as u64, Relaxed);
+        unsafe { &*self.counter }.add_alone(len);
     }
 
     /// Raises a counter after such an operation.
@@ -206,14 +205,26 @@ struct Counter {
     bytes: AtomicU64,
 }
 
+impl Counter {
+    /// No other thread adds to it.
+    #[inline(always)]
+    fn add_alone(&self, len: usize) {
+        self.operations.store(self.operations.load(Relaxed) + 1, Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed) + len as u64, Relaxed);
+    }
+}
+
+/// The counters of one thread, a cache line away from any other's, and its [token](thread_token).
+type Row = (usize, Box<[Counter]>);
+
 /// The counters of a window that need no lock.
 ///
-/// The thread that made the window counts operations with plain stores. Others add atomically, each
-/// in one of several rows that lie cache lines apart.
+/// The thread that made the window has its own, and so has each other that finds a row free. They count with
+/// plain stores. The rest share one row, and add atomically.
 pub struct Tally {
     maker: usize,
     own: Box<[Counter]>,
-    others: OnceLock<Box<[Counter]>>,
+    others: OnceLock<Box<[OnceLock<Row>; ROWS + 1]>>,
     /// The job rank of each target on this host, and the path that is counted for it.
     targets: Box<[(u32, Path)]>,
     pub moved: Moved,
@@ -231,26 +242,35 @@ impl Tally {
         }
     }
 
-    fn row_len(&self) -> usize {
-        self.own.len() + 128 / size_of::<Counter>()
+    #[inline(always)]
+    fn count_elsewhere(&self, index: usize, len: usize) {
+        let token = thread_token();
+        let first = token.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROWS.ilog2());
+        match self.others.get().and_then(|rows| rows[first].get()) {
+            Some((owner, row)) if *owner == token => row[index].add_alone(len),
+            _ => self.count_in_any_row(first, index, len),
+        }
     }
 
     #[cold]
-    fn count_elsewhere(&self, index: usize, len: usize) {
-        let rows = self
-            .others
-            .get_or_init(|| (0..ROWS * self.row_len()).map(|_| Counter::default()).collect());
-        let row =
-            thread_token().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROWS.ilog2());
-        let counter = &rows[row * self.row_len() + index];
+    fn count_in_any_row(&self, first: usize, index: usize, len: usize) {
+        let rows = self.others.get_or_init(|| Box::new([const { OnceLock::new() }; ROWS + 1]));
+        let (token, padded) = (thread_token(), self.own.len() + 128 / size_of::<Counter>());
+        let new = || (token, (0..padded).map(|_| Counter::default()).collect());
+        let mut tried = (first..first + PROBES).map(|row| rows[row % ROWS].get_or_init(new));
+        if let Some((_, row)) = tried.find(|(owner, _)| *owner == token) {
+            return row[index].add_alone(len);
+        }
+        let counter = &rows[ROWS].get_or_init(new).1[index];
         counter.operations.fetch_add(1, Relaxed);
         counter.bytes.fetch_add(len as u64, Relaxed);
     }
 
     pub fn add_to(&self, stats: &mut Stats) {
         self.moved.add_to(stats);
-        let others = self.others.get().into_iter().flat_map(|rows| rows.chunks(self.row_len()));
-        for row in others.chain([&*self.own]) {
+        let others =
+            self.others.get().into_iter().flat_map(|rows| rows.iter().flat_map(OnceLock::get));
+        for row in others.map(|(_, row)| row).chain([&self.own]) {
             for (Counter { operations, bytes }, &(rank, path)) in row.iter().zip(&self.targets) {
                 stats.add(
                     path,

@@ -16,7 +16,7 @@ use crate::plan::BATCHED;
 use crate::protocol::{
     Fetch, LayoutCache, MAX_SLICE, Origin, Request, Sink, TargetId, TargetSpec, fits_cache,
 };
-use crate::wire::{MAX_HEAD, OpId, SendId, ToMatcher, ToServer};
+use crate::wire::{MAX_HEAD, OpId, SendId, ToOutbox, ToServer};
 
 /// The transfers that may queue for one peer on one path.
 pub(super) const MAX_QUEUED: usize = 256;
@@ -356,10 +356,10 @@ impl Sender<'_> {
                 return Step::Stuck(None);
             }
             self.origin.expect_reply(op, len, self.links);
-            self.links.send(peer, ToMatcher::Pull { send, reply: op, len: len as u32 }, true);
+            self.links.send(peer, ToOutbox::Pull { send, reply: op, len: len as u32 }, true);
             *remaining -= len;
         }
-        self.links.send(peer, ToMatcher::Taken { send }, false);
+        self.links.send(peer, ToOutbox::Taken { send }, false);
         self.links.seal(peer, false);
         self.origin.release(op);
         Step::Done

@@ -27,9 +27,14 @@ const DENSE_IF_EMULATED: usize = 256 << 10;
 /// So many small operations between flushes go to a computing neighbour by system call, which is
 /// quicker than waking its progress thread. More are a burst, and worth the waking.
 pub(crate) const UNBATCHED: u32 = 16;
+/// So many nonblocking sends to one peer between two waits leave at once. More are a burst, whose sender
+/// will soon wait, and share frames.
+pub(crate) const UNBATCHED_SENDS: u32 = 4;
 /// A message of up to so many bytes, or of one chunk, is sent before its receive is known. A longer
-/// one gains more by being pipelined or striped than its offer costs.
+/// one gains more by being striped than its offer costs.
 const EAGER_MESSAGE: usize = 32 << 10;
+/// The same for a neighbour, where the offer saves a copy if the receive is late.
+const EAGER_ON_HOST: usize = 128 << 10;
 
 /// How a transfer's bytes travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -268,11 +273,11 @@ impl Plan {
     }
 }
 
-/// Whether a point-to-point message of `len` bytes travels whole, on a link that would cut it into
-/// pieces of `chunk`. If not, its receiver fetches it.
+/// Whether a point-to-point message of `len` bytes is sent before its receive is known: over rails that
+/// would cut it into pieces of `chunk`, or else to a neighbour. If not, its receiver fetches it.
 #[inline]
-pub(crate) fn is_eager_message(len: usize, chunk: usize) -> bool {
-    len <= EAGER_MESSAGE.max(chunk)
+pub(crate) fn is_eager_message(len: usize, chunk: Option<usize>) -> bool {
+    len <= chunk.map_or(EAGER_ON_HOST, |chunk| EAGER_MESSAGE.max(chunk))
 }
 
 #[cfg(test)]

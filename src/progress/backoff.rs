@@ -28,7 +28,7 @@ impl Patience {
         holding: Duration::ZERO,
     };
     pub const ONE_HOST: Self = Self {
-        polls: 64,
+        polls: 256,
         spin: Duration::from_micros(10),
         yielding: Duration::from_millis(2),
         holding: Duration::from_millis(100),
@@ -64,6 +64,13 @@ impl WaitBackoff {
     #[inline]
     pub fn new(patience: &'static Patience) -> Self {
         Self { patience, holds_until: None, quiet: None }
+    }
+
+    /// Whether a whole series of polls has come to nothing. Only then do they spare the core's other
+    /// thread, since that delays an answer by as much as it takes to come.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.quiet.is_some()
     }
 
     /// Notes a sign of life.

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use farside_datatype::Buffer;
 use farside_fabric::shm::{Block, Share};
 
-use super::Runtime;
+use super::{Locked, Runtime};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::memory::{AllocRequest, Allocation, ValidBuffer};
+use crate::link::PeerId;
+use crate::memory::{AllocRequest, Allocation, Residence, ValidBuffer};
 use crate::path::Role;
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
@@ -25,8 +26,32 @@ fn checked(buffer: ValidBuffer<'_>) -> Result<ValidBuffer<'_>> {
     Ok(buffer.located())
 }
 
+/// Offers `data`, unless it is on a device and a copy of it is eager.
+#[inline(never)]
+fn send_slowly(
+    mut engine: Locked<'_>,
+    peer: PeerId,
+    envelope: Envelope,
+    data: ValidBuffer<'_>,
+    mode: SendMode,
+) -> Result<Request> {
+    if data.needs_driver() && engine.is_eager(peer, data.len(), mode) {
+        let mut copy = engine.unlocked(|| data.to_vec(0..data.len()));
+        if engine.is_eager(peer, data.len(), mode) {
+            // SAFETY: an eager send is complete when it returns.
+            let copy = unsafe { ValidBuffer::new(Buffer::bytes(copy.as_mut_ptr(), copy.len())) };
+            engine.send(peer, envelope, copy.residing(Residence::Host), mode);
+            return Ok(Request::completed(Status::default()));
+        }
+    }
+    let is_read = engine.would_be_read(peer, data);
+    let local = is_read.then(|| engine.local(data, data.len(), Role::Offer)).transpose()?;
+    Ok(engine.offer(peer, envelope, data, local))
+}
+
 impl Runtime {
     /// Starts to send `data` to `rank`, which is one of the job.
+    #[inline]
     pub(crate) fn send(
         &self,
         rank: u32,
@@ -36,17 +61,15 @@ impl Runtime {
     ) -> Result<Request> {
         let (data, mut engine) = (checked(data)?, self.engine());
         let peer = engine.peer(rank)?;
-        let packs = data.needs_driver() && engine.is_eager(peer, data.len(), mode);
-        let packed = packs.then(|| engine.unlocked(|| data.to_vec(0..data.len())));
-        if packs == data.needs_driver() && engine.is_eager(peer, data.len(), mode) {
-            return Ok(engine.send(peer, envelope, data, packed.as_deref()));
+        if data.needs_driver() || !engine.is_eager(peer, data.len(), mode) {
+            return send_slowly(engine, peer, envelope, data, mode);
         }
-        let is_read = engine.would_be_read(peer, data);
-        let local = is_read.then(|| engine.local(data, data.len(), Role::Offer)).transpose()?;
-        Ok(engine.offer(peer, envelope, data, local))
+        engine.send(peer, envelope, data, mode);
+        Ok(Request::completed(Status::default()))
     }
 
     /// Starts to receive the first message that matches `pattern`.
+    #[inline]
     pub(crate) fn recv(&self, pattern: Pattern, sink: ValidBuffer<'_>) -> Result<Request> {
         checked(sink).map(|sink| self.engine().recv(pattern, sink))
     }
@@ -69,7 +92,7 @@ impl Runtime {
         // SAFETY: as the caller promises.
         let sink = checked(unsafe { ValidBuffer::new(sink) })?;
         self.await_deferred_lock()?;
-        Ok(self.engine().recv_claimed(&message, sink))
+        Ok(self.engine().recv_claimed(message, sink))
     }
 
     /// Cancels a receive or a send, unless it has been matched. Its status says whether it was.

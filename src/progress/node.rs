@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use farside_fabric::bootstrap::Bootstrap;
 use farside_fabric::descriptors;
-use farside_fabric::shm::{Bell, Heap, Mailbox, Mappings, OnFork};
+use farside_fabric::shm::{Bell, Boards, Heap, Mailbox, Mappings, OnFork};
 use farside_fabric::stdio::{self, Listeners};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
@@ -49,6 +49,8 @@ pub struct Node {
     pub heap: Arc<Heap>,
     pub program_heap: Arc<Heap>,
     pub mappings: Mappings,
+    pub boards: Arc<Boards>,
+    hosts: OnceLock<Option<Arc<[u32]>>>,
     pub(super) lending: Mutex<Option<Lending>>,
     pub inbox: Arc<Mailbox>,
     mailboxes: Vec<OnceLock<Arc<Mailbox>>>,
@@ -109,6 +111,8 @@ impl Node {
             heap,
             program_heap: Heap::new(OnFork::Copy)?,
             mappings: Mappings::default(),
+            boards: Arc::default(),
+            hosts: OnceLock::new(),
             lending: Mutex::default(),
             inbox,
             mailboxes,
@@ -125,6 +129,11 @@ impl Node {
     #[inline]
     pub fn spans_hosts(&self) -> bool {
         self.neighbours.len() != self.size as usize
+    }
+
+    /// A number for the host of each rank, if the launcher tells.
+    pub fn hosts(&self) -> Option<&[u32]> {
+        self.hosts.get_or_init(|| lock(&self.bootstrap).hosts()).as_deref()
     }
 
     /// The seat of `rank`, if it is on this host.

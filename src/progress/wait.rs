@@ -36,12 +36,14 @@ impl Runtime {
 
     /// The part of a step that comes after the engine is unlocked.
     #[inline(always)]
-    fn end_step(&self, mut worked: bool) -> bool {
-        worked |= self.0.tasks.any.drive() | self.0.tasks.program.drive();
-        if worked {
-            self.node().inbox.wake_sleepers();
+    fn end_step(&self, worked: bool) -> bool {
+        let (inbox, tasks) = (&self.node().inbox, &self.0.tasks);
+        let task_ended = tasks.any.drive() | tasks.program.drive();
+        // A thread passes the engine's lock before it sleeps, so a step needs no fence to see it.
+        if task_ended || (worked && inbox.bell().may_have_sleepers()) {
+            inbox.wake_sleepers();
         }
-        worked
+        worked | task_ended
     }
 
     #[inline(always)]
@@ -219,7 +221,9 @@ impl Runtime {
             }
             if polls > 1 {
                 polls -= 1;
-                std::hint::spin_loop();
+                if backoff.is_quiet() {
+                    std::hint::spin_loop();
+                }
                 continue;
             }
             node.health()?;
@@ -232,9 +236,12 @@ impl Runtime {
                     if sleep == LONGEST_SLEEP {
                         long();
                     }
-                    let last_turn = || match turn(false) {
-                        Turn::Idle if node.health().is_err() => Turn::Worked,
-                        turn => turn,
+                    let last_turn = || {
+                        drop(self.hold_engine());
+                        match turn(false) {
+                            Turn::Idle if node.health().is_err() => Turn::Worked,
+                            turn => turn,
+                        }
                     };
                     match node.wakeups.sleep(node, sleep * node.tick, last_turn) {
                         Turn::Done => return Ok(()),

@@ -15,7 +15,7 @@ mod server;
 
 pub use layout_cache::{LayoutCache, MAX_SLICE, fits_cache};
 pub use matcher::{
-    Claimed, Delivery, Envelope, Fetch, Matcher, Pattern, Readable, Registered, SendMode,
+    Claimed, Delivery, Envelope, Fetch, Matcher, Outbox, Pattern, Readable, Registered, SendMode,
 };
 pub use origin::{
     Completeness, Completion, Descriptor, Flush, Origin, RemoteId, Sink, TargetId, TargetMut,

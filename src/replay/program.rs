@@ -22,7 +22,9 @@ use crate::part::testing::{COUNTERS, block, contents};
 use crate::part::{LockKind, Place, Reduction, SmallOp, Transfer, Verb};
 use crate::path::{LeaseQuery, Local, Role};
 use crate::plan::{BATCHED, Demand, Plan, Route};
-use crate::protocol::{Completeness, Envelope, Pattern, SendMode, TargetId, TargetSpec};
+use crate::protocol::{
+    Completeness, Envelope, Pattern, Request, SendMode, Status, TargetId, TargetSpec,
+};
 
 pub const WINDOW: u64 = 7;
 const ATOMIC_WORD: usize = 0;
@@ -209,9 +211,11 @@ impl<'a> Program<'a> {
         for index in 0..MESSAGES {
             let envelope = Envelope { context: 1, source: self.me, tag: 0 };
             let (data, rank) = (ValidBuffer::from(block(&text(self.me, index))), self.rank());
-            let mode = [SendMode::Standard, SendMode::Synchronous][self.random(0..2)];
+            let mode = [SendMode::Standard, SendMode::Nonblocking, SendMode::Synchronous]
+                [self.random(0..3)];
             sends.push(if rank.call(|engine| engine.is_eager(next, data.len(), mode)) {
-                rank.call(|engine| engine.send(next, envelope, data, None))
+                rank.call(|engine| engine.send(next, envelope, data, mode));
+                Request::completed(Status::default())
             } else if rank.call(|engine| engine.would_be_read(next, data)) {
                 let local = self.prepare(data, data.len(), Role::Offer).await;
                 rank.call(|engine| engine.offer(next, envelope, data, Some(local)))
@@ -298,7 +302,7 @@ impl<'a> Program<'a> {
             engine.try_join(WINDOW, target, op)
                 || ((path, verb) == (Path::Rdma, Verb::Put)
                     && (inject(engine) || (engine.open_way(id) && inject(engine))))
-                || engine.try_small(id, op, place.offset as usize, path)
+                || engine.try_small(id, op, place.offset as usize, path, None)
         };
         if place.layout.is_gapless()
             && len <= BATCHED

@@ -10,7 +10,7 @@ use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
 use crate::path::{INJECTED, LeaseQuery, LocalTarget, Role, copy_block, nic_words};
 use crate::plan::{Demand, Memory, Plan, Route, UNBATCHED};
 use crate::progress::{Held, Locked};
-use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, fits_cache};
+use crate::protocol::{Completeness, Request, Status, TargetId, TargetMut, TargetSpec, fits_cache};
 use crate::{Path, Result};
 
 /// An operation as its caller gave it.
@@ -99,11 +99,33 @@ impl<'a> Issuer<'a> {
         let (runtime, window) = (self.targets.runtime(), self.targets.id());
         let held = if LEAF { runtime.try_hold_unbooked() } else { Some(runtime.hold_engine()) };
         let Some(mut held) = held else { return false };
-        held.engine.try_join(window, rank, op) || (!LEAF && self.start_small(held, rank, op))
+        held.engine.try_join(window, rank, op) || (!LEAF && self.start_small(held, rank, op, None))
     }
 
+    /// As [`try_small`](Self::try_small), with a request. Operations that share a record share that too.
     #[inline(always)]
-    fn start_small(self, mut held: Held<'a>, rank: u32, op: SmallOp) -> bool {
+    pub fn try_request(self, rank: u32, op: SmallOp) -> Option<Request> {
+        let (mut held, mut request) =
+            (self.targets.runtime().hold_engine(), Request::completed(Status::default()));
+        if held.engine.try_join(self.targets.id(), rank, op) {
+            return Some(if op.verb.fetches() {
+                held.engine.request_of_burst(rank)
+            } else {
+                request
+            });
+        }
+        self.start_small(held, rank, op, Some(&mut request)).then_some(request)
+    }
+
+    /// The `request` is complete, and is replaced unless `op` is too.
+    #[inline(always)]
+    fn start_small(
+        self,
+        mut held: Held<'a>,
+        rank: u32,
+        op: SmallOp,
+        request: Option<&mut Request>,
+    ) -> bool {
         let Some(id) = held.engine.find_target(self.targets.id(), rank) else { return false };
         if !held.engine.target(id).is_open() {
             drop(held);
@@ -139,7 +161,7 @@ impl<'a> Issuer<'a> {
                 copy_block(local, op, offset).then(|| local.count(op.len)).is_some()
             }
             (Path::CrossMemory | Path::Mapped, _) => false,
-            (path, _) => engine.try_small(id, op, offset, path),
+            (path, _) => engine.try_small(id, op, offset, path, request),
         }
     }
 

@@ -327,7 +327,8 @@ impl Window {
     /// Frees the window. Collective. Memory that Farside allocated lasts until this is dropped.
     pub fn free(&self) -> Result<()> {
         self.quiesce()?;
-        self.comm().block_on("free of a window", self.comm().team().barrier())?;
+        let comm = self.comm();
+        comm.block_on("free of a window", comm.tiers(comm.team()).barrier())?;
         // SAFETY: every rank has ended its epochs and quiesced.
         unsafe { self.release() };
         self.persist()

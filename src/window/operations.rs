@@ -214,9 +214,34 @@ impl Window {
         }
     }
 
-    fn issue_with_request(&self, call: Call<'_>) -> Result<Request> {
-        let request = self.issue(&Call { wants_request: true, ..call })?;
-        Ok(request.unwrap_or_else(|| Request::completed(Status::default())))
+    /// # Safety
+    /// As for [`mapped_or`](Self::mapped_or).
+    #[inline(always)]
+    unsafe fn with_request(&self, parts: Parts<'_>, target: Target<'_>) -> Result<Request> {
+        #[inline(never)]
+        unsafe fn elsewhere(
+            window: &Window,
+            parts: Parts<'_>,
+            target: Target<'_>,
+        ) -> Result<Request> {
+            // SAFETY: as the caller promises.
+            let (op, call) = unsafe { (as_block(parts, target), window.call(parts, target)) };
+            let small = op.and_then(|op| op.small(window.most_small as usize, window.residence));
+            let mut request = small.and_then(|op| window.issuer().try_request(target.rank, op));
+            if request.is_none() {
+                request = window.issue(&Call { wants_request: true, ..call })?;
+            }
+            Ok(request.unwrap_or_else(|| Request::completed(Status::default())))
+        }
+        // SAFETY: as the caller promises.
+        unsafe {
+            match as_block(parts, target) {
+                Some(op) if self.try_mapped::<false>(target.rank, op) => {
+                    Ok(Request::completed(Status::default()))
+                }
+                _ => elsewhere(self, parts, target),
+            }
+        }
     }
 
     /// Writes `origin` to `target`.
@@ -433,18 +458,20 @@ impl Window {
     ///
     /// # Safety
     /// As for `put`.
+    #[inline(always)]
     pub unsafe fn rput(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<Request> {
         // SAFETY: as the caller promises.
-        self.issue_with_request(unsafe { self.call((Verb::Put, origin, nothing()), target) })
+        unsafe { self.with_request((Verb::Put, origin, nothing()), target) }
     }
 
     /// As [`get`](Self::get), with a request for its completion.
     ///
     /// # Safety
     /// As for `get`.
+    #[inline(always)]
     pub unsafe fn rget(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<Request> {
         // SAFETY: as the caller promises.
-        self.issue_with_request(unsafe { self.call((Verb::Get, nothing(), origin), target) })
+        unsafe { self.with_request((Verb::Get, nothing(), origin), target) }
     }
 
     /// As [`accumulate`](Self::accumulate), with a request for its local completion.
@@ -459,7 +486,7 @@ impl Window {
     ) -> Result<Request> {
         let verb = Verb::Accumulate(accumulation(origin, target, op)?);
         // SAFETY: as the caller promises.
-        self.issue_with_request(unsafe { self.call((verb, origin, nothing()), target) })
+        unsafe { self.with_request((verb, origin, nothing()), target) }
     }
 
     /// As [`get_accumulate`](Self::get_accumulate), with a request that completes once the target
@@ -475,9 +502,7 @@ impl Window {
         op: Op,
     ) -> Result<Request> {
         // SAFETY: as the caller promises.
-        self.issue_with_request(unsafe {
-            self.call(self.begin_get_accumulate(origin, result, target, op)?, target)
-        })
+        unsafe { self.with_request(self.begin_get_accumulate(origin, result, target, op)?, target) }
     }
 
     /// As [`put`](Self::put), and raises the target's `counter` once the data is in its memory.

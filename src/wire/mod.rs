@@ -115,25 +115,33 @@ records! {
         25 => Descriptor { window: u64, total: u32 },
     }
 
-    /// Point-to-point messages.
+    /// What the sender of messages says.
     Matcher(ToMatcher) {
         /// A whole message.
         30 => Eager { context: u64, source: u32, tag: i32 },
         /// A message of `len` bytes, which stay with the sender.
         31 => Offer { context: u64, source: u32, tag: i32, send: SendId, len: usize },
-        /// Asks for a reply with the next `len` bytes of an offer.
-        32 => Pull { send: SendId, reply: OpId, len: u32 },
-        /// The offer has been received.
-        33 => Taken { send: SendId },
+        /// The first bytes of a message that has `len` in all.
+        32 => Begin { context: u64, source: u32, tag: i32, len: u32 },
+        /// Its next bytes.
+        33 => Continue {},
         /// Takes back an offer, unless it has been matched.
         34 => Withdraw { send: SendId },
-        /// The offer has been dropped.
-        35 => Withdrawn { send: SendId },
-        /// The receiver has room for so many more bytes of eager messages.
-        36 => Credit { bytes: u32 },
         /// An offer that RDMA can read too: `count` copies of the `layout`, at `offset` under the keys in
         /// the payload. Without a layout, they are bytes.
-        37 => ReadableOffer { context: u64, source: u32, tag: i32, send: SendId, offset: isize, count: usize, layout: Option<Slot> },
+        35 => ReadableOffer { context: u64, source: u32, tag: i32, send: SendId, offset: isize, count: usize, layout: Option<Slot> },
+    }
+
+    /// What their receiver answers.
+    Outbox(ToOutbox) {
+        /// Asks for a reply with the next `len` bytes of an offer.
+        36 => Pull { send: SendId, reply: OpId, len: u32 },
+        /// The offer has been received.
+        37 => Taken { send: SendId },
+        /// The offer has been dropped.
+        38 => Withdrawn { send: SendId },
+        /// The receiver has room for so many more bytes of eager messages.
+        39 => Credit { bytes: u32 },
     }
 
     /// What serves the paths that bypass the link.
@@ -292,13 +300,14 @@ mod tests {
                 Record::Server(head) => encoded(head, &payload),
                 Record::Origin(head) => encoded(head, &payload),
                 Record::Matcher(head) => encoded(head, &payload),
+                Record::Outbox(head) => encoded(head, &payload),
                 Record::Path(head) => encoded(head, &payload),
             };
             assert_eq!(decoded(&again), Ok((record, payload.clone())));
             assert!(again.len() == 80 && again.len() - payload.len() <= MAX_HEAD);
             kinds.insert(bytes[LENGTH]);
         }
-        assert_eq!(kinds.len(), 13 + 6 + 8 + 9);
+        assert_eq!(kinds.len(), 13 + 6 + 6 + 4 + 9);
     }
 
     #[test]

@@ -29,6 +29,9 @@ mod locks;
 mod rings;
 mod wakeups;
 
+/// As on the weakest CPU.
+const UPDATES_ARE_FENCES: bool = false;
+
 /// Stands in for crossbeam's, so that loom knows of the spinning.
 struct Backoff;
 

@@ -80,7 +80,7 @@ impl Process {
     }
 
     fn end_step(&self, worked: bool) {
-        if worked && self.bell.take_sleepers() {
+        if worked && self.bell.may_have_sleepers() && self.bell.take_sleepers() {
             self.wake_futex();
         }
     }

@@ -43,6 +43,24 @@ pub unsafe fn copy_bytes(dst: *mut u8, src: *const u8, len: usize) {
     }
 }
 
+/// As [`copy_bytes`], to memory that another core has read last, and will read next.
+///
+/// A vector store first fetches its line from that core's cache. A string instruction writes whole
+/// lines without, which makes it two to four times as fast there.
+///
+/// # Safety
+/// As for `copy_bytes`.
+#[inline(always)]
+pub unsafe fn copy_out(dst: *mut u8, src: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= LONG_ENOUGH && x86::suits_strings(Ends { dst, src }, len) {
+        // SAFETY: the caller vouches for the block, which is long and does not overlap itself.
+        return unsafe { x86::copy_string(Ends { dst, src }, len) };
+    }
+    // SAFETY: the caller's promise is passed on unchanged.
+    unsafe { copy_bytes(dst, src, len) }
+}
+
 /// Copies between one and two words, as the first word and the last. Both loads come first.
 #[inline(always)]
 unsafe fn both_ends<W>(ends: Ends, len: usize) {
@@ -145,7 +163,7 @@ impl Method for Any {
             && is_x86_feature_detected!("avx2")
         {
             // SAFETY: the CPU has the feature, and the block is long and does not overlap itself.
-            return unsafe { avx2::copy(ends, len) };
+            return unsafe { x86::copy(ends, len) };
         }
         // SAFETY: the caller vouches for the block.
         unsafe { std::ptr::copy(ends.src, ends.dst, len) }
@@ -153,26 +171,77 @@ impl Method for Any {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod avx2 {
+mod x86 {
     use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
     use super::{Ends, Fixed, Long, Method, VECTOR_LOOP};
 
+    /// From this length the two ends no longer fit the first cache, and a string instruction wins if
+    /// they are aligned alike.
+    const STRINGS: usize = 32 << 10;
     /// From this length the two ends fill a core's share of the last cache, so stores that bypass
     /// it save reading the destination and lose nothing.
     const STREAMING: usize = 16 << 20;
 
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(ends: Ends, len: usize) {
-        // Only AMD has SSE4a, and there `rep movsb` is no faster than the loop at any length.
+        // Only AMD has SSE4a, and there `rep movsb` can be slow at any length unless the ends agree.
         let amd = || is_x86_feature_detected!("sse4a");
+        let are_alike = || (ends.dst.addr() ^ ends.src.addr()).is_multiple_of(64);
         // SAFETY: the caller vouches for a block of more than 128 bytes.
         unsafe {
             match len {
                 STREAMING.. => stream(ends, len),
+                STRINGS.. if are_alike() && suits_strings(ends, len) => copy_string(ends, len),
                 VECTOR_LOOP.. if !amd() => std::ptr::copy(ends.src, ends.dst, len),
+                // CPUs that are older than this extension slow down for such wide vectors.
+                _ if is_x86_feature_detected!("avx512vbmi2") => copy_wide(ends, len),
                 _ => Long::copy(ends, len),
             }
+        }
+    }
+
+    /// Whether `rep movsb` is fast here. AMD's takes a destination that lies just above the source,
+    /// within its page, for an overlap.
+    #[inline]
+    pub fn suits_strings(Ends { dst, src }: Ends, len: usize) -> bool {
+        is_x86_feature_detected!("ermsb")
+            && dst.addr().abs_diff(src.addr()) >= len
+            && !(1..32).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))
+    }
+
+    /// The instruction is fast only from the start of a line of the destination.
+    #[inline(never)]
+    pub unsafe fn copy_string(ends: Ends, len: usize) {
+        let head = ends.dst.addr().wrapping_neg() % 64;
+        let Ends { dst, src } = ends.skip(head);
+        // SAFETY: both copies lie within the block, which is longer than a line. The direction flag is clear.
+        unsafe {
+            if head > 0 {
+                Fixed::<64>::copy(ends, 64);
+            }
+            std::arch::asm!(
+                "rep movsb",
+                inout("rdi") dst => _, inout("rsi") src => _, inout("rcx") len - head => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+
+    /// As [`Long`], in whole lines.
+    #[target_feature(enable = "avx512f")]
+    unsafe fn copy_wide(ends: Ends, len: usize) {
+        let mut at = ends.dst.addr().wrapping_neg() % 64;
+        // SAFETY: every piece ends at or before `len`, which is more than 128.
+        unsafe {
+            Fixed::<64>::copy(ends, 64);
+            while at + 128 < len {
+                Fixed::<64>::copy(ends.skip(at), 64);
+                Fixed::<64>::copy(ends.skip(at + 64), 64);
+                at += 128;
+            }
+            Fixed::<64>::copy(ends.skip(len - 128), 64);
+            Fixed::<64>::copy(ends.skip(len - 64), 64);
         }
     }
 

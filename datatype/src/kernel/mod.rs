@@ -20,7 +20,7 @@ mod zip;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-pub use bytes::copy_bytes;
+pub use bytes::{copy_bytes, copy_out};
 use copier::Copier;
 use mover::{Axis, Ends, Mover, Step};
 use reducer::Reducer;

@@ -1,7 +1,7 @@
 #![allow(unsafe_code)]
 
 use farside_datatype::testing::Sample;
-use farside_datatype::{Buffer, Datatype, Primitive, copy, copy_bytes, pack, unpack};
+use farside_datatype::{Buffer, Datatype, Primitive, copy, copy_bytes, copy_out, pack, unpack};
 use fastrand::Rng;
 
 use crate::{blocks_in, buffer, for_each_seed, noise, parse, some_range};
@@ -149,23 +149,26 @@ fn offsets_may_be_addresses() {
 }
 
 #[test]
-fn copy_bytes_is_memmove() {
+fn both_copies_of_bytes_are_memmove() {
     let rng = &mut Rng::with_seed(2);
     let lens = (0..300)
         .chain((9..=20).flat_map(|bits| [(1 << bits) - 1, (1 << bits) + 33]))
         .chain([(16 << 20) + 97]);
     for len in lens {
-        let apart = [0, rng.usize(..=len), len, len + rng.usize(..70)];
+        let apart = [0, rng.usize(..=len), len, len + rng.usize(..70), len.next_multiple_of(64)];
         let before = noise(2 * len + 140, rng);
         for (from, to) in
             apart.into_iter().flat_map(|apart| [(len % 64, len % 64 + apart), (5 + apart, 5)])
         {
-            let (mut expected, mut memory) = (before.clone(), before.clone());
+            let mut expected = before.clone();
             expected.copy_within(from..from + len, to);
-            let base = memory.as_mut_ptr();
-            // SAFETY: `copy_within` has checked both ranges.
-            unsafe { copy_bytes(base.add(to), base.add(from), len) };
-            assert!(memory == expected, "{len} bytes from {from} to {to}");
+            for kernel in [copy_bytes, copy_out] {
+                let mut memory = before.clone();
+                let base = memory.as_mut_ptr();
+                // SAFETY: `copy_within` has checked both ranges.
+                unsafe { kernel(base.add(to), base.add(from), len) };
+                assert!(memory == expected, "{len} bytes from {from} to {to}");
+            }
         }
     }
 }

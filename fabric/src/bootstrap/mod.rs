@@ -5,7 +5,9 @@ pub mod pmi;
 mod pmix;
 mod threads;
 
+use std::collections::HashMap;
 use std::env;
+use std::sync::Arc;
 
 use crate::{Error, Result};
 use launchers::Task;
@@ -52,6 +54,12 @@ pub fn rank_among_several() -> Option<u32> {
     }
 }
 
+/// Numbers the hosts with these `names`, one name for each rank.
+fn number_hosts(names: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Arc<[u32]>> {
+    let mut numbers = HashMap::new();
+    (0..).zip(names).map(|(rank, name)| Ok(*numbers.entry(name?).or_insert(rank))).collect()
+}
+
 /// Says why the job ends, where the launcher will not.
 fn announce_abort(rank: u32, status: i32, reason: &str) {
     // This must not panic, as `eprintln!` may.
@@ -80,6 +88,9 @@ pub trait Bootstrap: Send {
 
     /// The ranks that the launcher placed on this host, in ascending order, this one included.
     fn neighbours(&self) -> &[u32];
+
+    /// A number for the host of each rank, if the launcher tells. All ranks find the same ranks together.
+    fn hosts(&self) -> Option<Arc<[u32]>>;
 
     /// Which program of a `prog1 : prog2` launch this rank runs.
     fn application(&self) -> u32 {

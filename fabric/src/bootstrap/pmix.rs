@@ -7,10 +7,11 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::{Bootstrap, announce_abort};
+use super::{Bootstrap, announce_abort, number_hosts};
 use crate::{Error, Result};
 
 pub(super) const LIBRARY: &str = "libpmix.so.2";
@@ -202,6 +203,10 @@ impl Bootstrap for Client {
 
     fn neighbours(&self) -> &[u32] {
         &self.neighbours
+    }
+
+    fn hosts(&self) -> Option<Arc<[u32]>> {
+        number_hosts((0..self.size).map(|rank| self.fetch(rank, c"pmix.hname", STRING))).ok()
     }
 
     fn application(&self) -> u32 {

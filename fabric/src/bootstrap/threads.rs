@@ -18,7 +18,7 @@ pub fn threads(hosts: &[u32]) -> Vec<Box<dyn Bootstrap>> {
     }
     let residents: HashMap<u32, Arc<[u32]>> =
         residents.into_iter().map(|(host, ranks)| (host, ranks.into())).collect();
-    let job = Arc::new(Job::default());
+    let job = Arc::new(Job { hosts: hosts.into(), ..Job::default() });
     let member = |(rank, host)| -> Box<dyn Bootstrap> {
         Box::new(Member {
             rank,
@@ -32,6 +32,7 @@ pub fn threads(hosts: &[u32]) -> Vec<Box<dyn Bootstrap>> {
 
 #[derive(Default)]
 struct Job {
+    hosts: Arc<[u32]>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -71,6 +72,10 @@ impl Bootstrap for Member {
 
     fn size(&self) -> u32 {
         self.size
+    }
+
+    fn hosts(&self) -> Option<Arc<[u32]>> {
+        Some(Arc::clone(&self.job.hosts))
     }
 
     fn neighbours(&self) -> &[u32] {

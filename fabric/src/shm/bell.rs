@@ -6,6 +6,7 @@
 
 use crossbeam_utils::CachePadded;
 
+use super::UPDATES_ARE_FENCES;
 use super::atomic::Ordering::{Relaxed, SeqCst};
 use super::atomic::{AtomicU32, fence};
 
@@ -45,8 +46,10 @@ impl Bell {
 
     /// An application thread stops polling. It must then look for work once more.
     pub fn stop_polling(&self) {
-        self.pollers.fetch_sub(1, Relaxed);
-        fence(SeqCst);
+        self.pollers.fetch_sub(1, SeqCst);
+        if !UPDATES_ARE_FENCES {
+            fence(SeqCst);
+        }
     }
 
     /// Whether an application thread is polling.
@@ -56,7 +59,7 @@ impl Bell {
 
     /// Whether an application thread is inside a wait, awake or not.
     pub fn is_attended(&self) -> bool {
-        self.is_polled() || self.sleepers.load(Relaxed) != 0
+        self.is_polled() || self.may_have_sleepers()
     }
 
     /// Announces a sleeper and returns the value to sleep on. The caller then looks for work,
@@ -77,6 +80,13 @@ impl Bell {
     pub fn arm(&self) {
         self.armed.store(1, Relaxed);
         fence(SeqCst);
+    }
+
+    /// Whether there may be sleepers to [take](Self::take_sleepers). It sees one that has not seen the
+    /// caller's work only if a fence has come between, or a lock that the sleeper takes too.
+    #[inline(always)]
+    pub fn may_have_sleepers(&self) -> bool {
+        self.sleepers.load(Relaxed) != 0
     }
 
     /// Returns whether there are sleepers, which the caller must then wake.

@@ -5,8 +5,13 @@
 
 use std::sync::atomic;
 
+/// Whether an atomic update also orders all accesses around it, so that a fence would only cost time.
+const UPDATES_ARE_FENCES: bool = cfg!(target_arch = "x86_64");
+
 mod bell;
+mod board;
 pub mod cross_memory;
+mod desk;
 mod heap;
 mod lender;
 mod mailbox;
@@ -15,6 +20,8 @@ mod process;
 mod ring;
 
 pub use bell::Bell;
+pub use board::{Board, Boards, SLOT};
+pub use desk::Desk;
 pub use heap::{ALIGNMENT, Block, Contents, Heap, OnFork};
 pub use lender::Lender;
 pub use mailbox::{Address, Draft, Mailbox, Reader};

@@ -9,7 +9,7 @@ mod table;
 
 use std::ffi::c_int;
 
-pub use table::Table;
+pub use table::{Table, Vacancy};
 
 use crate::abi::*;
 use crate::environment;
@@ -27,9 +27,12 @@ pub trait Handle: Copy + Eq + From<usize> + Into<usize> + Send + 'static {
 
     fn new(object: Self::Object) -> Result<Self> {
         let handle = Self::table().insert(Self::CLASS as u8, object);
-        handle
-            .map(Self::from)
-            .ok_or_else(|| error!(ERR_NO_MEM, "there are too many {}s; free some", Self::NOUN))
+        handle.map(Self::from).ok_or_else(Self::exhaustion)
+    }
+
+    #[cold]
+    fn exhaustion() -> Error {
+        error!(ERR_NO_MEM, "there are too many {}s; free some", Self::NOUN)
     }
 
     fn define(self, object: Self::Object) {

@@ -39,9 +39,11 @@ pub struct Table<T> {
     objects: PhantomData<T>,
 }
 
+/// The right to fill a slot, under this handle.
+pub struct Vacancy(usize);
+
 struct Spare {
-    /// The next handle of each vacated slot.
-    handles: Vec<usize>,
+    vacancies: Vec<Vacancy>,
     /// How many slots have been used, besides the predefined ones.
     used: usize,
 }
@@ -51,7 +53,7 @@ impl<T> Table<T> {
     pub const fn new() -> Self {
         Self {
             chunks: [const { AtomicPtr::new(ptr::null_mut()) }; SLOTS / CHUNK],
-            spare: Mutex::new(Spare { handles: Vec::new(), used: 0 }),
+            spare: Mutex::new(Spare { vacancies: Vec::new(), used: 0 }),
             objects: PhantomData,
         }
     }
@@ -75,37 +77,54 @@ impl<T> Table<T> {
     /// Stores `object` under a new handle, unless the table is full. `kind` is not zero.
     #[inline]
     pub fn insert(&self, kind: u8, object: T) -> Option<usize> {
+        let vacancy = self.reserve(&mut lock(&self.spare), kind)?;
+        Some(self.fill(vacancy, object))
+    }
+
+    #[inline]
+    fn reserve(&self, spare: &mut Spare, kind: u8) -> Option<Vacancy> {
+        if let Some(vacancy) = spare.vacancies.pop() {
+            return Some(vacancy);
+        }
+        let index = Some(PREDEFINED + spare.used).filter(|&index| index < SLOTS)?;
+        spare.used += 1;
+        self.provide(spare, index);
+        Some(Vacancy(usize::from(kind) << INDEX_BITS | index))
+    }
+
+    /// Adds up to `count` vacancies to those that a thread keeps for itself.
+    pub fn lend(&self, kind: u8, count: usize, to: &mut Vec<Vacancy>) {
         let mut spare = lock(&self.spare);
-        let handle = match spare.handles.pop() {
-            Some(handle) => handle,
-            None if PREDEFINED + spare.used == SLOTS => return None,
-            None => {
-                spare.used += 1;
-                usize::from(kind) << INDEX_BITS | (PREDEFINED + spare.used - 1)
-            }
-        };
-        self.occupy(&mut spare, handle, object);
-        Some(handle)
+        to.extend((0..count).map_while(|_| self.reserve(&mut spare, kind)));
+    }
+
+    pub fn take_back(&self, vacancies: impl Iterator<Item = Vacancy>) {
+        lock(&self.spare).vacancies.extend(vacancies);
     }
 
     /// Stores the object of a predefined handle, which can be done once.
     pub fn define(&self, handle: usize, object: T) {
         let mut spare = lock(&self.spare);
         assert!(handle < PREDEFINED && self.current(handle).is_none());
-        self.occupy(&mut spare, handle, object);
+        self.provide(&mut spare, handle);
+        self.fill(Vacancy(handle), object);
     }
 
-    /// Fills the vacant slot of `handle`.
-    #[inline]
-    fn occupy(&self, _locked: &mut Spare, handle: usize, object: T) {
-        let slot = self.slot(handle).unwrap_or_else(|| self.grow(handle % SLOTS));
-        // SAFETY: no lookup reads a vacant slot's object, and other writers need the lock.
+    /// Stores `object` in a vacancy of this table, and returns its handle.
+    #[inline(always)]
+    pub fn fill(&self, Vacancy(handle): Vacancy, object: T) -> usize {
+        let slot = self.slot(handle).expect("a vacancy has a slot");
+        // SAFETY: no lookup reads a vacant slot's object, and only its one vacancy can fill it.
         unsafe { (*slot.object.get()).write(object) };
         slot.handle.store(handle, Release);
+        handle
     }
 
-    #[cold]
-    fn grow(&self, index: usize) -> &Slot<T> {
+    /// Makes sure that slot `index` exists.
+    fn provide(&self, _locked: &mut Spare, index: usize) {
+        if self.slot(index).is_some() {
+            return;
+        }
         let first = index - index % CHUNK;
         let vacant = |index: usize| Slot::<T> {
             handle: AtomicUsize::new(!index),
@@ -113,20 +132,31 @@ impl<T> Table<T> {
         };
         let chunk: Box<[_]> = (first..first + CHUNK).map(vacant).collect();
         self.chunks[index / CHUNK].store(Box::into_raw(chunk).cast(), Release);
-        self.slot(index).expect("its chunk was just stored")
     }
 
     /// Takes the object out. Of two threads that remove the same handle, one gets it.
     #[inline]
     pub fn remove(&self, handle: usize) -> Option<T> {
         let mut spare = lock(&self.spare);
-        let slot = self.slot(handle).filter(|slot| slot.handle.load(Relaxed) == handle)?;
-        slot.handle.store(!(handle % SLOTS), Relaxed);
+        // SAFETY: the lock keeps other threads out.
+        let (object, vacancy) = unsafe { self.vacate(handle) }?;
         if handle >= PREDEFINED {
-            spare.handles.push(handle.wrapping_add(GENERATION));
+            spare.vacancies.push(vacancy);
         }
-        // SAFETY: the slot was occupied, and is not filled again until the lock is released.
-        Some(unsafe { (*slot.object.get()).assume_init_read() })
+        Some(object)
+    }
+
+    /// Takes the object out, and leaves its slot to the caller.
+    ///
+    /// # Safety
+    /// No other thread removes the same handle at the same time.
+    #[inline(always)]
+    pub unsafe fn vacate(&self, handle: usize) -> Option<(T, Vacancy)> {
+        let slot = self.slot(handle).filter(|slot| slot.handle.load(Acquire) == handle)?;
+        slot.handle.store(!(handle % SLOTS), Relaxed);
+        // SAFETY: the slot was occupied, and cannot be filled again without the vacancy.
+        let object = unsafe { (*slot.object.get()).assume_init_read() };
+        Some((object, Vacancy(handle.wrapping_add(GENERATION))))
     }
 
     /// The handle of the object in slot `index`.

@@ -42,6 +42,7 @@ impl<N: Integer> Transfer<N> {
     }
 
     /// As [`run`](Self::run), for the forms that give a request.
+    #[inline(always)]
     fn request(
         self,
         request: Out<Request>,
@@ -49,7 +50,7 @@ impl<N: Integer> Transfer<N> {
     ) -> Result {
         let scope = Scope::Win(self.win);
         let started = self.run(start)?.unwrap_or_else(|| raw::Request::completed(status::EMPTY));
-        Started::new(started, Purpose::Other("a one-sided operation"), scope).hand_over(request)
+        Started::new(started, Purpose::OneSided, scope).hand_over(request)
     }
 }
 
@@ -77,7 +78,7 @@ macro_rules! transfers {
             $(let $op = $op.built_in()?;)?
             Transfer { origin: (address, count, datatype), target: (rank, displacement, target_count, target_type), win }
                 // SAFETY: the caller's promise.
-                .request(request, |window, origin, target| unsafe { window.$with_request(origin, target $(, $op)?) })
+                .request(request, #[inline(always)] |window, origin, target| unsafe { window.$with_request(origin, target $(, $op)?) })
         }
     )+};
 }

@@ -18,7 +18,7 @@ use bytemuck::Pod;
 use farside_datatype::{Buffer, Element, Op};
 
 use super::data::Blocks;
-use super::{Reduction, Team};
+use super::{Reduction, Tiers, data};
 use crate::comm::Comm;
 use crate::error::{Result, ensure};
 use crate::memory::ValidBuffer;
@@ -62,9 +62,10 @@ impl Reduction {
     }
 }
 
-/// Declares a blocking collective that checks its arguments, and hands those after the arrow to the `Team` method of its name.
+/// Declares a blocking collective that checks its arguments, and hands those after the arrow to the method of its
+/// name: of the tiers, or of `all` their ranks.
 macro_rules! blocking {
-    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) $checks:block => $($given:expr),*) => {
+    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) $checks:block $($all:ident)? => $($given:expr),*) => {
         $(#[$doc])*
         ///
         /// # Safety
@@ -73,7 +74,7 @@ macro_rules! blocking {
             $comm.ensure_intra(stringify!($name))?;
             $checks
             // SAFETY: the caller keeps the buffers until the algorithm has ended.
-            unsafe { $comm.block_on(stringify!($name), $comm.team().$name($($given),*)) }
+            unsafe { $comm.meet(stringify!($name), async |tiers| tiers$(.$all)?.$name($($given),*).await) }
         }
     };
 }
@@ -84,31 +85,34 @@ impl Comm {
         if self.is_inter() {
             return self.block_on("barrier", self.barrier_across());
         }
-        self.block_on("barrier", self.team().barrier())
+        self.meet("barrier", async |tiers| tiers.barrier().await)
     }
 
     /// Gives every rank the root's `values`.
     pub fn broadcast_pod<T: Pod>(&self, values: &mut [T], root: u32) -> Result<()> {
         self.ensure_intra("broadcast")?;
         self.check_root(root)?;
-        self.block_on("broadcast", self.team().broadcast_pod(values, root))
+        self.meet("broadcast", async |tiers| tiers.broadcast(data::of_mut(values), root).await)
     }
 
     /// Every rank's `mine`, which are equally long, in rank order.
     pub fn allgather_pod<T: Pod>(&self, mine: &[T]) -> Result<Vec<T>> {
         self.ensure_intra("allgather")?;
-        self.block_on("allgather", self.team().allgather_pod(mine))
+        self.meet("allgather", async |tiers| tiers.allgather_pod(mine).await)
     }
 
     /// The `mine` of each of [`neighbours`](Self::neighbours). Collective over them only.
     pub fn allgather_neighbours<T: Pod>(&self, mine: T) -> Result<Vec<T>> {
-        self.block_on("allgather on this host", self.host_team().allgather_pod(&[mine]))
+        self.block_on(
+            "allgather on this host",
+            Tiers::flat(self.host_team()).allgather_pod(&[mine]),
+        )
     }
 
     /// Replaces each of `values` with its reduction over all ranks.
     pub fn allreduce_pod<T: Element>(&self, values: &mut [T], op: Op) -> Result<()> {
         self.ensure_intra("allreduce")?;
-        self.block_on("allreduce", self.team().allreduce_pod(values, op))
+        self.meet("allreduce", async |tiers| tiers.allreduce_pod(values, op).await)
     }
 
     blocking! {
@@ -122,28 +126,28 @@ impl Comm {
         /// Collects every rank's `mine` in the root's blocks.
         fn gather(&self, mine: Option<Buffer>, first: Option<Buffer>, root: u32) {
             self.check_rooted(root, mine.is_some(), first.is_some())?;
-        } => mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)), root
+        } all => mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)), root
     }
 
     blocking! {
         /// Collects every rank's `mine` in the root's blocks. Only the root needs `all`.
         fn gatherv(&self, mine: Option<Buffer>, all: &[Buffer], root: u32) {
             self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
-        } => mine.map(|mine| valid(mine)), &each(all), root
+        } all => mine.map(|mine| valid(mine)), &each(all), root
     }
 
     blocking! {
         /// Deals the root's blocks out to every rank's `mine`.
         fn scatter(&self, first: Option<Buffer>, mine: Option<Buffer>, root: u32) {
             self.check_rooted(root, mine.is_some(), first.is_some())?;
-        } => first.map(|first| blocks(self, first)), mine.map(|mine| valid(mine)), root
+        } all => first.map(|first| blocks(self, first)), mine.map(|mine| valid(mine)), root
     }
 
     blocking! {
         /// Deals the root's blocks out to every rank's `mine`. Only the root needs `all`.
         fn scatterv(&self, all: &[Buffer], mine: Option<Buffer>, root: u32) {
             self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
-        } => &each(all), mine.map(|mine| valid(mine)), root
+        } all => &each(all), mine.map(|mine| valid(mine)), root
     }
 
     blocking! {
@@ -169,7 +173,7 @@ impl Comm {
         fn alltoallv(&self, send: Option<&[Buffer]>, recv: &[Buffer]) {
             self.check_one_each(recv.len())?;
             self.check_one_each(send.unwrap_or(recv).len())?;
-        } => send.map(|send| each(send)).as_deref(), &each(recv)
+        } all => send.map(|send| each(send)).as_deref(), &each(recv)
     }
 
     blocking! {
@@ -208,12 +212,12 @@ impl Comm {
         /// `mine` is the base of a buffer like `result`. An exclusive scan leaves rank 0's alone.
         fn scan(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction, inclusive: bool) {
             op.check(result.layout)?;
-        } => like(result, mine), valid(result), op, inclusive
+        } all => like(result, mine), valid(result), op, inclusive
     }
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn ibarrier(&self) -> Result<Request> {
-        self.start("a nonblocking barrier", Pollers::Any, async |team| team.barrier().await)
+        self.start("a nonblocking barrier", Pollers::Any, async |tiers| tiers.barrier().await)
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -224,8 +228,8 @@ impl Comm {
         self.check_root(root)?;
         // SAFETY: the caller keeps the buffer until the request completes.
         let buffer = unsafe { valid(buffer) }.hold();
-        self.start("a nonblocking broadcast", Pollers::Any, async move |team| {
-            team.broadcast(buffer.get(), root).await
+        self.start("a nonblocking broadcast", Pollers::Any, async move |tiers| {
+            tiers.broadcast(buffer.get(), root).await
         })
     }
 
@@ -243,8 +247,8 @@ impl Comm {
         // SAFETY: the caller keeps the buffers until the request completes.
         let (mine, result, op) =
             unsafe { (like(result, mine).hold(), valid(result).hold(), op.clone()) };
-        self.start("a nonblocking allreduce", op.pollers(), async move |team| {
-            team.allreduce(mine.get(), result.get(), &op).await
+        self.start("a nonblocking allreduce", op.pollers(), async move |tiers| {
+            tiers.allreduce(mine.get(), result.get(), &op).await
         })
     }
 
@@ -252,11 +256,11 @@ impl Comm {
         &self,
         call: &str,
         pollers: Pollers,
-        algorithm: impl AsyncFnOnce(Team) -> Result<()> + 'static,
+        algorithm: impl AsyncFnOnce(Tiers) -> Result<()> + 'static,
     ) -> Result<Request> {
         self.ensure_intra(call)?;
         let (comm, tag) = (self.clone(), self.next_collective_tag());
-        let run = async move { algorithm(comm.team().tagged(tag)).await };
+        let run = async move { algorithm(comm.tiers(comm.team().tagged(tag))).await };
         Ok(self.runtime().spawn_for(pollers, Detached(Box::pin(run))))
     }
 

@@ -6,13 +6,15 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use bytemuck::Pod;
 use farside_datatype::{Buffer, Element, Layout};
+use farside_fabric::shm::Board;
 
 use crate::error::{Result, ensure, error};
-use crate::memory::{HeldBuffer, Residence, ValidBuffer};
+use crate::memory::{HeldBuffer, HostBlock, Residence, ValidBuffer};
 
 /// The bytes of `values`, to be read.
 pub(super) fn of<T: Pod>(values: &[T]) -> ValidBuffer<'_> {
@@ -40,6 +42,14 @@ pub(super) fn of_elements<T: Element>(values: &mut [T]) -> ValidBuffer<'_> {
     }
 }
 
+/// The `len` bytes that `member` posts on `board` in `step`.
+#[inline(always)]
+pub(super) fn slot(board: &Board, member: u32, step: u64, len: usize) -> HostBlock {
+    // SAFETY: the board outlives its meetings, whose steps keep a slot's writer and its readers apart.
+    unsafe { HostBlock::new(board.slot(member as usize, step, len), len, Residence::Host) }
+        .expect("it is on the host")
+}
+
 /// Equal blocks that lie one after another.
 #[derive(Clone, Copy)]
 pub(super) struct Blocks<'a> {
@@ -65,6 +75,12 @@ pub(super) fn share(count: usize, shares: Range<u32>, total: u32) -> Range<usize
     start(shares.start)..start(shares.end)
 }
 
+/// Whether two buffers of one length are the very same.
+pub(super) fn is_same(one: ValidBuffer, other: ValidBuffer) -> bool {
+    let [one, other] = [one, other].map(|side| (side.raw().base, side.raw().layout.id()));
+    one == other
+}
+
 /// Copies a rank's data to itself, unless it is already there.
 pub(super) fn copy(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
     ensure!(
@@ -74,17 +90,37 @@ pub(super) fn copy(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
         from.len(),
         to.len()
     );
-    let [here, there] = [to, from].map(|side| (side.raw().base, side.raw().layout.id()));
-    if to.len() > 0 && here != there {
+    if to.len() > 0 && !is_same(to, from) {
         to.copy_from(from, 0..to.len());
     }
     Ok(())
 }
 
-/// A buffer in zeroed memory of its own, which is aligned for any C type.
+/// A buffer in memory of its own, which holds anything and is aligned for any C type.
 pub(super) struct Scratch {
-    _memory: Vec<u128>,
+    memory: Vec<u128>,
     buffer: HeldBuffer,
+}
+
+/// A thread keeps so many staging areas, of up to so many bytes each. New ones would have to be cleared,
+/// faulted in, and on an RDMA NIC registered.
+const SPARES: usize = 3;
+const LARGEST_SPARE: usize = 16 << 20;
+
+thread_local! {
+    static SPARE_MEMORY: RefCell<Vec<Vec<u128>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // A thread that is ending keeps none.
+        _ = SPARE_MEMORY.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() < SPARES && size_of_val(&self.memory[..]) <= LARGEST_SPARE {
+                spares.push(std::mem::take(&mut self.memory));
+            }
+        });
+    }
 }
 
 impl Scratch {
@@ -98,13 +134,18 @@ impl Scratch {
 
     /// `size` bytes, with `count` copies of `layout` at `offset`, which lie inside them.
     fn holding(size: usize, offset: isize, count: usize, layout: &Layout) -> Result<Self> {
-        let mut memory = bytemuck::try_zeroed_vec::<u128>(size.div_ceil(size_of::<u128>()))
-            .map_err(|()| error!(NoMemory, "a collective cannot allocate {size} bytes"))?;
+        let words = size.div_ceil(size_of::<u128>());
+        let spare = SPARE_MEMORY.try_with(|spares| spares.borrow_mut().pop()).ok().flatten();
+        let mut memory = match spare.filter(|spare| spare.len() >= words) {
+            Some(spare) => spare,
+            None => bytemuck::try_zeroed_vec(words)
+                .map_err(|()| error!(NoMemory, "a collective cannot allocate {size} bytes"))?,
+        };
         let buffer =
             Buffer::new(memory.as_mut_ptr().cast::<u8>().wrapping_offset(offset), count, layout);
         // SAFETY: it is only lent out while this keeps the memory, which never moves.
         let buffer = unsafe { ValidBuffer::new(buffer) }.residing(Residence::Host).hold();
-        Ok(Self { _memory: memory, buffer })
+        Ok(Self { memory, buffer })
     }
 
     /// A buffer with the count and layout of `model`.

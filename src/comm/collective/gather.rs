@@ -25,13 +25,6 @@ impl Team<'_> {
         self.broadcast(data::of_mut(values), root).await
     }
 
-    pub async fn allgather_pod<T: Pod>(self, mine: &[T]) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); mine.len() * self.size() as usize];
-        let blocks = Blocks { all: data::of_mut(&mut all), each: size_of_val(mine) };
-        self.allgather(Some(data::of(mine)), blocks).await?;
-        Ok(all)
-    }
-
     pub(super) async fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         let node = Node::new(self.rank(), self.size(), root);
         let len = buffer.len();
@@ -66,15 +59,7 @@ impl Team<'_> {
         if let Some(mine) = mine {
             copy(part(self.rank()..self.rank() + 1), mine)?;
         }
-        let mut round = self.round();
-        for child in &node.children {
-            round.recv(child.start, part(child.clone()));
-        }
-        round.finish().await?;
-        match node.parent {
-            Some(parent) => self.send(parent, part(node.subtree.clone())).await,
-            None => Ok(()),
-        }
+        self.ascend(root, part).await
     }
 
     pub(super) async fn scatter(
@@ -104,7 +89,7 @@ impl Team<'_> {
             None => {}
         }
         let mut round = self.round();
-        for rank in (1..self.size()).map(|distance| self.after(distance)) {
+        for rank in self.others() {
             round.recv(rank, all[rank as usize]);
         }
         round.finish().await
@@ -132,35 +117,21 @@ impl Team<'_> {
         Ok(())
     }
 
-    pub(super) async fn allgather(
+    /// Receives the part of each child's subtree, and sends on that of this rank's own.
+    pub(super) async fn ascend<'b>(
         self,
-        mine: Option<ValidBuffer<'_>>,
-        all: Blocks<'_>,
+        root: u32,
+        part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
     ) -> Result<()> {
-        let part = |ranks| all.of(ranks);
-        if let Some(mine) = mine {
-            copy(part(self.rank()..self.rank() + 1), mine)?;
+        let (node, mut round) = (Node::new(self.rank(), self.size(), root), self.round());
+        for child in &node.children {
+            round.recv(child.start, part(child.clone()));
         }
-        self.spread(part, None).await
-    }
-
-    pub(super) async fn allgatherv(
-        self,
-        mine: Option<ValidBuffer<'_>>,
-        all: &[ValidBuffer<'_>],
-    ) -> Result<()> {
-        let (staging, offsets) = Scratch::for_blocks(all)?;
-        let packed = staging.get();
-        let part = |ranks: Range<u32>| {
-            packed.elements(offsets[ranks.start as usize]..offsets[ranks.end as usize])
-        };
-        let rank = self.rank();
-        copy(part(rank..rank + 1), mine.unwrap_or(all[rank as usize]))?;
-        self.spread(part, None).await?;
-        for (rank, &block) in (0..).zip(all) {
-            copy(block, part(rank..rank + 1))?;
+        round.finish().await?;
+        match node.parent {
+            Some(parent) => self.send(parent, part(node.subtree)).await,
+            None => Ok(()),
         }
-        Ok(())
     }
 
     /// Receives the part of this node's subtree, and sends each child the part of its own.
@@ -184,7 +155,7 @@ impl Team<'_> {
     ///
     /// This is Bruck's algorithm without its rotation: ⌈log₂ P⌉ rounds at any P, in which each
     /// rank receives each part once, straight into place.
-    async fn spread<'b>(
+    pub(super) async fn spread<'b>(
         self,
         part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
         complete: Option<u32>,

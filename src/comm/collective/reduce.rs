@@ -1,4 +1,4 @@
-//! Reductions and scans.
+//! Reductions and scans, by messages.
 //!
 //! Every algorithm combines runs of consecutive ranks only, the lower on the left, so an operation
 //! need not commute. All ranks of an allreduce get the same bits, floating-point sums included.
@@ -10,10 +10,10 @@ use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use farside_datatype::{Element, Layout, Op};
+use farside_datatype::{Layout, Op};
 
 use super::Team;
-use super::data::{self, Scratch, copy, share};
+use super::data::{Scratch, copy, share};
 use super::tree::Node;
 use crate::error::{Result, ensure};
 use crate::memory::{self, ValidBuffer};
@@ -143,12 +143,6 @@ impl Cube {
 }
 
 impl Team<'_> {
-    pub async fn allreduce_pod<T: Element>(self, values: &mut [T], op: Op) -> Result<()> {
-        let (values, op) = (data::of_elements(values), Reduction::Predefined(op));
-        op.check(values.raw().layout)?;
-        self.allreduce(values, values, &op).await
-    }
-
     /// Leaves the reduction of all ranks' `mine` in the root's `result`.
     pub(super) async fn reduce(
         self,
@@ -250,19 +244,6 @@ impl Team<'_> {
             self.exchange(peer, part(result, ours), peer, part(result, theirs)).await?;
         }
         Ok(())
-    }
-
-    /// Leaves at `result` the elements `part` of the reduction of all ranks' `mine`.
-    pub(super) async fn reduce_scatter(
-        self,
-        mine: ValidBuffer<'_>,
-        part: Range<usize>,
-        result: ValidBuffer<'_>,
-        op: &Reduction,
-    ) -> Result<()> {
-        let sum = Scratch::like(mine)?;
-        self.allreduce(mine, sum.get(), op).await?;
-        copy(result, sum.get().elements(part))
     }
 
     /// Leaves in `result` the reduction over the lower ranks, and over this one if `inclusive`.

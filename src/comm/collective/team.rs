@@ -32,6 +32,12 @@ impl<'a> Team<'a> {
         Self { tag, ..self }
     }
 
+    /// Some of its members, of which this one is `rank`.
+    #[inline(always)]
+    pub(super) fn among(self, group: &'a Group, rank: u32) -> Self {
+        Self { group, rank, ..self }
+    }
+
     pub fn runtime(&self) -> &'a Runtime {
         self.runtime
     }
@@ -56,6 +62,11 @@ impl<'a> Team<'a> {
     /// The rank `distance` places before this one, going round.
     pub(super) fn before(&self, distance: u32) -> u32 {
         self.after(self.size() - distance)
+    }
+
+    /// The other ranks, from the next on, going round.
+    pub(super) fn others(&self) -> impl Iterator<Item = u32> + use<> {
+        (self.rank + 1..self.size()).chain(0..self.rank)
     }
 
     /// The powers of two below the team's size, ascending.

@@ -20,7 +20,7 @@ use crate::link::{Lane, Links, PeerId, PerPeer};
 use crate::part::{HeldPlace, Place, Transfer, Verb};
 use crate::protocol::{Fetch, Origin, Readable, RemoteId, Request, Sink, TargetId, TargetMut};
 use crate::stats::Traffic;
-use crate::wire::{OpId, SendId, ToMatcher};
+use crate::wire::{OpId, SendId, ToOutbox};
 
 mod inject;
 mod piece;
@@ -356,7 +356,7 @@ impl Rdma {
             }
             Purpose::Receive(send) => {
                 cx.rails.remove_remote(remote);
-                cx.links.send(peer, ToMatcher::Taken { send }, false);
+                cx.links.send(peer, ToOutbox::Taken { send }, false);
                 cx.links.seal(peer, false);
             }
         }

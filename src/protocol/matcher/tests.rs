@@ -3,7 +3,8 @@ use crate::ErrorClass;
 use crate::link::testing::Star;
 use crate::memory::HostBlock;
 use crate::part::testing::{block, contents};
-use crate::wire::{Record, ToOrigin};
+use crate::protocol::Handled;
+use crate::wire::{OpId, Record, ToOrigin};
 
 const ENVELOPE: Envelope = Envelope { context: 1, source: 1, tag: 0 };
 const ANY: Pattern = Pattern { context: 1, source: None, tag: None };
@@ -12,12 +13,22 @@ struct Rig {
     star: Star,
     peers: [PeerId; 2],
     matcher: Matcher,
+    outbox: Outbox,
 }
 
 impl Rig {
     fn new() -> Self {
         let (star, peers) = Star::new(1 << 20);
-        Self { star, peers, matcher: Matcher::default() }
+        Self { star, peers, matcher: Matcher::default(), outbox: Outbox::default() }
+    }
+
+    fn answer(&mut self, head: ToOutbox) -> Handled {
+        self.outbox.handle(self.peers[0], head, &mut self.star.links)
+    }
+
+    fn send(&mut self, len: usize, mode: SendMode) {
+        let links = &mut self.star.links;
+        self.outbox.send(self.peers[0], ENVELOPE, (len, mode), links, |_, to| to.fill(0));
     }
 
     fn handle(&mut self, head: ToMatcher, payload: &[u8]) -> Result<Delivery, Malformed> {
@@ -38,15 +49,15 @@ impl Rig {
     }
 
     fn receive(&mut self, pattern: Pattern, len: usize) -> (Request, HostBlock, Delivery) {
-        let (request, sink) = (Request::pending(), block(&vec![0; len]));
-        let delivery = self.matcher.receive(pattern, sink.into(), &request, &mut self.star.links);
+        let sink = block(&vec![0; len]);
+        let (request, delivery) = self.matcher.receive(pattern, sink.into(), &mut self.star.links);
         (request, sink, delivery)
     }
 
     fn offer(&mut self, bytes: &[u8]) -> (Request, SendId) {
         let (data, layouts) = (block(bytes).into(), &mut LayoutCache::default());
         let request =
-            self.matcher.offer(self.peers[0], ENVELOPE, data, None, layouts, &mut self.star.links);
+            self.outbox.offer(self.peers[0], ENVELOPE, data, None, layouts, &mut self.star.links);
         let [Record::Matcher(ToMatcher::Offer { send, .. })] = self.star.heads(self.peers[0])[..]
         else {
             panic!()
@@ -95,35 +106,30 @@ fn a_message_that_is_too_long_fills_its_buffer_and_is_an_error() {
 fn eager_messages_stop_at_the_credit_until_the_receiver_returns_some() {
     let (mut sender, mut receiver, bytes) = (Rig::new(), Rig::new(), [0; 30_000]);
     let (peer, mut sent) = (sender.peers[0], 0);
-    let is_eager = |rig: &mut Rig| {
-        rig.matcher.is_eager(peer, bytes.len(), SendMode::Standard, &rig.star.links)
-    };
+    let is_eager =
+        |rig: &mut Rig| rig.outbox.is_eager(peer, bytes.len(), SendMode::Standard, &rig.star.links);
     while is_eager(&mut sender) {
-        sender.matcher.send(peer, ENVELOPE, bytes.len(), &mut sender.star.links, |to| to.fill(0));
+        sender.send(bytes.len(), SendMode::Standard);
         receiver.arrive(ENVELOPE, &bytes);
         sent += 1;
     }
     assert_eq!((sent, receiver.star.heads(peer)), (CREDIT / (bytes.len() + OVERHEAD), vec![]));
     (0..sent / 3).for_each(|_| _ = receiver.receive(ANY, bytes.len()));
-    let [Record::Matcher(credit)] = receiver.star.heads(peer)[..] else { panic!() };
-    assert!(sender.handle(credit, &[]).is_ok() && is_eager(&mut sender));
+    let [Record::Outbox(credit)] = receiver.star.heads(peer)[..] else { panic!() };
+    assert!(sender.answer(credit).is_ok() && is_eager(&mut sender));
 }
 
 #[test]
 fn an_offer_is_pulled_in_order_by_its_receiver_alone_and_no_further_than_its_end() {
     let mut rig = Rig::new();
     let (request, send) = rig.offer(b"abcde");
-    let pull = |len| ToMatcher::Pull { send, reply: OpId(3), len };
-    assert!(
-        rig.matcher
-            .handle(rig.peers[1], pull(1), &[], &LayoutCache::default(), &mut rig.star.links)
-            .is_err()
-    );
-    assert_eq!([2, 4, 3].map(|len| rig.handle(pull(len), &[]).is_ok()), [true, false, true]);
+    let pull = |len| ToOutbox::Pull { send, reply: OpId(3), len };
+    assert!(rig.outbox.handle(rig.peers[1], pull(1), &mut rig.star.links).is_err());
+    assert_eq!([2, 4, 3].map(|len| rig.answer(pull(len)).is_ok()), [true, false, true]);
     let reply = |bytes: &[u8]| (Record::Origin(ToOrigin::Reply { op: OpId(3) }), bytes.to_vec());
     assert_eq!(rig.star.sent(rig.peers[0]), [reply(b"ab"), reply(b"cde")]);
     assert!(!request.is_complete());
-    assert!(rig.handle(ToMatcher::Taken { send }, &[]).is_ok() && request.is_complete());
+    assert!(rig.answer(ToOutbox::Taken { send }).is_ok() && request.is_complete());
 }
 
 #[test]
@@ -140,15 +146,73 @@ fn a_send_is_cancelled_only_if_no_receive_has_matched_it() {
             !is_matched
                 || matches!(receiver.receive(ANY, 3).2, Delivery::Fetch(fetch) if fetch.len == 3)
         );
-        sender.matcher.cancel(&request, &mut sender.star.links);
+        assert!(sender.outbox.cancel(&request, &mut sender.star.links));
         let [Record::Matcher(withdrawal)] = sender.star.heads(peer)[..] else { panic!() };
         assert!(receiver.handle(withdrawal, &[]).is_ok());
-        if let [Record::Matcher(answer)] = receiver.star.heads(peer)[..] {
-            assert!(sender.handle(answer, &[]).is_ok());
+        if let [Record::Outbox(answer)] = receiver.star.heads(peer)[..] {
+            assert!(sender.answer(answer).is_ok());
         }
         assert_eq!(
             request.result().map(|status| status.unwrap().cancelled),
             (!is_matched).then_some(true)
         );
+    }
+}
+
+#[test]
+fn fragments_make_one_message_whenever_its_receive_comes_and_however_short_that_is() {
+    let begin = ToMatcher::Begin { context: 1, source: 1, tag: 0, len: 7 };
+    let next = ToMatcher::Continue {};
+    let fragments = [(begin, &b"abc"[..]), (next, b"de"), (next, b"fg")];
+    for (early, room) in (0..=3).flat_map(|early| [(early, 9), (early, 7), (early, 4)]) {
+        let mut rig = Rig::new();
+        let feed = |rig: &mut Rig, fragments: &[(ToMatcher, &[u8])]| {
+            assert!(fragments.iter().all(|&(head, bytes)| rig.handle(head, bytes).is_ok()));
+        };
+        feed(&mut rig, &fragments[..early]);
+        let (request, sink, _) = rig.receive(ANY, room);
+        assert_eq!(request.is_complete(), early == 3);
+        feed(&mut rig, &fragments[early..]);
+        let outcome = request.result().unwrap().map(|it| it.bytes).map_err(|it| it.class());
+        assert_eq!(outcome, if room < 7 { Err(ErrorClass::Truncate) } else { Ok(7) });
+        assert_eq!(contents(sink), b"abcdefg\0\0"[..room]);
+    }
+}
+
+#[test]
+fn fragments_that_make_no_message_are_refused() {
+    let begin = |len| ToMatcher::Begin { context: 1, source: 1, tag: 0, len };
+    let (mut rig, next) = (Rig::new(), ToMatcher::Continue {});
+    let records = [next, begin(u32::MAX), begin(1), begin(3), begin(3), next];
+    let accepted = records.map(|head| rig.handle(head, b"ab").is_ok());
+    assert_eq!(accepted, [false, false, false, true, false, false]);
+}
+
+#[test]
+fn only_a_burst_of_nonblocking_sends_shares_frames() {
+    let frames = |mode, waits: bool| {
+        let mut rig = Rig::new();
+        let before = rig.star.links.counts().0;
+        for _ in 0..64 {
+            rig.send(8, mode);
+            if waits {
+                rig.outbox.end_burst();
+            }
+        }
+        rig.star.links.counts().0 - before
+    };
+    assert_eq!(frames(SendMode::Nonblocking, false), u64::from(crate::plan::UNBATCHED_SENDS));
+    assert_eq!([frames(SendMode::Nonblocking, true), frames(SendMode::Standard, false)], [64; 2]);
+}
+
+#[test]
+fn any_of_many_receives_can_be_cancelled_and_the_rest_keep_their_order() {
+    let mut rig = Rig::new();
+    let receives: Vec<_> = (0..100).map(|_| rig.receive(ANY, 1)).collect();
+    receives.iter().rev().step_by(2).for_each(|(request, ..)| rig.matcher.cancel(request));
+    (0..50).for_each(|number| rig.arrive(ENVELOPE, &[number]));
+    for (number, (request, sink, _)) in (0..).zip(receives) {
+        let got = (request.result().unwrap().unwrap().cancelled, contents(sink)[0]);
+        assert_eq!(got, if number % 2 == 1 { (true, 0) } else { (false, number / 2) });
     }
 }

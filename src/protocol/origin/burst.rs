@@ -97,6 +97,12 @@ impl Bursts {
         Some(())
     }
 
+    /// What awaits the reply to the record that an operation on `rank` has just joined.
+    #[inline(always)]
+    pub fn fetch(&self, rank: u32) -> OpId {
+        self.0[rank as usize % BURSTS].as_ref().expect("it has been joined").fetch
+    }
+
     /// The traffic on `window` that its targets have not counted yet.
     pub fn traffic(&self, window: u64) -> impl Iterator<Item = (TargetId, Traffic)> {
         self.0.iter().flatten().filter(move |burst| burst.window == window).map(Burst::traffic)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::{Handled, Outcome, Slow};
+use super::{Handled, Outcome, Request, Slow, Status};
 use crate::link::{Links, PeerId, PerPeer};
 use crate::part::{Extent, SmallOp, out_of_bounds};
 use crate::plan::{LaneCosts, PathTuners, Plan};
@@ -121,13 +121,15 @@ impl Origin {
         )
     }
 
-    /// Writes `op`, which is in bounds at `offset`, as a record. Returns whether there was room.
+    /// Writes `op`, which is in bounds at `offset`, as a record. Returns whether there was room. If
+    /// it fetches, it replaces the `request` with its own.
     #[inline(always)]
     pub fn begin_record(
         &mut self,
         id: TargetId,
         op: SmallOp,
         offset: usize,
+        request: Option<&mut Request>,
         links: &mut Links,
     ) -> bool {
         let mut target = self.target(id, links);
@@ -138,7 +140,23 @@ impl Origin {
         {
             self.targets[ended.0 as usize].add_traffic(Path::ActiveMessage, traffic);
         }
+        if let Some(request) = request.filter(|_| op.verb.fetches()) {
+            *request = self.request_of(fetch);
+        }
         true
+    }
+
+    /// The request for all the fetches in the open record to `rank`.
+    #[inline(always)]
+    pub fn request_of_burst(&mut self, rank: u32) -> Request {
+        self.request_of(self.bursts.fetch(rank))
+    }
+
+    #[inline(always)]
+    fn request_of(&mut self, OpId(key): OpId) -> Request {
+        let new =
+            || Box::new(Completion { request: Request::pending(), outcome: Ok(Status::default()) });
+        self.operations[key as usize].completion.get_or_insert_with(new).request.clone()
     }
 
     /// Adds `op` to such a record, if that is the last in its link, is like it and has room. Returns

@@ -41,8 +41,9 @@ impl Rig {
     /// Starts a put or a get of two bytes, if there is room. Returns its buffer.
     fn start(&mut self, rank: u32, verb: Verb, offset: usize) -> Option<HostBlock> {
         let (op, id) = (small(verb, offset), self.origin.find(WINDOW, rank).unwrap());
-        (self.join(rank, op) || self.origin.begin_record(id, op, offset, &mut self.star.links))
-            .then_some(op.sink)
+        (self.join(rank, op)
+            || self.origin.begin_record(id, op, offset, None, &mut self.star.links))
+        .then_some(op.sink)
     }
 
     fn join(&mut self, rank: u32, op: SmallOp) -> bool {

@@ -10,6 +10,7 @@ use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{SendFlags, send};
 
 use super::{MAX_LINE, Message, from_hex, mapping, report_name, report_named, to_hex};
-use crate::bootstrap::{Bootstrap, Report, announce_abort};
+use crate::bootstrap::{Bootstrap, Report, announce_abort, number_hosts};
 use crate::{Error, Result};
 
 /// Slurm reads at most this much of a line, whatever it says about values.
@@ -32,6 +33,7 @@ pub(in crate::bootstrap) struct Client {
     size: u32,
     application: u32,
     neighbours: Vec<u32>,
+    hosts: Arc<[u32]>,
     space: String,
     max_value: usize,
     /// What `farside run` wants to be told; `None` under any other launcher.
@@ -82,31 +84,27 @@ impl Client {
             size,
             application: application.max(0) as u32,
             neighbours: Vec::new(),
+            hosts: Arc::default(),
             space,
             max_value,
             reports,
         };
-        client.neighbours = client.find_neighbours()?;
+        let hosts = client.find_hosts()?;
+        client.neighbours =
+            (0..size).filter(|&it| hosts[it as usize] == hosts[rank as usize]).collect();
+        client.hosts = hosts;
         Ok(client)
     }
 
-    fn find_neighbours(&mut self) -> Result<Vec<u32>> {
+    fn find_hosts(&mut self) -> Result<Arc<[u32]>> {
         let map = self.fetch(mapping::KEY).ok();
         if let Some(hosts) = map.and_then(|map| mapping::hosts(&map, self.size)) {
-            let is_near = |&rank: &u32| hosts[rank as usize] == hosts[self.rank as usize];
-            return Ok((0..self.size).filter(is_near).collect());
+            return Ok(hosts.into());
         }
         // A launcher leaves out a map that is too long for one value.
-        let host = rustix::system::uname().nodename().to_bytes().to_vec();
-        self.put("pmi-host", &host)?;
+        self.put("pmi-host", rustix::system::uname().nodename().to_bytes())?;
         self.fence()?;
-        let mut neighbours = Vec::new();
-        for rank in 0..self.size {
-            if self.get(rank, "pmi-host")? == host {
-                neighbours.push(rank);
-            }
-        }
-        Ok(neighbours)
+        number_hosts((0..self.size).map(|rank| self.get(rank, "pmi-host")))
     }
 
     fn fetch(&mut self, key: &str) -> Result<String> {
@@ -126,6 +124,10 @@ impl Bootstrap for Client {
 
     fn neighbours(&self) -> &[u32] {
         &self.neighbours
+    }
+
+    fn hosts(&self) -> Option<Arc<[u32]>> {
+        Some(Arc::clone(&self.hosts))
     }
 
     fn application(&self) -> u32 {

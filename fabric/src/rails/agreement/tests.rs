@@ -30,6 +30,10 @@ impl Bootstrap for Rank<'_> {
         std::slice::from_ref(&self.rank)
     }
 
+    fn hosts(&self) -> Option<std::sync::Arc<[u32]>> {
+        None
+    }
+
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
         let mut store = self.store.lock().unwrap();
         let old = store.insert((self.rank, key.into()), (self.fences, value.into()));

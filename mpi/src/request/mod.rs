@@ -3,6 +3,8 @@
 //! The calls differ in how many requests they want (one, any, some or all) and in their [`Mode`].
 #![allow(unsafe_code)]
 
+mod vacancies;
+
 use std::ffi::c_int;
 use std::fmt;
 
@@ -14,13 +16,15 @@ use crate::errhandler::Scope;
 use crate::error::{Error, Result, ensure, error};
 use crate::handle::{Handle, handle};
 use crate::{environment, error_code, status};
+use vacancies::Vacancies;
 
 /// What a request stands for. `farside run --timeout` prints it.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Send { to: c_int, tag: c_int },
     Receive { from: c_int, tag: c_int },
-    Other(&'static str),
+    OneSided,
+    Collective,
 }
 
 impl fmt::Display for Purpose {
@@ -33,7 +37,8 @@ impl fmt::Display for Purpose {
                 };
                 write!(f, "a receive from {} with {}", name("rank", from), name("tag", tag))
             }
-            Self::Other(what) => f.write_str(what),
+            Self::OneSided => f.write_str("a one-sided operation"),
+            Self::Collective => f.write_str("a nonblocking collective"),
         }
     }
 }
@@ -60,28 +65,38 @@ impl Started {
         self.request.is_complete() && self.companion.as_ref().is_none_or(raw::Request::is_complete)
     }
 
-    /// How the complete operation ended.
-    fn outcome(&self) -> Result<raw::Status> {
-        let result = |request: &raw::Request| request.result().expect("the request is complete");
-        let outcome = self.companion.as_ref().map(result).transpose().and(result(&self.request));
-        let outcome = outcome.map_err(|error| Error::from(error).on(self.scope))?;
-        Ok(match self.purpose {
-            Purpose::Receive { .. } => outcome,
-            _ => raw::Status { cancelled: outcome.cancelled, ..status::EMPTY },
-        })
-    }
-
-    /// Ends a blocking call.
-    pub fn wait(self, status: Option<Out<Status>>) -> Result {
-        Mode::Wait.until(&self, || self.is_complete())?;
-        status::report(status, self.outcome()?);
+    /// Fills in the `status` of the complete operation, and returns how it ended.
+    #[inline(always)]
+    fn report(&self, status: Option<Out<Status>>) -> Result {
+        let failure =
+            self.companion.as_ref().and_then(raw::Request::error).or(self.request.error());
+        if let Some(error) = failure {
+            status::report(status, status::EMPTY);
+            return Err(Error::from(error.clone()).on(self.scope));
+        }
+        if status.is_some() {
+            let outcome = self.request.result().and_then(|it| it.ok()).expect("it has succeeded");
+            let empty = raw::Status { cancelled: outcome.cancelled, ..status::EMPTY };
+            let receives = matches!(self.purpose, Purpose::Receive { .. });
+            status::report(status, if receives { outcome } else { empty });
+        }
         Ok(())
     }
 
+    /// Ends a blocking call.
+    #[inline(always)]
+    pub fn wait(self, status: Option<Out<Status>>) -> Result {
+        Mode::Wait.until(&self, || self.is_complete())?;
+        self.report(status)
+    }
+
     /// Ends a nonblocking call.
-    #[inline]
+    #[inline(always)]
     pub fn hand_over(self, request: Out<Request>) -> Result {
-        request.give(Request::new(self)?)
+        request.give(Vacancies::with(
+            #[inline(always)]
+            |vacancies| vacancies.fill(self),
+        )?)
     }
 }
 
@@ -97,6 +112,7 @@ enum Mode {
 
 impl Mode {
     /// Makes progress, and tells whether `done` holds. `awaited` is one of the operations that it looks at.
+    #[inline(always)]
     fn until(self, awaited: &Started, mut done: impl FnMut() -> bool) -> Result<bool> {
         let runtime = environment::runtime()?;
         let progress = match self {
@@ -123,12 +139,13 @@ impl Requests {
         for handle in handles.iter().filter(|&&handle| handle != REQUEST_NULL) {
             handle.get()?;
         }
+        let first = if handles.is_empty() { handles.as_ptr() } else { first };
         Ok(Self { first: first.cast_mut(), length: handles.len(), mode })
     }
 
     fn handles(&self) -> &[Request] {
         // SAFETY: the constructor's condition.
-        unsafe { array(self.first, self.length, "requests") }.unwrap_or_default()
+        unsafe { std::slice::from_raw_parts(self.first, self.length) }
     }
 
     fn active(&self) -> impl Iterator<Item = (usize, &Started)> {
@@ -151,21 +168,26 @@ impl Requests {
     }
 
     /// Reports on the null or complete request at `index`, and frees it if the mode says so.
-    fn finish(&mut self, index: usize, status: Option<Out<Status>>) -> Result {
-        let outcome = match self.handles()[index] {
+    #[inline(always)]
+    fn finish(
+        &mut self,
+        index: usize,
+        status: Option<Out<Status>>,
+        vacancies: &mut Vacancies,
+    ) -> Result {
+        match self.handles()[index] {
             REQUEST_NULL => {
                 status::report_error(status, SUCCESS);
-                Ok(status::EMPTY)
+                status::report(status, status::EMPTY);
+                Ok(())
             }
-            handle if self.mode == Mode::Peek => handle.get()?.outcome(),
+            handle if self.mode == Mode::Peek => handle.get()?.report(status),
             handle => {
                 // SAFETY: the constructor's condition, and the index was just used.
                 unsafe { self.first.add(index).write(REQUEST_NULL) };
-                handle.remove()?.outcome()
+                vacancies.vacate(handle)?.report(status)
             }
-        };
-        status::report(status, *outcome.as_ref().unwrap_or(&status::EMPTY));
-        outcome.map(drop)
+        }
     }
 
     /// Finishes the requests at `indices`. If any has failed, every status gets its error code.
@@ -179,11 +201,13 @@ impl Requests {
             (!statuses.is_null()).then(|| unsafe { Out::optional(statuses.add(place)) }).flatten()
         };
         let (count, mut failures) = (indices.len(), Vec::new());
-        for (place, index) in indices.enumerate() {
-            failures.extend(
-                self.finish(index, status(place)).err().map(|error| (place, index, error.0)),
-            );
-        }
+        Vacancies::with(|vacancies| {
+            for (place, index) in indices.enumerate() {
+                if let Err(error) = self.finish(index, status(place), vacancies) {
+                    failures.push((place, index, error.0));
+                }
+            }
+        });
         let Some((_, index, first)) = failures.first() else { return Ok(()) };
         (0..count).for_each(|place| status::report_error(status(place), SUCCESS));
         for (place, index, failure) in &failures {
@@ -209,7 +233,7 @@ impl Requests {
             status::report(status, status::EMPTY);
             status::report_error(status, SUCCESS);
         }
-        found.map_or(Ok(()), |found| self.finish(found, status))
+        found.map_or(Ok(()), |found| Vacancies::with(|it| self.finish(found, status, it)))
     }
 
     unsafe fn some(
@@ -298,7 +322,7 @@ pub fn get_status(mut request: Request, flag: Out<c_int>, status: Option<Out<Sta
 pub fn cancel(request: Out<Request>) -> Result {
     let started = request.get().get()?;
     ensure!(
-        !matches!(started.purpose, Purpose::Other(_)),
+        matches!(started.purpose, Purpose::Send { .. } | Purpose::Receive { .. }),
         ERR_REQUEST,
         "{} cannot be cancelled",
         started.purpose
@@ -314,6 +338,6 @@ pub fn cancel(request: Out<Request>) -> Result {
 
 /// The operation goes on without its request.
 pub fn free(request: Out<Request>) -> Result {
-    request.get().remove()?;
+    Vacancies::with(|vacancies| vacancies.vacate(request.get()))?;
     request.give(REQUEST_NULL)
 }

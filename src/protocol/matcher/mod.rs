@@ -1,0 +1,408 @@
+//! Point-to-point messages: the [`Outbox`] sends them, and the [`Matcher`] pairs them with receives.
+//!
+//! A message and a receive each cost constant time, with or without wildcards, however many wait.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::request::Spares;
+use super::{Completion, LayoutCache, Outcome, Request, Slow, Status};
+use crate::Result;
+use crate::error::error;
+use crate::link::{Links, PeerId, PerPeer};
+use crate::memory::{HeldBuffer, ValidBuffer};
+use crate::part::{HeldPlace, Place};
+use crate::wire::{Malformed, SendId, ToMatcher, ToOutbox};
+
+mod envelope;
+mod outbox;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+pub use envelope::{Envelope, Pattern};
+pub use outbox::{Outbox, Registered, SendMode};
+use queue::{Keyed, Queue};
+
+/// The eager bytes that a receiver may have to hold for one sender.
+const CREDIT: usize = 1 << 20;
+/// What a held message costs beyond its bytes.
+const OVERHEAD: usize = 128;
+
+const CANCELLED: Status = Status { source: 0, tag: 0, bytes: 0, cancelled: true };
+
+#[derive(Clone, Copy, Debug)]
+struct Arrival {
+    peer: PeerId,
+    envelope: Envelope,
+    len: usize,
+}
+
+impl Arrival {
+    #[inline(always)]
+    fn status(&self) -> Status {
+        let Envelope { source, tag, .. } = self.envelope;
+        Status { source, tag, bytes: self.len, cancelled: false }
+    }
+
+    /// How its receive ends, which has `room` for so many bytes.
+    #[inline(always)]
+    fn outcome(&self, room: usize) -> Result<Status> {
+        if self.len <= room { Ok(self.status()) } else { Err(self.truncation(room)) }
+    }
+
+    #[cold]
+    fn truncation(&self, room: usize) -> crate::Error {
+        let Status { source, tag, bytes, .. } = self.status();
+        error!(
+            Truncate,
+            "the message from rank {source} with tag {tag} has {bytes} bytes, but the receive describes only {room}"
+        )
+    }
+}
+
+#[derive(Debug)]
+enum Body {
+    Here(SmallVec<[u8; 32]>),
+    /// It is still with its sender, under this name.
+    Offered(SendId, Option<Arc<Readable>>),
+}
+
+/// A message that has arrived, and that no pattern can match any more.
+#[derive(Debug)]
+pub struct Claimed {
+    arrival: Arrival,
+    body: Body,
+}
+
+impl Claimed {
+    /// Who sent it, and how long it is.
+    pub fn status(&self) -> Status {
+        self.arrival.status()
+    }
+
+    fn offer(&self) -> Option<Key> {
+        let Body::Offered(SendId(send), _) = self.body else { return None };
+        Some(Key::Offer(self.arrival.peer, send))
+    }
+}
+
+/// Where RDMA finds an offer: its place under the sender's keys.
+#[derive(Debug)]
+pub struct Readable {
+    pub place: HeldPlace,
+    pub keys: Box<[u8]>,
+}
+
+/// What is left to do for a message.
+#[must_use]
+pub enum Delivery {
+    Done,
+    Slow(Slow),
+    Fetch(Box<Fetch>),
+}
+
+/// The first `len` bytes of an offer are to be brought to `sink`.
+pub struct Fetch {
+    pub peer: PeerId,
+    pub send: SendId,
+    pub len: usize,
+    pub sink: HeldBuffer,
+    pub readable: Option<Arc<Readable>>,
+    pub completion: Completion,
+}
+
+struct Receive {
+    pattern: Pattern,
+    sink: HeldBuffer,
+    request: Request,
+}
+
+/// What is looked for: a match, or else what is being cancelled.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Key {
+    Pattern(Pattern),
+    Request(usize),
+    Offer(PeerId, u32),
+}
+
+impl Keyed<2> for Receive {
+    type Key = Key;
+
+    fn keys(&self) -> [Option<Key>; 2] {
+        [Key::Pattern(self.pattern), Key::Request(self.request.id())].map(Some)
+    }
+}
+
+impl Keyed<5> for Claimed {
+    type Key = Key;
+
+    fn keys(&self) -> [Option<Key>; 5] {
+        let [a, b, c, d] = self.arrival.envelope.patterns().map(|it| Some(Key::Pattern(it)));
+        [a, b, c, d, self.offer()]
+    }
+}
+
+/// An eager message of which `filled` bytes are here. They go straight to its `receive` if it has
+/// one that can take them, and otherwise to `bytes`. Without a receive, it is matched once it is whole.
+struct Partial {
+    arrival: Arrival,
+    filled: usize,
+    receive: Option<Receive>,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Sender {
+    /// The eager bytes that it has not been told are gone.
+    owed: usize,
+    partial: Option<Partial>,
+}
+
+#[derive(Default)]
+pub struct Matcher {
+    posted: Queue<Receive, 2>,
+    unexpected: Queue<Claimed, 5>,
+    senders: PerPeer<Sender>,
+    requests: Spares,
+}
+
+impl Matcher {
+    /// Starts to receive the first message that matches `pattern`.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        pattern: Pattern,
+        sink: ValidBuffer<'_>,
+        links: &mut Links,
+    ) -> (Request, Delivery) {
+        if let Some(message) = self.claim(pattern) {
+            return self.receive_claimed(message, sink, links);
+        }
+        let request = self.requests.pending();
+        self.posted.push(Receive { pattern, sink: sink.hold(), request: request.clone() });
+        (request, Delivery::Done)
+    }
+
+    pub fn receive_claimed(
+        &mut self,
+        Claimed { arrival, body }: Claimed,
+        sink: ValidBuffer<'_>,
+        links: &mut Links,
+    ) -> (Request, Delivery) {
+        if let (Body::Here(bytes), true) = (&body, takes_at_once(sink, arrival.len)) {
+            self.return_credit(arrival, links);
+            sink.write(0, bytes);
+            return (Request::completed(arrival.status()), Delivery::Done);
+        }
+        let request = Request::pending();
+        (request.clone(), self.deliver(Claimed { arrival, body }, sink.hold(), request, links))
+    }
+
+    /// Describes the first message that has arrived and matches `pattern`.
+    pub fn probe(&mut self, pattern: Pattern) -> Option<Status> {
+        let matches = |message: &Claimed| pattern.matches(&message.arrival.envelope);
+        self.unexpected.peek(|| [Key::Pattern(pattern)], matches).map(Claimed::status)
+    }
+
+    /// Takes the message that [`probe`](Self::probe) would describe.
+    #[inline(always)]
+    pub fn claim(&mut self, pattern: Pattern) -> Option<Claimed> {
+        let matches = |message: &Claimed| pattern.matches(&message.arrival.envelope);
+        self.unexpected.take(|| [Key::Pattern(pattern)], matches)
+    }
+
+    /// Cancels a receive, unless it has been matched.
+    pub fn cancel(&mut self, request: &Request) {
+        let id = request.id();
+        if self.posted.take(|| [Key::Request(id)], |it| it.request.id() == id).is_some() {
+            request.complete(Ok(CANCELLED));
+        }
+    }
+
+    #[inline(always)]
+    pub fn handle(
+        &mut self,
+        peer: PeerId,
+        head: ToMatcher,
+        payload: &[u8],
+        layouts: &LayoutCache,
+        links: &mut Links,
+    ) -> Result<Delivery, Malformed> {
+        let ToMatcher::Eager { context, source, tag } = head else {
+            return self.handle_long(peer, head, payload, layouts, links);
+        };
+        let envelope = Envelope { context, source, tag };
+        let arrival = Arrival { peer, envelope, len: payload.len() };
+        Ok(match self.take_receive(envelope) {
+            Some(Receive { sink, request, .. }) if takes_at_once(sink.get(), arrival.len) => {
+                sink.get().write(0, payload);
+                self.finish(arrival, request, links)
+            }
+            receive => {
+                self.arrive(Claimed { arrival, body: Body::Here(payload.into()) }, receive, links)
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn handle_long(
+        &mut self,
+        peer: PeerId,
+        head: ToMatcher,
+        payload: &[u8],
+        layouts: &LayoutCache,
+        links: &mut Links,
+    ) -> Result<Delivery, Malformed> {
+        let (envelope, len, body) = match head {
+            ToMatcher::Eager { .. } => unreachable!("it is whole"),
+            ToMatcher::Begin { context, source, tag, len } => {
+                let envelope = Envelope { context, source, tag };
+                self.begin(Arrival { peer, envelope, len: len as usize }, payload.len())?;
+                return self.take_fragment(peer, payload, links);
+            }
+            ToMatcher::Continue {} => return self.take_fragment(peer, payload, links),
+            ToMatcher::Offer { context, source, tag, send, len } => {
+                (Envelope { context, source, tag }, len, Body::Offered(send, None))
+            }
+            ToMatcher::ReadableOffer { context, source, tag, send, offset, count, layout } => {
+                let place = Place { offset, count, layout: layouts.get(peer, layout)? };
+                let len = count.checked_mul(place.layout.size());
+                let len = len.filter(|_| place.span().is_some_and(|span| span.start >= 0));
+                let readable = Arc::new(Readable { place: place.hold(), keys: payload.into() });
+                let len = len.ok_or(Malformed("no such place"))?;
+                (Envelope { context, source, tag }, len, Body::Offered(send, Some(readable)))
+            }
+            ToMatcher::Withdraw { send } => {
+                let key = Key::Offer(peer, send.0);
+                if self.unexpected.take(|| [key], |it| it.offer() == Some(key)).is_some() {
+                    links.send_now(peer, ToOutbox::Withdrawn { send });
+                }
+                return Ok(Delivery::Done);
+            }
+        };
+        let receive = self.take_receive(envelope);
+        Ok(self.arrive(Claimed { arrival: Arrival { peer, envelope, len }, body }, receive, links))
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self, envelope: Envelope) -> Option<Receive> {
+        let keys = || envelope.patterns().map(Key::Pattern);
+        self.posted.take(keys, |receive| receive.pattern.matches(&envelope))
+    }
+
+    /// An eager message begins with a fragment of `first` bytes.
+    fn begin(&mut self, arrival: Arrival, first: usize) -> Result<(), Malformed> {
+        if !(first..=CREDIT).contains(&arrival.len)
+            || self.senders.entry(arrival.peer).partial.is_some()
+        {
+            return Err(Malformed("a message that cannot begin"));
+        }
+        let receive = self.take_receive(arrival.envelope);
+        self.senders.entry(arrival.peer).partial =
+            Some(Partial { arrival, filled: 0, receive, bytes: Vec::new() });
+        Ok(())
+    }
+
+    fn take_fragment(
+        &mut self,
+        peer: PeerId,
+        fragment: &[u8],
+        links: &mut Links,
+    ) -> Result<Delivery, Malformed> {
+        let slot = &mut self.senders.entry(peer).partial;
+        let partial = slot.as_mut().filter(|it| it.filled + fragment.len() <= it.arrival.len);
+        let Partial { arrival: Arrival { len, .. }, filled, receive, bytes } =
+            partial.ok_or(Malformed("a fragment of no message"))?;
+        match receive.as_ref().map(|it| it.sink.get()).filter(|&sink| takes_at_once(sink, *len)) {
+            Some(sink) => sink.write(*filled, fragment),
+            None => {
+                bytes.reserve_exact(*len - *filled);
+                bytes.extend_from_slice(fragment);
+            }
+        }
+        *filled += fragment.len();
+        Ok(match slot.take_if(|it| it.filled == it.arrival.len) {
+            None => Delivery::Done,
+            Some(Partial { arrival, receive: Some(receive), bytes, .. }) if bytes.is_empty() => {
+                self.finish(arrival, receive.request, links)
+            }
+            Some(Partial { arrival, receive, bytes, .. }) => {
+                let receive = receive.or_else(|| self.take_receive(arrival.envelope));
+                self.arrive(Claimed { arrival, body: Body::Here(bytes.into()) }, receive, links)
+            }
+        })
+    }
+
+    /// Gives `message` to the `receive` that has matched it, or else keeps it.
+    #[inline(never)]
+    fn arrive(
+        &mut self,
+        message: Claimed,
+        receive: Option<Receive>,
+        links: &mut Links,
+    ) -> Delivery {
+        match receive {
+            Some(Receive { sink, request, .. }) => self.deliver(message, sink, request, links),
+            None => {
+                self.unexpected.push(message);
+                Delivery::Done
+            }
+        }
+    }
+
+    /// All of an eager message is in the buffer of `request`.
+    #[inline(always)]
+    fn finish(&mut self, arrival: Arrival, request: Request, links: &mut Links) -> Delivery {
+        self.requests.complete(request, Ok(arrival.status()));
+        self.return_credit(arrival, links);
+        Delivery::Done
+    }
+
+    fn deliver(
+        &mut self,
+        Claimed { arrival, body }: Claimed,
+        sink: HeldBuffer,
+        request: Request,
+        links: &mut Links,
+    ) -> Delivery {
+        let room = sink.get().len();
+        let (peer, len, outcome) = (arrival.peer, arrival.len.min(room), arrival.outcome(room));
+        let bytes = match body {
+            Body::Here(bytes) => bytes,
+            Body::Offered(send, readable) => {
+                let completion = Completion { request, outcome };
+                let fetch = Fetch { peer, send, len, sink, readable, completion };
+                return Delivery::Fetch(Box::new(fetch));
+            }
+        };
+        self.return_credit(arrival, links);
+        let is_slow = sink.get().needs_driver();
+        let write = move || {
+            sink.get().write(0, &bytes[..len]);
+            request.complete(outcome);
+            Outcome::Nothing
+        };
+        if is_slow {
+            return Delivery::Slow(Slow::new(write));
+        }
+        write();
+        Delivery::Done
+    }
+
+    #[inline(always)]
+    fn return_credit(&mut self, Arrival { peer, len, .. }: Arrival, links: &mut Links) {
+        let owed = &mut self.senders.entry(peer).owed;
+        *owed += len + OVERHEAD;
+        if *owed >= CREDIT / 4 {
+            links.send(peer, ToOutbox::Credit { bytes: std::mem::take(owed) as u32 }, false);
+        }
+    }
+}
+
+/// Whether `len` bytes can be written to `sink` under the engine's lock, and all of them.
+#[inline(always)]
+fn takes_at_once(sink: ValidBuffer<'_>, len: usize) -> bool {
+    len <= sink.len() && !sink.needs_driver()
+}

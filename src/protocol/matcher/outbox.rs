@@ -1,0 +1,227 @@
+//! The sender's side of messages. Sending never waits.
+//!
+//! A short message travels at once, within a credit that bounds what its receiver must hold. Any other
+//! is offered, and stays here until the receiver has fetched it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::{CANCELLED, CREDIT, Envelope, OVERHEAD};
+use crate::link::{Links, PeerId, PerPeer};
+use crate::memory::{HeldBuffer, ValidBuffer};
+use crate::part::Place;
+use crate::plan::{UNBATCHED_SENDS, is_eager_message};
+use crate::protocol::{Handled, LayoutCache, Outcome, Request, Slow, Status, check_reply, reply};
+use crate::wire::{MAX_HEAD, Malformed, OpId, SendId, ToMatcher, ToOutbox};
+
+/// When a send is complete, and when it leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendMode {
+    /// When its buffer is free.
+    Standard,
+    /// The same, but its caller goes on to start more. In a burst to one peer, it waits in the batch for
+    /// the next wait, test or tick.
+    Nonblocking,
+    /// When, besides, a receive has taken it.
+    Synchronous,
+}
+
+/// What opens a buffer to RDMA: its base lies at `offset` under `keys`, for as long as `keeper` lives.
+pub struct Registered<'a> {
+    pub keys: &'a [u8],
+    pub offset: isize,
+    pub keeper: Arc<dyn Any + Send + Sync>,
+}
+
+struct Offer {
+    peer: PeerId,
+    source: HeldBuffer,
+    position: usize,
+    request: Request,
+    _keeper: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+#[derive(Default)]
+struct Receiver {
+    /// The eager bytes that it may be holding.
+    spent: usize,
+    /// The nonblocking sends to it in the burst with this number.
+    sends: u32,
+    burst: u64,
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    receivers: PerPeer<Receiver>,
+    burst: u64,
+    offers: Slab<Offer>,
+    /// By the [id](Request::id) of their requests.
+    offer_ids: FxHashMap<usize, SendId>,
+}
+
+impl Outbox {
+    /// This rank has made progress, which sends every batch.
+    #[inline(always)]
+    pub fn end_burst(&mut self) {
+        self.burst += 1;
+    }
+
+    /// Whether a message of `len` bytes would travel at once now.
+    #[inline(always)]
+    pub fn is_eager(&mut self, peer: PeerId, len: usize, mode: SendMode, links: &Links) -> bool {
+        let link = &links[peer];
+        mode != SendMode::Synchronous
+            && self.receivers.entry(peer).spent + len + OVERHEAD <= CREDIT
+            && match link.ring() {
+                Some(ring) => is_eager_message(len, None) && ring.has_room_for_message(len),
+                None => {
+                    is_eager_message(len, Some(link.chunk(len)))
+                        && MAX_HEAD + len <= link.capacity()
+                }
+            }
+    }
+
+    /// Sends a message that [is eager](Self::is_eager). `fill` writes its bytes from a position on.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        peer: PeerId,
+        Envelope { context, source, tag }: Envelope,
+        (len, mode): (usize, SendMode),
+        links: &mut Links,
+        fill: impl Fn(usize, &mut [u8]),
+    ) {
+        let receiver = self.receivers.entry(peer);
+        receiver.spent += len + OVERHEAD;
+        if len > links[peer].longest_fragment(len) {
+            let head = ToMatcher::Begin { context, source, tag, len: len as u32 };
+            return send_fragments(peer, head, len, links, &fill);
+        }
+        let head = ToMatcher::Eager { context, source, tag };
+        if mode == SendMode::Nonblocking {
+            let is_new = std::mem::replace(&mut receiver.burst, self.burst) != self.burst;
+            receiver.sends = if is_new { 1 } else { receiver.sends.saturating_add(1) };
+            if receiver.sends > UNBATCHED_SENDS && 2 * len <= links[peer].batch_limit() {
+                return links.write(peer, head, len, false, |to| fill(0, to));
+            }
+        }
+        links.write_now(peer, head, len, |to| fill(0, to));
+    }
+
+    /// Offers `data`, for RDMA too if it is `registered`. Its layout then [fits](crate::protocol::fits_cache).
+    /// The request is complete once the receiver has taken it.
+    pub fn offer(
+        &mut self,
+        peer: PeerId,
+        Envelope { context, source, tag }: Envelope,
+        data: ValidBuffer<'_>,
+        registered: Option<Registered<'_>>,
+        layouts: &mut LayoutCache,
+        links: &mut Links,
+    ) -> Request {
+        let (send, request) = (SendId(self.offers.vacant_key() as u32), Request::pending());
+        let registered = registered.filter(|it| MAX_HEAD + it.keys.len() <= links[peer].capacity());
+        match registered {
+            Some(Registered { keys, offset, .. }) => {
+                let place = Place { offset, count: data.count(), layout: data.raw().layout };
+                let (offset, count, layout) = layouts.name(peer, place, links);
+                let head =
+                    ToMatcher::ReadableOffer { context, source, tag, send, offset, count, layout };
+                links.write(peer, head, keys.len(), true, |to| to.copy_from_slice(keys));
+                links.seal(peer, false);
+            }
+            None => links
+                .send_now(peer, ToMatcher::Offer { context, source, tag, send, len: data.len() }),
+        }
+        self.offer_ids.insert(request.id(), send);
+        self.offers.insert(Offer {
+            peer,
+            source: data.hold(),
+            position: 0,
+            request: request.clone(),
+            _keeper: registered.map(|it| it.keeper),
+        });
+        request
+    }
+
+    /// Starts to cancel the offer that has `request`. Returns whether there is one.
+    pub fn cancel(&mut self, request: &Request, links: &mut Links) -> bool {
+        let Some(&send) = self.offer_ids.get(&request.id()) else { return false };
+        links.send_now(self.offers[send.0 as usize].peer, ToMatcher::Withdraw { send });
+        true
+    }
+
+    pub fn handle(&mut self, peer: PeerId, head: ToOutbox, links: &mut Links) -> Handled {
+        match head {
+            ToOutbox::Pull { send, reply, len } => {
+                return self.serve_pull(peer, send, reply, len as usize, links);
+            }
+            ToOutbox::Taken { send } => self.end_offer(peer, send, Status::default())?,
+            ToOutbox::Withdrawn { send } => self.end_offer(peer, send, CANCELLED)?,
+            ToOutbox::Credit { bytes } => {
+                let spent = &mut self.receivers.entry(peer).spent;
+                *spent = spent.saturating_sub(bytes as usize);
+            }
+        }
+        Ok(None)
+    }
+
+    fn offer_to(&mut self, peer: PeerId, SendId(key): SendId) -> Result<&mut Offer, Malformed> {
+        self.offers
+            .get_mut(key as usize)
+            .filter(|offer| offer.peer == peer)
+            .ok_or(Malformed("no such send"))
+    }
+
+    fn end_offer(&mut self, peer: PeerId, send: SendId, status: Status) -> Result<(), Malformed> {
+        self.offer_to(peer, send)?;
+        let Offer { request, .. } = self.offers.remove(send.0 as usize);
+        self.offer_ids.remove(&request.id());
+        request.complete(Ok(status));
+        Ok(())
+    }
+
+    fn serve_pull(
+        &mut self,
+        peer: PeerId,
+        send: SendId,
+        op: OpId,
+        len: usize,
+        links: &mut Links,
+    ) -> Handled {
+        let Offer { source, position, .. } = self.offer_to(peer, send)?;
+        check_reply(links, peer, len)?;
+        if len == 0 || *position + len > source.get().len() {
+            return Err(Malformed("a pull beyond the message"));
+        }
+        let start = std::mem::replace(position, *position + len);
+        if source.get().needs_driver() {
+            let source = source.clone();
+            let read =
+                move || Outcome::replying(Some(op), len, |bytes| source.get().read(start, bytes));
+            return Ok(Some(Slow::new(read)));
+        }
+        reply(links, peer, op, len, |bytes| source.get().read(start, bytes));
+        Ok(None)
+    }
+}
+
+/// Sends `len` bytes in several letters, so that a neighbour copies one out while the next is copied in.
+#[inline(never)]
+fn send_fragments(
+    peer: PeerId,
+    begin: ToMatcher,
+    len: usize,
+    links: &mut Links,
+    fill: &dyn Fn(usize, &mut [u8]),
+) {
+    let longest = links[peer].longest_fragment(len);
+    let fragment = len.div_ceil(len.div_ceil(longest)).next_multiple_of(64).min(longest);
+    for start in (0..len).step_by(fragment) {
+        let head = if start == 0 { begin } else { ToMatcher::Continue {} };
+        links.write_now(peer, head, fragment.min(len - start), |to| fill(start, to));
+    }
+}
