@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::Placement;
 
@@ -30,16 +30,61 @@ fn every_group_is_measured_on_one_host() {
     let groups: BTreeSet<_> =
         results(&report).map(|result| result["group"].as_str().unwrap()).collect();
     assert_eq!(
-        Vec::from_iter(groups),
-        ["atomics", "bandwidth", "busy", "density", "latency", "migration", "rate", "sync"]
+        Vec::from_iter(groups).join(" "),
+        "atomics bandwidth busy collectives density latency messages migration rate sync"
     );
     for result in results(&report) {
         let number = |field: &str| result[field].as_f64().unwrap();
         let bytes = number("megabytes_per_second") * number("microseconds");
-        assert!((bytes / number("bytes") - 1.0).abs() < 1e-9, "{result}");
-        assert_eq!(result["paths"][0], "mapped");
+        assert!((bytes - number("bytes")).abs() <= 1e-9 * number("bytes"), "{result}");
     }
-    assert_eq!(table.matches("  mapped\n").count(), results(&report).count());
+    let (exchanges, on_windows): (Vec<_>, Vec<_>) = results(&report)
+        .partition(|result| result["group"] == "messages" || result["group"] == "collectives");
+    assert!(exchanges.iter().all(|result| result["paths"] == json!([])));
+    assert!(on_windows.iter().all(|result| result["paths"][0] == "mapped"));
+    assert_eq!(table.matches("  mapped\n").count(), on_windows.len());
+}
+
+#[test]
+fn messages_and_collectives_are_measured_for_any_spread_of_ranks() {
+    for hosts in [&[2][..], &[1, 1], &[3, 2]] {
+        let Some((table, report)) = bench(hosts, &["--groups", "messages,collectives"]) else {
+            continue;
+        };
+        let sizes = |name: &str| -> Vec<_> {
+            let rows = results(&report).filter(|result| result["name"] == name);
+            rows.map(|result| result["bytes"].as_u64().unwrap()).collect()
+        };
+        let all = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 2 << 20];
+        assert_eq!(sizes("barrier"), [0]);
+        assert_eq!(["ping-pong", "broadcast", "allreduce"].map(sizes), [all; 3]);
+        assert_eq!(["stream", "allgather", "alltoall"].map(sizes), [&all[..6]; 3]);
+        for result in results(&report) {
+            assert!(result["microseconds"].as_f64().unwrap() > 0.0, "{result}");
+            let name = result["name"].as_str().unwrap();
+            assert_eq!(
+                table.matches(&format!("\n  {name} ")).count(),
+                sizes(name).len(),
+                "{table}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_step_of_messages_moves_the_bytes_that_its_row_claims() {
+    let Some((table, report)) = bench(&[1, 1], &["--groups", "messages"]) else { return };
+    // Each row has two steps or more that are not timed, and three or more that are.
+    let least = |name: &str| -> u64 {
+        let rows = results(&report).filter(|result| result["name"] == name);
+        rows.map(|row| 5 * row["bytes"].as_u64().unwrap() * row["burst"].as_u64().unwrap()).sum()
+    };
+    let received = |end: &str| -> u64 {
+        let nics = report[end]["nics"].as_object().unwrap().values();
+        nics.map(|nic| nic["kernel_bytes_in"].as_u64().unwrap()).sum()
+    };
+    assert!(received("origin") >= least("ping-pong") / 2, "{table}");
+    assert!(received("target") >= least("ping-pong") / 2 + least("stream"), "{table}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Plan;
 use super::chase::Chase;
+use super::exchange::{self, Pattern};
 use super::shape::{Shape, WORD};
 
 pub const KIB: usize = 1 << 10;
@@ -32,6 +33,10 @@ pub enum Group {
     Busy,
     /// Dependent gets, each with a flush, by remote access and by page migration
     Migration,
+    /// A message each way, or a stream of up to 64 and an answer
+    Messages,
+    /// One call among all ranks
+    Collectives,
     #[value(skip)]
     Sweep,
 }
@@ -71,6 +76,15 @@ pub enum Sync {
     Notify,
 }
 
+/// How a cell is timed.
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// As steps on a window. Only this heeds the cell's `verb` and `sync`.
+    Trial,
+    Chase(Chase),
+    Exchange(Pattern),
+}
+
 #[derive(Clone)]
 pub struct Cell {
     pub group: Group,
@@ -81,7 +95,7 @@ pub struct Cell {
     pub target: Shape,
     /// The operations in one step. Each has memory of its own.
     pub burst: usize,
-    pub chase: Option<Chase>,
+    pub method: Method,
 }
 
 impl Cell {
@@ -96,7 +110,7 @@ impl Cell {
             origin: shape,
             target: shape,
             burst: 1,
-            chase: None,
+            method: Method::Trial,
         }
     }
 
@@ -105,8 +119,8 @@ impl Cell {
     }
 }
 
-pub fn list(plan: &Plan) -> Vec<Cell> {
-    plan.groups.iter().flat_map(|&group| of_group(group, plan.quick)).collect()
+pub fn list(plan: &Plan, ranks: u32) -> Vec<Cell> {
+    plan.groups.iter().flat_map(|&group| of_group(group, plan.quick, ranks)).collect()
 }
 
 /// Powers of two from `least` to `most`. A quick run takes every third, from the top.
@@ -117,7 +131,7 @@ pub fn sizes(least: usize, most: usize, quick: bool) -> Vec<usize> {
     sizes
 }
 
-fn of_group(group: Group, quick: bool) -> Vec<Cell> {
+fn of_group(group: Group, quick: bool, ranks: u32) -> Vec<Cell> {
     use Verb::*;
     let each = |verbs: &[Verb], sizes: &[usize], burst: fn(usize) -> usize| -> Vec<Cell> {
         let cell = |verb, bytes| Cell { burst: burst(bytes), ..Cell::new(group, verb, bytes) };
@@ -164,6 +178,8 @@ fn of_group(group: Group, quick: bool) -> Vec<Cell> {
         ]
         .concat(),
         Group::Migration => super::chase::cells(quick),
+        Group::Messages => exchange::messages(quick),
+        Group::Collectives => exchange::collectives(quick, ranks),
         Group::Sweep => super::sweep::cells(quick),
     }
 }

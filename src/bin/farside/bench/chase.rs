@@ -8,7 +8,7 @@ use farside::raw::{Assert, Buffer, Comm, Hints, LockKind, Target, Window};
 use farside::{Layout, Primitive};
 
 use super::Memory;
-use super::cells::{Cell, Group, KIB, MIB, Verb};
+use super::cells::{Cell, Group, KIB, MIB, Method, Verb};
 use super::report::Timing;
 use super::shape::WORD;
 use super::table::size;
@@ -30,7 +30,7 @@ pub fn cells(quick: bool) -> Vec<Cell> {
     let cell = |bytes: usize, access| Cell {
         name: format!("{access}, over {}", size(bytes)),
         burst,
-        chase: Some(Chase { access, words: bytes / WORD, samples }),
+        method: Method::Chase(Chase { access, words: bytes / WORD, samples }),
         ..Cell::new(Group::Migration, Verb::Get, WORD)
     };
     sets.iter().flat_map(|&bytes| ["remote", "migrate"].map(|access| cell(bytes, access))).collect()

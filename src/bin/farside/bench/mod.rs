@@ -1,10 +1,12 @@
-//! `farside bench`: times operations between the first rank of a job and the last, and checks their data.
+//! `farside bench`: times operations between the first rank of a job and the last, and collectives
+//! among all ranks, and checks their data.
 //!
 //! The command starts itself as the ranks. They measure the [`cells`] and write one line of JSON for
 //! each, which the command turns into its table and its report.
 
 mod cells;
 mod chase;
+mod exchange;
 mod kernel;
 mod rank;
 mod report;
@@ -29,7 +31,7 @@ use crate::run::{self, Placement};
 use cells::Group;
 use report::{Event, Report};
 
-/// Measure latency, bandwidth and message rate between the first rank and the last
+/// Measure latency, bandwidth and message rate between the first rank and the last, and collectives among all
 #[derive(Args)]
 #[command(mut_arg("ranks", |ranks| ranks.help("The number of ranks [default: one for each slot given, or 2]")))]
 pub struct Options {
@@ -126,7 +128,7 @@ pub fn measure(options: Options) -> Result<ExitCode> {
 
 /// Prints each result as it comes, and gathers them all.
 fn listen(plan: &Plan, events: impl BufRead) -> Result<Report> {
-    let progress = ProgressBar::new(cells::list(plan).len() as u64);
+    let progress = ProgressBar::no_length();
     progress.set_style(ProgressStyle::with_template("{bar:40} {pos}/{len}, {eta} left")?);
     let mut report = Report::new(plan);
     for line in events.lines() {
@@ -134,6 +136,7 @@ fn listen(plan: &Plan, events: impl BufRead) -> Result<Report> {
         let text = match serde_json::from_str(&line) {
             Ok(Event::Started { ranks, hosts }) => {
                 report.ranks = ranks;
+                progress.set_length(cells::list(plan, ranks).len() as u64);
                 table::title(plan.memory, ranks, &hosts)
             }
             Ok(Event::Measured(result)) => {

@@ -9,10 +9,11 @@ use anyhow::{Result, ensure};
 use farside::raw::{Assert, Comm, Hints, Runtime, Window};
 use farside::{Op, Primitive};
 
-use super::cells::{self, Cell, Group};
+use super::cells::{self, Cell, Group, Method};
+use super::exchange::Exchange;
 use super::report::{End, Event, Measurement, Nic, Timing};
 use super::shape::{Shape, WORD};
-use super::trial::{Role, Trial};
+use super::trial::{Role, Steps, Trial};
 use super::{Plan, kernel, sweep};
 
 /// How long a cell is measured for.
@@ -41,8 +42,8 @@ pub fn follow(plan: &Plan) -> Result<()> {
         Event::Started { ranks: world.size(), hosts }.emit()?;
     }
 
-    let mut bench = Bench { plan, distraction: Distraction::new(&world)?, world };
-    for cell in cells::list(plan) {
+    let mut bench = Bench { plan, distraction: Distraction::new(&world)?, world: &world };
+    for cell in cells::list(plan, world.size()) {
         let measurement = bench.measure(&cell)?;
         if role == Role::Origin {
             Event::Measured(measurement).emit()?;
@@ -74,28 +75,23 @@ fn host_of(world: &Comm, rank: u32) -> Result<String> {
 
 struct Bench<'a> {
     plan: &'a Plan,
-    world: Comm,
+    world: &'a Comm,
     distraction: Distraction,
 }
 
 /// A trial, and the samples that it has given.
-struct Series<'a> {
-    trial: Trial<'a>,
+struct Series<T> {
+    trial: T,
     steps: u64,
     seconds_per_step: Vec<f64>,
 }
 
 impl Bench<'_> {
-    /// Collective. A cell of the sweep has three series, which take turns so that drift hits all alike.
-    fn time(&mut self, cell: &Cell) -> Result<Vec<Timing>> {
+    /// Collective. The trials take turns, so that drift hits all alike.
+    fn time(&mut self, cell: &Cell, trials: Vec<impl Steps>) -> Result<Vec<Timing>> {
         let effort = if self.plan.quick { QUICK } else { FULL };
-        let mut variants = vec![Hints::new()];
-        if cell.group == Group::Sweep {
-            variants.extend(sweep::forcing_hints());
-        }
         let mut all = Vec::new();
-        for hints in &variants {
-            let mut trial = Trial::new(&self.world, cell, self.plan.memory, hints)?;
+        for mut trial in trials {
             // The first step pays for connections and page faults.
             self.sample(cell, &mut trial, 1)?;
             let mut steps = 1;
@@ -127,9 +123,20 @@ impl Bench<'_> {
 
     /// Collective.
     fn measure(&mut self, cell: &Cell) -> Result<Measurement> {
-        let mut timings = match cell.chase {
-            Some(chase) => vec![chase.time(&self.world, self.plan.memory, cell.burst)?],
-            None => self.time(cell)?,
+        let (world, memory) = (self.world, self.plan.memory);
+        let mut timings = match cell.method {
+            Method::Trial => {
+                let mut variants = vec![Hints::new()];
+                if cell.group == Group::Sweep {
+                    variants.extend(sweep::forcing_hints());
+                }
+                let trials = variants.iter().map(|hints| Trial::new(world, cell, memory, hints));
+                self.time(cell, trials.collect::<Result<_>>()?)?
+            }
+            Method::Chase(chase) => vec![chase.time(world, memory, cell.burst)?],
+            Method::Exchange(pattern) => {
+                self.time(cell, vec![Exchange::new(world, cell, pattern)])?
+            }
         };
         let (default, bytes) = (timings.remove(0), cell.origin.bytes());
         let block_bytes = [cell.origin, cell.target].into_iter().filter_map(|shape| match shape {
@@ -152,7 +159,7 @@ impl Bench<'_> {
     }
 
     /// Collective. Every rank gets the origin's time, and so takes the same decisions.
-    fn sample(&mut self, cell: &Cell, trial: &mut Trial, steps: u64) -> Result<Duration> {
+    fn sample(&mut self, cell: &Cell, trial: &mut impl Steps, steps: u64) -> Result<Duration> {
         self.world.barrier()?;
         let time = match cell.group {
             Group::Busy => self.distraction.during(|| trial.time(steps))?,

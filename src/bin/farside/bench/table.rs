@@ -37,14 +37,15 @@ pub fn row(result: &Measurement, previous: Option<&Measurement>) -> String {
     };
     let mut text = String::new();
     if previous.is_none_or(|previous| previous.group != result.group) {
-        text = format!("\n{}\n{}", caption(result.group), line("", heading, "path"));
+        let path = if paths.is_empty() { "" } else { "path" };
+        text = format!("\n{}\n{}", caption(result.group), line("", heading, path));
     }
     text + &line(&result.name, &cells, &paths)
 }
 
 fn line(name: &str, cells: &[impl AsRef<str>], path: &str) -> String {
     let cells: String = cells.iter().map(|cell| format!("{:>11}", cell.as_ref())).collect();
-    format!("  {name:24}{cells}  {path}\n")
+    format!("  {name:24}{cells}  {path}").trim_end().to_owned() + "\n"
 }
 
 fn caption(group: Group) -> String {
@@ -90,8 +91,11 @@ pub fn size(bytes: usize) -> String {
     }
 }
 
-/// Three significant digits or more.
+/// Three significant digits or more. A barrier has no bandwidth, and gets a dash.
 fn figure(value: f64) -> String {
+    if value == 0.0 {
+        return "-".into();
+    }
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
     format!("{value:.decimals$}")
 }

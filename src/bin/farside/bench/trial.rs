@@ -27,6 +27,11 @@ impl Role {
         world.size() - 1
     }
 
+    /// The target for the origin, and the origin for every other rank.
+    pub fn partner(world: &Comm) -> u32 {
+        if world.rank() == Self::ORIGIN { Self::target(world) } else { Self::ORIGIN }
+    }
+
     pub fn of(world: &Comm) -> Self {
         match world.rank() {
             Self::ORIGIN => Self::Origin,
@@ -34,6 +39,15 @@ impl Role {
             _ => Self::Bystander,
         }
     }
+}
+
+/// A cell that is ready to be sampled.
+pub trait Steps {
+    /// Does this rank's part of some steps, and returns how long that took.
+    fn time(&mut self, steps: u64) -> farside::Result<Duration>;
+
+    /// Collective. Checks every word, gaps included, and returns the paths that the origin took.
+    fn finish(self) -> Result<Vec<String>>;
 }
 
 /// One of the three arrays of a trial. No two words of them start with the same value.
@@ -128,13 +142,56 @@ impl<'a> Trial<'a> {
         })
     }
 
-    /// Does this rank's part of some steps, and returns how long that took.
-    pub fn time(&mut self, steps: u64) -> farside::Result<Duration> {
+    /// Starts operation `index` of a burst.
+    #[inline]
+    fn issue(&self, arrays: [*mut u64; 2], index: usize, step: u64) -> farside::Result<()> {
+        let (window, rank, Side { count, layout, span }) =
+            (&self.window, self.target_rank, &self.origin);
+        let [source, result] = arrays
+            .map(|array| Buffer::new(array.wrapping_add(index * span).cast(), *count, layout));
+        let displacement = (index * self.target.span) as isize;
+        let target =
+            Target { rank, displacement, count: self.target.count, layout: &self.target.layout };
+        // SAFETY: each array holds `burst` spans, and is left alone until the epoch has ended.
+        unsafe {
+            match self.cell.verb {
+                Verb::Put if self.cell.sync == Sync::Notify => window.put_notify(source, target, 0),
+                Verb::Put => window.put(source, target),
+                Verb::Get => window.get(result, target),
+                Verb::Accumulate => window.accumulate(source, target, Op::Sum),
+                Verb::GetAccumulate => window.get_accumulate(source, result, target, Op::Sum),
+                Verb::FetchAndOp => window.fetch_and_op(
+                    source.base,
+                    result.base,
+                    Primitive::U64,
+                    rank,
+                    displacement,
+                    Op::Sum,
+                ),
+                Verb::CompareAndSwap => {
+                    let after = |steps| sum_after(steps, index, index);
+                    let (old, new) = (after(step), after(step + 1));
+                    let (old, new) = ((&raw const old).cast(), (&raw const new).cast());
+                    window.compare_and_swap(
+                        new,
+                        old,
+                        result.base,
+                        Primitive::U64,
+                        rank,
+                        displacement,
+                    )
+                }
+            }
+        }
+    }
+}
+
+impl Steps for Trial<'_> {
+    fn time(&mut self, steps: u64) -> farside::Result<Duration> {
         let (plain, to) = (Assert::default(), self.target_rank);
         let arrays = [&mut self.source, &mut self.result].map(|array| array.as_mut_ptr());
-        let partner = if self.role == Role::Origin { to } else { Role::ORIGIN };
         let (window, steps) = (&self.window, self.steps..self.steps + steps);
-        let partner = window.comm().group().include(&[partner])?;
+        let partner = window.comm().group().include(&[Role::partner(window.comm())])?;
         self.steps = steps.end;
 
         let start = Instant::now();
@@ -183,51 +240,7 @@ impl<'a> Trial<'a> {
         Ok(elapsed)
     }
 
-    /// Starts operation `index` of a burst.
-    #[inline]
-    fn issue(&self, arrays: [*mut u64; 2], index: usize, step: u64) -> farside::Result<()> {
-        let (window, rank, Side { count, layout, span }) =
-            (&self.window, self.target_rank, &self.origin);
-        let [source, result] = arrays
-            .map(|array| Buffer::new(array.wrapping_add(index * span).cast(), *count, layout));
-        let displacement = (index * self.target.span) as isize;
-        let target =
-            Target { rank, displacement, count: self.target.count, layout: &self.target.layout };
-        // SAFETY: each array holds `burst` spans, and is left alone until the epoch has ended.
-        unsafe {
-            match self.cell.verb {
-                Verb::Put if self.cell.sync == Sync::Notify => window.put_notify(source, target, 0),
-                Verb::Put => window.put(source, target),
-                Verb::Get => window.get(result, target),
-                Verb::Accumulate => window.accumulate(source, target, Op::Sum),
-                Verb::GetAccumulate => window.get_accumulate(source, result, target, Op::Sum),
-                Verb::FetchAndOp => window.fetch_and_op(
-                    source.base,
-                    result.base,
-                    Primitive::U64,
-                    rank,
-                    displacement,
-                    Op::Sum,
-                ),
-                Verb::CompareAndSwap => {
-                    let after = |steps| sum_after(steps, index, index);
-                    let (old, new) = (after(step), after(step + 1));
-                    let (old, new) = ((&raw const old).cast(), (&raw const new).cast());
-                    window.compare_and_swap(
-                        new,
-                        old,
-                        result.base,
-                        Primitive::U64,
-                        rank,
-                        displacement,
-                    )
-                }
-            }
-        }
-    }
-
-    /// Collective. Checks every word, gaps included, and returns the paths that the origin took.
-    pub fn finish(self) -> Result<Vec<String>> {
+    fn finish(self) -> Result<Vec<String>> {
         match self.cell.sync {
             Sync::Flush | Sync::Notify => self.window.unlock_all()?,
             Sync::Fence => self.window.fence(Assert { no_succeed: true, ..Assert::default() })?,
