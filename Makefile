@@ -83,9 +83,10 @@ test-instructions: halo test-packages
 
 ROUNDS ?= 3
 bench-peers: test-packages
-	@scripts/install-packages python3
+	@scripts/install-packages python3 python3-venv
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
-	benches/peers/compare.py --prefix '$(CARGO_TARGET_DIR)/interop' --rounds $(ROUNDS) --chart '$(CARGO_TARGET_DIR)/leads.svg'
+	benches/peers/compare.py --prefix '$(CARGO_TARGET_DIR)/interop' --rounds $(ROUNDS) \
+	  --chart '$(CARGO_TARGET_DIR)/leads.svg' --markdown '$(CARGO_TARGET_DIR)/leads.md'
 	benches/peers/programs.py '$(CARGO_TARGET_DIR)/interop'
 
 # Counts on imitated RDMA NICs, beside MPICH's.

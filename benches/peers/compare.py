@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Times cells.c on Farside, MPICH and Open MPI in one run, and prints Farside's lead.
+"""Times cells.c and workload.c, or sweep.c, on Farside and its peers in one run, and prints Farside's lead.
 
-The lead of a cell is the fastest peer's time divided by Farside's. Farside and MPICH run
-the very same binary, and all three use the same builds of libfabric and UCX.
+The lead of a cell is the fastest peer's time divided by Farside's. Farside, MPICH and Intel MPI run
+the very same binary. Between hosts all use the same builds of libfabric and UCX, so Intel MPI, which
+brings its own, runs on one host only.
 """
 
 import argparse
@@ -11,39 +12,69 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import geometric_mean
 
-from chart import Bar, draw
+from chart import draw
+from leads import WORST_CELL, Cell, Outcome, Times
+from tables import as_markdown, as_text
 
 HERE = Path(__file__).resolve().parent
 SCRIPTS = HERE.parents[1] / "scripts"
 TESTBED = SCRIPTS / "testbed"
 RSH = str(TESTBED / "rsh")
 
-Times = dict[str, float]
-
 
 @dataclass
 class Placement:
-    window: str
-    networked: bool
-    targets: dict[str, float]
-    testbed: list[str] = field(default_factory=list)
+    """Where a program runs. The chart and the Markdown show placements of one title together."""
 
+    title: str
+    source: str
+    # What the program takes before the names of its cells.
+    arguments: list[str]
+    targets: dict[str, float]
+    networked: bool = False
+    testbed: list[str] = field(default_factory=list)
+    ranks: int = 2
+
+
+ALLOCATED, OWN_MEMORY, TWO_HOSTS = "One host, allocated window", "One host, own memory", "Two hosts"
 
 # A placement runs the groups of cells that it has a target for: the geometric mean of their leads.
 PLACEMENTS = {
-    "node": Placement("allocate", False, {"small": 1.5, "sync": 1.2, "burst": 3, "bulk": 1.1, "shape": 1.5}),
-    "node-create": Placement("create", False, {"small": 1.1, "sync": 1.1, "burst": 8, "bulk": 1.2, "shape": 4, "busy": 10}),
-    "net": Placement("allocate", True, {"small": 1.0, "sync": 1.4, "burst": 30, "bulk": 1.1, "shape": 1.5, "busy": 30}),
-    "rails": Placement("allocate", True, {"bulk": 1.25}, ["--rails", "4", "--rate", "1gbit"]),
+    "node": Placement(ALLOCATED, "cells.c", ["allocate"], {
+        "small": 1.5, "sync": 1.2, "burst": 3, "bulk": 1.1, "shape": 1.5,
+    }),
+    "node-create": Placement(OWN_MEMORY, "cells.c", ["create"], {
+        "small": 1.1, "sync": 1.1, "burst": 8, "bulk": 1.2, "shape": 4, "busy": 10,
+    }),
+    "net": Placement(TWO_HOSTS, "cells.c", ["allocate"], {
+        "small": 1.0, "sync": 1.4, "burst": 30, "bulk": 1.1, "shape": 1.5, "busy": 30,
+    }, networked=True),
+    "rails": Placement("Two hosts, four 1 Gbit/s rails", "cells.c", ["allocate"], {
+        "bulk": 1.25,
+    }, networked=True, testbed=["--rails", "4", "--rate", "1gbit"]),
+    "programs-node": Placement(ALLOCATED, "workload.c", ["allocate"], {
+        "message": 1.4, "collective": 1.2, "setup": 4, "middle": 1.25, "dynamic": 5, "kernel": 1.6, "threads": 2,
+    }),
+    "programs-create": Placement(OWN_MEMORY, "workload.c", ["create"], {
+        "setup": 3.5, "middle": 1.5, "dynamic": 1.2, "kernel": 2.5, "threads": 15,
+    }),
+    "programs-net": Placement(TWO_HOSTS, "workload.c", ["allocate"], {
+        "message": 1.3, "collective": 1.0, "setup": 1.6, "middle": 2.2, "dynamic": 1.0, "kernel": 5, "threads": 50,
+    }, networked=True),
 }
-WORST_CELL = 0.8
+SWEEP_TARGETS = dict.fromkeys(["ping-pong", "stream", "allreduce", "broadcast", "allgather", "alltoall"], 1.0)
+SWEEPS = {
+    "node": Placement("One host", "sweep.c", [], SWEEP_TARGETS),
+    "net": Placement(TWO_HOSTS, "sweep.c", [], SWEEP_TARGETS, networked=True),
+}
 
 # This flush returns before the data is at the target: it only waits for the socket.
 NOT_COMPARABLE = {("net", "mpich-ofi", "small/8B-put")}
+# This hangs, and waiting for it takes minutes.
+SKIPPED = {("ompi-ucx", "kernel/mutex")}
 
 
 @dataclass
@@ -55,13 +86,18 @@ class Contender:
     cells: str = ""
 
 
-def contenders(place: str, peers: Path, prefix: Path | None, build: Path) -> list[Contender]:
+def has_intel(peers: Path) -> bool:
+    return (peers / "intel/bin/mpiexec").exists()
+
+
+def contenders(place: Placement, peers: Path, prefix: Path | None, build: Path) -> list[Contender]:
     """Each peer appears once for every setting that may be its best in this placement."""
-    net = PLACEMENTS[place].networked
+    net, ranks = place.networked, str(place.ranks)
+    hosts = f"host1:{place.ranks - place.ranks // 2},host2:{place.ranks // 2}"
     mpich_lib = str(peers / "mpich/lib")
     shapes = {"SHAPE_SEED": os.environ.get("SHAPE_SEED", "0")}
     common = shapes | ({"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"} if net else {})
-    if place == "rails":
+    if "--rails" in place.testbed:
         common |= {
             "UCX_MAX_RMA_RAILS": "4", "UCX_MAX_RNDV_RAILS": "4", "UCX_MAX_EAGER_RAILS": "4",
             "UCX_NET_DEVICES": "rail0,rail1,rail2,rail3",
@@ -70,29 +106,36 @@ def contenders(place: str, peers: Path, prefix: Path | None, build: Path) -> lis
         }
 
     def mpich(name: str, cells: str = "", **cvars: str) -> Contender:
-        where = ["-launcher", "ssh", "-launcher-exec", RSH, "-hosts", "host1,host2"] if net else []
+        where = ["-launcher", "ssh", "-launcher-exec", RSH, "-hosts", hosts] if net else []
         env = {f"MPIR_CVAR_{key}": value for key, value in cvars.items()}
-        return Contender(name, [str(peers / "mpich/bin/mpiexec"), "-n", "2", *where],
+        return Contender(name, [str(peers / "mpich/bin/mpiexec"), "-n", ranks, *where],
                          common | env | {"LD_LIBRARY_PATH": mpich_lib}, build / "cells-abi", cells)
 
     def ompi(name: str, **mca: str) -> Contender:
         env = common | {f"OMPI_MCA_{key}": value for key, value in mca.items()}
         where = ["--prtemca", "plm_ssh_agent", RSH, "--prtemca", "plm_ssh_no_tree_spawn", "1",
-                 "--host", "host1,host2"] if net else []
+                 "--host", hosts] if net else []
+        crowded = ["--oversubscribe"] if place.ranks > 2 else []
         exports = [word for key in env for word in ("-x", key)]
         return Contender(name, [str(peers / "ompi/bin/mpirun"), "--allow-run-as-root", "--bind-to", "none",
-                                "-n", "2", *where, *exports], env, build / "cells-ompi")
+                                "-n", ranks, *crowded, *where, *exports], env, build / "cells-ompi")
 
     def farside(name: str, **settings: str) -> Contender:
-        where = ["--rsh", RSH, "--hosts", "host1,host2"] if net else []
+        where = ["--rsh", RSH, "--hosts", hosts] if net else []
         env = shapes | settings | {"LD_LIBRARY_PATH": f"{prefix}/lib:{mpich_lib}"}
-        return Contender(name, [f"{prefix}/bin/mpiexec", "-n", "2", "--bind-to", "none", *where],
+        return Contender(name, [f"{prefix}/bin/mpiexec", "-n", ranks, "--bind-to", "none", *where],
                          env, build / "cells-abi")
 
     ours = [farside("farside")] if prefix else []
     if prefix and net:
         ours.append(farside("farside-ucx", FARSIDE_FABRIC="ucx"))
-    return ours + [
+    intel = peers / "intel"
+    intel_env = {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0", "I_MPI_ROOT": str(intel),
+                 "LD_LIBRARY_PATH": f"{intel}/lib", "PATH": f"{intel}/bin:{os.environ['PATH']}"}
+    on_one_host = [] if net or not has_intel(peers) else [
+        Contender("intel", [f"{intel}/bin/mpiexec", "-n", ranks], shapes | intel_env, build / "cells-abi"),
+    ]
+    return ours + on_one_host + [
         mpich("mpich-ofi", CH4_NETMOD="ofi"),
         mpich("mpich-ucx", CH4_NETMOD="ucx"),
         mpich("mpich-async", "busy/", CH4_NETMOD="ofi", ASYNC_PROGRESS="1"),
@@ -111,14 +154,15 @@ def time_cells(who: Contender, place: Placement, cells: list[str], limit: int) -
     last_chance = set(cells) if who.name.startswith("farside") else set()
     while cells and failures < 4:
         job = ["timeout", "-k", "1", str(limit), "env", *(f"{k}={v}" for k, v in who.env.items()),
-               *who.launch, str(who.binary), place.window, *cells]
+               *who.launch, str(who.binary), *place.arguments, *cells]
         done = subprocess.run([str(TESTBED / "with-hosts"), *place.testbed, "--", *job],
                               capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
-        fresh = {cell: float(us) for cell, us in re.findall(r"(\w+/[\w-]+) (\d+\.\d+)$", done.stdout, re.M)
+        fresh = {cell: float(us) for cell, us in re.findall(r"([\w-]+/[\w-]+) (\d+\.\d+)$", done.stdout, re.M)
                  if cell in cells}
         times |= fresh
         cells = [cell for cell in cells if cell not in times]
-        if not cells or (fresh and done.returncode == 124):
+        # A job also ends well before a cell that needs another level of thread support.
+        if not cells or (fresh and done.returncode in (0, 124)):
             continue
         if cells[0] not in last_chance:
             last_chance.add(cells[0])
@@ -129,87 +173,107 @@ def time_cells(who: Contender, place: Placement, cells: list[str], limit: int) -
     return times
 
 
-def build_cells(peers: Path, build: Path) -> list[str]:
-    """Builds both binaries and returns the names of the cells."""
+def build(source: Path, peers: Path, folder: Path) -> None:
+    """Makes the two binaries, under the names that the contenders run."""
     lib = peers / "mpich/lib"
-    source = str(HERE / "cells.c")
-    subprocess.run(["cc", "-O2", "-DMPI_ABI", f"-I{peers}/mpich/include", source, f"-L{lib}", "-lmpi_abi",
-                    f"-Wl,-rpath-link,{lib}", "-o", build / "cells-abi"], check=True)
-    subprocess.run([peers / "ompi/bin/mpicc", "-O2", source, "-o", build / "cells-ompi"],
+    subprocess.run(["cc", "-O2", "-pthread", "-DMPI_ABI", f"-I{peers}/mpich/include", source, f"-L{lib}", "-lmpi_abi",
+                    f"-Wl,-rpath-link,{lib}", "-lm", "-o", folder / "cells-abi"], check=True)
+    subprocess.run([peers / "ompi/bin/mpicc", "-O2", "-pthread", source, "-lm", "-o", folder / "cells-ompi"],
                    env=os.environ | {"OMPI_CC": "cc"}, check=True)
-    return subprocess.check_output([build / "cells-ompi", "list"], text=True).split()
 
 
-def report(place: str, cells: list[str], results: dict[str, Times]) -> dict[str, float]:
-    """Prints the table and returns the leads; a cell that Farside failed has a lead near 0."""
-    leads = {}
-    print(f"\n{place + ' (microseconds)':28}" + "".join(f"{name:>13}" for name in results) + f"{'lead':>9}")
-    for cell in cells:
-        row = "".join(f"{times[cell]:13.3f}" if cell in times else f"{'-':>13}" for times in results.values())
-        rivals = [times[cell] for name, times in results.items()
-                  if cell in times and not name.startswith("farside") and (place, name, cell) not in NOT_COMPARABLE]
-        if rivals and "farside" in results:
-            leads[cell] = min(rivals) / results["farside"].get(cell, 1e12)
-            row += f"{leads[cell]:9.2f}"
-        print(f"{cell:28}{row}")
-    return leads
+def list_cells(place: Placement, folder: Path) -> list[str]:
+    """The cells of the program built in `folder` that this placement has a target for."""
+    ranks = [str(place.ranks)] if place.source == "sweep.c" else []
+    known = subprocess.check_output([str(folder / "cells-ompi"), "list", *ranks], text=True).split()
+    return [cell for cell in known if cell.split("/")[0] in place.targets]
 
 
-def group_means(leads: dict[str, float]) -> dict[str, float]:
-    """The geometric mean of the leads in each group of cells."""
-    return {group: geometric_mean(lead for cell, lead in leads.items() if cell.startswith(group + "/"))
-            for group in dict.fromkeys(cell.split("/")[0] for cell in leads)}
+def race(name: str, place: Placement, entrants: list[Contender], cells: list[str], rounds: int, limit: int) -> Outcome:
+    """Times the cells in interleaved rounds, and keeps each contender's best."""
+    entrants = [who for who in entrants if any(cell.startswith(who.cells) for cell in cells)]
+    results: dict[str, Times] = {who.name: {} for who in entrants}
+    for who in entrants * rounds:
+        own = [cell for cell in cells if cell.startswith(who.cells) and (who.name, cell) not in SKIPPED]
+        for cell, us in time_cells(who, place, own, limit).items():
+            results[who.name][cell] = min(us, results[who.name].get(cell, us))
+
+    def summary(cell: str) -> Cell:
+        times = {who: found[cell] for who, found in results.items() if cell in found}
+        rivals = [who for who in times if not who.startswith("farside") and (name, who, cell) not in NOT_COMPARABLE]
+        return Cell(cell, times, min(rivals, key=times.__getitem__, default=None))
+
+    return Outcome(name, place.title, place.targets, list(results), [summary(cell) for cell in cells])
 
 
-def meets_targets(place: str, leads: dict[str, float]) -> bool:
+def meets_targets(outcome: Outcome) -> bool:
     """Prints each group's lead beside its target."""
-    if not leads:
+    groups = outcome.groups()
+    if not groups:
         return False
-    targets = PLACEMENTS[place].targets
-    means = group_means(leads)
-    worst = min(leads, key=leads.__getitem__)
-    print(f"{place} lead/target: " + ", ".join(f"{g} {mean:.2f}/{targets[g]}" for g, mean in means.items())
-          + f"; worst cell {worst} {leads[worst]:.2f}/{WORST_CELL}")
-    return leads[worst] >= WORST_CELL and all(mean >= targets[g] for g, mean in means.items())
+    worst = min(groups, key=lambda group: group.worst_lead)
+    print(f"{outcome.placement} lead/target: " + ", ".join(f"{it.name} {it.lead:.2f}/{it.target}" for it in groups)
+          + f"; worst cell {worst.worst_cell} {worst.worst_lead:.2f}/{WORST_CELL}", flush=True)
+    return worst.worst_lead >= WORST_CELL and all(group.lead >= group.target for group in groups)
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("placements", nargs="*", help=f"any of {', '.join(PLACEMENTS)} (default: all)")
     parser.add_argument("--prefix", type=Path, help="where `make install` put Farside (without it: peers only)")
+    parser.add_argument("--sweep", action="store_true",
+                        help=f"time messages and collectives at every power of two instead, in {' or '.join(SWEEPS)}")
+    parser.add_argument("--ranks", type=int, default=2, help="the ranks of a sweep; two hosts get half each")
     parser.add_argument("--cells", default="", help="only cells whose name starts with this, such as shape/")
     parser.add_argument("--only", help="only these contenders, separated by commas")
     parser.add_argument("--rounds", type=int, default=1, help="interleaved rounds; each cell keeps its best")
     parser.add_argument("--limit", type=int, default=20, help="seconds that one job may take")
     parser.add_argument("--check", action="store_true", help="exit with 1 where a lead is below its target")
     parser.add_argument("--chart", type=Path, help="draw each group's lead in this SVG file")
+    parser.add_argument("--markdown", type=Path, help="write the leads by group and by cell to this file, as tables")
     args = parser.parse_args()
-    if unknown := set(args.placements) - set(PLACEMENTS):
-        parser.error(f"unknown placement: {', '.join(unknown)}")
-    prefix = args.prefix and args.prefix.resolve()
-    if prefix and not (prefix / "lib/libmpi_abi.so.1").exists():
-        parser.error(f"{prefix} has no lib/libmpi_abi.so.1")
-    peers = Path(subprocess.check_output([SCRIPTS / "install-peers"], text=True).strip())
+    known = SWEEPS if args.sweep else PLACEMENTS
+    if unknown := set(args.placements) - set(known):
+        parser.error(f"unknown placement: {', '.join(unknown)}; choose from {', '.join(known)}")
+    if args.ranks < 2 or (args.ranks > 2 and not args.sweep):
+        parser.error(f"--ranks is {args.ranks}, but must be 2, or more with --sweep")
+    args.placements = {name: replace(known[name], ranks=args.ranks) for name in args.placements or known}
+    args.prefix = args.prefix and args.prefix.resolve()
+    if args.prefix and not (args.prefix / "lib/libmpi_abi.so.1").exists():
+        parser.error(f"{args.prefix} has no lib/libmpi_abi.so.1")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    peers = Path(subprocess.check_output([str(SCRIPTS / "install-peers"), "--intel"], text=True).strip())
+    if not has_intel(peers):
+        print("Intel MPI is not installed, so the leads on one host are over MPICH and Open MPI only.")
+    if args.ranks > (cores := len(os.sched_getaffinity(0))):
+        print(f"{args.ranks} ranks share {cores} cores, so the times show how each library waits, not how fast it is.")
 
     met = True
-    bars: list[Bar] = []
-    with tempfile.TemporaryDirectory() as folder:
-        known = build_cells(peers, Path(folder))
-        for name in args.placements or PLACEMENTS:
-            place = PLACEMENTS[name]
-            cells = [c for c in known if c.split("/")[0] in place.targets and c.startswith(args.cells)]
-            entrants = [who for who in contenders(name, peers, prefix, Path(folder))
+    outcomes = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for name, place in args.placements.items():
+            build(HERE / place.source, peers, folder)
+            cells = [cell for cell in list_cells(place, folder) if cell.startswith(args.cells)]
+            if not cells:
+                continue
+            entrants = [who for who in contenders(place, peers, args.prefix, folder)
                         if not args.only or who.name in args.only.split(",")]
-            results: dict[str, Times] = {who.name: {} for who in entrants}
-            for who in entrants * args.rounds:
-                own = [cell for cell in cells if cell.startswith(who.cells)]
-                for cell, us in time_cells(who, place, own, args.limit).items():
-                    results[who.name][cell] = min(us, results[who.name].get(cell, us))
-            leads = report(name, cells, results)
-            met &= meets_targets(name, leads)
-            bars += [Bar(name, group, lead, place.targets[group]) for group, lead in group_means(leads).items()]
-    if args.chart and bars:
-        args.chart.write_text(draw(bars))
+            outcome = race(name, place, entrants, cells, args.rounds, args.limit)
+            print(f"\n{as_text(outcome)}", flush=True)
+            met &= meets_targets(outcome)
+            outcomes.append(outcome)
+    if not outcomes:
+        sys.exit(f"no cell in {', '.join(args.placements)} has a name that starts with {args.cells}")
+    if any(outcome.groups() for outcome in outcomes):
+        if args.chart:
+            args.chart.write_text(draw(outcomes))
+        if args.markdown:
+            args.markdown.write_text(as_markdown(outcomes), encoding="utf-8")
     return int(args.check and not met)
 
 

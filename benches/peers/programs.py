@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from compare import HERE, SCRIPTS, TESTBED, Contender, contenders
+from compare import HERE, PLACEMENTS, SCRIPTS, TESTBED, Contender, build, contenders
 
 EXAMPLES = HERE.parents[1] / "examples"
 PROGRAMS = {
@@ -17,15 +17,6 @@ PROGRAMS = {
 }
 # The clock runs inside the testbed, so that making the hosts does not count.
 TIMED = 'start=$EPOCHREALTIME; timeout -k 1 20 "$@" >/dev/null && echo "$start $EPOCHREALTIME"'
-
-
-def build(source: Path, peers: Path, folder: Path) -> None:
-    """Makes the two binaries, under the names that the contenders run."""
-    lib = peers / "mpich/lib"
-    subprocess.run(["cc", "-O2", "-DMPI_ABI", f"-I{peers}/mpich/include", source, f"-L{lib}", "-lmpi_abi",
-                    f"-Wl,-rpath-link,{lib}", "-lm", "-o", folder / "cells-abi"], check=True)
-    subprocess.run([peers / "ompi/bin/mpicc", "-O2", source, "-lm", "-o", folder / "cells-ompi"],
-                   env=os.environ | {"OMPI_CC": "cc"}, check=True)
 
 
 def seconds(who: Contender, arguments: list[str]) -> float:
@@ -53,7 +44,7 @@ def main() -> None:
             build(source, peers, Path(folder))
             for place in ("node", "net"):
                 best: dict[str, float] = {}
-                for who in contenders(place, peers, args.prefix.resolve(), Path(folder)) * args.rounds:
+                for who in contenders(PLACEMENTS[place], peers, args.prefix.resolve(), Path(folder)) * args.rounds:
                     if who.name in names and best.get(who.name, 0) < 5:
                         best[who.name] = min(seconds(who, arguments), best.get(who.name, float("inf")))
                 lead = min(best[name] for name in names[1:]) / best["farside"]
