@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use farside::Primitive::U64;
 use farside::raw::{Assert, Buffer, Comm, Hints, Window, sim};
 use farside::{ErrorClass, Layout, Op};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::{Job, Words, all_gather, open_descriptors, peak_growth, word_at};
 
@@ -50,6 +51,52 @@ fn ten_thousand_windows_take_under_128_mib(world: &Comm) {
         world.barrier().unwrap();
         assert!(windows.iter().map(|window| window.load(7)).eq(0..10_000));
         assert!(open_descriptors() < descriptors + 64);
+    });
+}
+
+/// The mappings of heaps in this process.
+fn heap_mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:farside").count()
+}
+
+/// Has every rank add to the last word of every part.
+fn check_last_words(world: &Comm, window: &Words) {
+    let last = window.size() / 8 - 1;
+    window.fence(Assert::default()).unwrap();
+    (0..world.size()).for_each(|rank| window.add(&1, rank, last));
+    window.fence(Assert::default()).unwrap();
+    assert_eq!(window.load(last), u64::from(world.size()));
+}
+
+#[test]
+fn a_window_costs_no_mapping_for_each_neighbour() {
+    Job::on_hosts(&[4]).run(|world| {
+        let (before, mut windows) = (heap_mappings(), Vec::new());
+        for count in [30, 120, 480_usize] {
+            let words = |index: usize| [300_000, 3 << 20, 64 << 20][index % 3] / 8;
+            windows.extend((windows.len()..count).map(|at| Words::allocate(world, words(at))));
+            let (added, for_each) = (heap_mappings() - before, 3 * count.ilog2() as usize);
+            assert!(added <= count + 3 * for_each, "{added} mappings for {count} windows");
+        }
+        windows.iter().for_each(|window| check_last_words(world, window));
+    });
+}
+
+#[test]
+fn under_a_limit_on_addresses_a_window_takes_only_those_of_its_parts() {
+    const PART: usize = 30 << 20;
+    let addresses = || {
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        pages.split(' ').next().unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+    };
+    Job::on_hosts(&[2]).run(|world| {
+        check_last_words(world, &Words::allocate(world, 1));
+        let (before, needed) = (addresses(), 9 * 2 * PART);
+        let current = Some((before + 2 * needed) as u64);
+        setrlimit(Resource::As, Rlimit { current, ..getrlimit(Resource::As) }).unwrap();
+        let windows: Vec<_> = (0..9).map(|_| Words::allocate(world, PART / 8)).collect();
+        windows.iter().for_each(|window| check_last_words(world, window));
+        assert!(addresses() - before < needed + 4 * PART);
     });
 }
 

@@ -1,4 +1,7 @@
 //! Shared mappings of open files, and how a neighbour gets its own mapping of one.
+//!
+//! A process may have only so many mappings, so a neighbour maps a heap's file in *spans*, each twice
+//! as long as the one before. A span may reach beyond the end of the file, and costs only addresses.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -7,11 +10,20 @@ use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 use super::Process;
 use crate::{Error, Result};
+
+/// The addresses of a heap's bytes equal their offsets in its file modulo this, as a rule. So one span
+/// serves every alignment up to it.
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+/// The first span ends here, and each further one at the next power of two.
+const FIRST_SPAN: u64 = 32 << 20;
+/// Under `ulimit -v`, addresses are scarcer than mappings until there are so many of those.
+const PLENTY: usize = 8192;
 
 /// What a neighbour needs to map some bytes of this process. The file must stay open until then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -21,7 +33,9 @@ pub struct Share {
     /// So many low bits of a neighbour's mapping agree with the owner's `address`.
     aligned_bits: u16,
     /// Whether the owner is likely to share the same part again.
-    recurs: u16,
+    recurs: u8,
+    /// Whether the file is a heap's, of which more than the part may be mapped.
+    is_heap: u8,
     address: usize,
     inode: u64,
     /// The part of the file to map. Many small shares name the same part.
@@ -49,10 +63,30 @@ impl Share {
         Self { aligned_bits: align.max(page_size()).ilog2() as u16, ..self }
     }
 
-    /// The share of a part that a neighbour may keep mapped after its use, for the next.
+    /// The share of a part of a heap. If it `recurs`, a neighbour may keep it mapped for the next.
     #[must_use]
-    pub(super) fn recurring(self, recurs: bool) -> Self {
-        Self { recurs: recurs.into(), ..self }
+    pub(super) fn of_heap(self, recurs: bool) -> Self {
+        Self { recurs: recurs.into(), is_heap: 1, ..self }
+    }
+
+    /// The span that has the whole part, as aligned as it must be. Of the parts that exist at one
+    /// time, only one can cross the end of each span.
+    fn span(&self) -> Option<Self> {
+        let end = (self.start + 1).checked_next_power_of_two()?.max(FIRST_SPAN);
+        let start = if end == FIRST_SPAN { 0 } else { end / 2 };
+        let skew = self.address.wrapping_sub(self.start as usize);
+        let serves = self.is_heap != 0
+            && self.start + self.len <= end
+            && skew.trailing_zeros() >= self.aligned_bits.into();
+        serves.then_some(Self {
+            aligned_bits: self.aligned_bits.max(HUGE_PAGE.ilog2() as u16),
+            recurs: 0,
+            address: start as usize,
+            start,
+            len: end - start,
+            offset: 0,
+            ..*self
+        })
     }
 }
 
@@ -93,6 +127,14 @@ impl Mapping {
         };
         let (base, fd) = (base.map_err(failed)?.cast::<u8>(), file.as_raw_fd());
         Ok(Self { base, share: Share { fd, address: base.addr(), inode, offset: 0, ..model } })
+    }
+
+    /// Maps a span, and leaves it out of core dumps, which would read all its holes.
+    fn of_span(file: BorrowedFd<'_>, span: Share) -> Option<Self> {
+        let mapping = Self::like(file, span).ok()?;
+        // SAFETY: the mapping is new, and the advice changes none of its bytes.
+        unsafe { madvise(mapping.base.cast(), mapping.size(), Advice::LinuxDontDump) }.ok()?;
+        Some(mapping)
     }
 
     /// The first byte.
@@ -153,7 +195,7 @@ impl View {
     }
 }
 
-/// The parts of neighbours' files that are mapped here, so that small shares need no mapping each.
+/// The parts of neighbours' files that are mapped here, so that a share seldom needs a mapping of its own.
 #[derive(Debug, Default)]
 pub struct Mappings(Mutex<Known>);
 
@@ -161,29 +203,43 @@ pub struct Mappings(Mutex<Known>);
 struct Known {
     /// By the name of their owner, as is the other map.
     parts: HashMap<(u64, Share), Weak<Mapping>>,
-    /// The last [recurring](Share::recurring) part, so that a loop of windows maps it once.
+    /// The mapping of the last part that [recurs](Share::of_heap), so that a loop of windows maps it once.
     kept: HashMap<u64, Arc<Mapping>>,
 }
 
 impl Mappings {
-    /// Maps a share of `owner`.
+    /// Maps a share of `owner`. That takes no system call while another view of its part lives.
     pub fn view(&self, owner: &Process, share: Share) -> Result<View> {
-        let part = (owner.name(), Share { offset: 0, ..share });
-        let Known { parts, kept } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mapping = if let Some(mapping) = parts.get(&part).and_then(Weak::upgrade) {
-            mapping
-        } else {
-            let file = owner.open(share.fd, share.inode)?;
-            let mapping = Arc::new(Mapping::like(file.as_fd(), share)?);
-            if parts.len() == parts.capacity() {
-                parts.retain(|_, mapping| mapping.strong_count() > 0);
-            }
-            parts.insert(part, Arc::downgrade(&mapping));
-            if share.recurs != 0 {
-                kept.insert(owner.name(), Arc::clone(&mapping));
-            }
-            mapping
+        let (part, span) = (Share { offset: 0, ..share }, share.span());
+        let known = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let find = |part| known.parts.get(&(owner.name(), part))?.upgrade();
+        let mapping = match span.and_then(find).or_else(|| find(part)) {
+            Some(mapping) => mapping,
+            None => known.map(owner, part, span)?,
         };
-        Ok(View { mapping, offset: share.offset as usize })
+        Ok(View { offset: (share.start - mapping.start() + share.offset) as usize, mapping })
+    }
+}
+
+impl Known {
+    /// Maps `span`, or only `part` if addresses are scarce.
+    fn map(&mut self, owner: &Process, part: Share, span: Option<Share>) -> Result<Arc<Mapping>> {
+        let file = owner.open(part.fd, part.inode)?;
+        if self.parts.len() == self.parts.capacity() {
+            self.parts.retain(|_, mapping| mapping.strong_count() > 0);
+        }
+        let wide = span
+            .filter(|_| self.parts.len() >= PLENTY || getrlimit(Resource::As).current.is_none())
+            .and_then(|span| Some((span, Mapping::of_span(file.as_fd(), span)?)));
+        let (key, mapping) = match wide {
+            Some(wide) => wide,
+            None => (part, Mapping::like(file.as_fd(), part)?),
+        };
+        let mapping = Arc::new(mapping);
+        self.parts.insert((owner.name(), key), Arc::downgrade(&mapping));
+        if part.recurs != 0 {
+            self.kept.insert(owner.name(), Arc::clone(&mapping));
+        }
+        Ok(mapping)
     }
 }

@@ -29,6 +29,7 @@ use segment::Segment;
 use space::FreeSpace;
 
 use super::Share;
+use super::mapping::HUGE_PAGE;
 use crate::{Error, Result, stdio};
 
 /// Every block begins on a cache line, and one of `PAGED` bytes or more on a page.
@@ -36,8 +37,6 @@ pub const ALIGNMENT: usize = 64;
 const PAGED: usize = 64 << 10;
 /// The size of a segment that many blocks share. A block of over a quarter of it gets its own.
 const ARENA: usize = 8 << 20;
-/// Segments begin on huge-page boundaries of the file.
-const HUGE_PAGE: usize = 2 << 20;
 /// A heap keeps so many dirty bytes, or twice its largest block if that is at most `LARGEST_KEPT`.
 /// glibc's malloc has the same upper limits.
 const KEPT: usize = 16 << 20;
@@ -159,16 +158,18 @@ impl State {
 
     fn take_from_new(&mut self, len: usize, align: usize) -> Result<usize, String> {
         let preferred = if len > ARENA / 4 { len } else { ARENA - page_size() };
-        let bytes = self.grow(preferred, align).or_else(|_| {
+        // A neighbour's span can serve an aligned block only if that is as aligned in the file.
+        let boundary = align.max(HUGE_PAGE);
+        let bytes = self.grow(preferred, boundary, boundary).or_else(|_| {
             self.release_dirty();
-            self.grow(len.next_multiple_of(page_size()), align)
+            self.grow(len.next_multiple_of(page_size()), align, HUGE_PAGE)
         })?;
         self.free.insert(bytes.start + len..bytes.end);
         Ok(bytes.start)
     }
 
-    /// Adds a segment, and returns its `len` bytes.
-    fn grow(&mut self, len: usize, align: usize) -> Result<Range<usize>, String> {
+    /// Adds a segment at a multiple of `boundary` in the file, and returns its `len` bytes.
+    fn grow(&mut self, len: usize, align: usize, boundary: usize) -> Result<Range<usize>, String> {
         // The file is sparse, so the kernel would agree to any size and kill the process later.
         let system = rustix::system::sysinfo();
         let installed = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
@@ -176,7 +177,7 @@ impl State {
             return Err(format!("this host has only {installed} bytes"));
         }
         let span = Segment::span(len).next_multiple_of(HUGE_PAGE);
-        let start = self.vacant.take(span, HUGE_PAGE).ok_or("its file is full")?;
+        let start = self.vacant.take(span, boundary).ok_or("its file is full")?;
         let segment = self.extend_file(start + span).and_then(|()| {
             Segment::new(&self.file, start..start + span, len, align, self.on_fork)
                 .map_err(|error| error.to_string())
@@ -284,7 +285,7 @@ impl Block {
         let state = self.heap.state();
         let segment = state.segment_at(self.bytes.start);
         let is_kept = segment.bytes().len() <= LARGEST_KEPT;
-        segment.share(self.bytes.start).aligned(self.align).recurring(is_kept)
+        segment.share(self.bytes.start).aligned(self.align).of_heap(is_kept)
     }
 }
 

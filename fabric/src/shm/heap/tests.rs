@@ -115,6 +115,58 @@ fn a_neighbour_sees_a_block_aligned_as_its_owner_does() {
     }
 }
 
+/// The flags of each mapping of the heap's file in this process.
+fn mappings_of(heap: &Heap) -> Vec<String> {
+    let inode = rustix::fs::fstat(&heap.state().file).unwrap().st_ino.to_string();
+    let all = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut lines = all.lines();
+    let is_ours = |line: &str| {
+        line.contains("/memfd:farside") && line.split_whitespace().nth(4) == Some(&inode)
+    };
+    std::iter::from_fn(|| {
+        lines.find(|line| is_ours(line))?;
+        lines.find(|line| line.starts_with("VmFlags:")).map(String::from)
+    })
+    .collect()
+}
+
+#[test]
+fn a_neighbours_mappings_grow_with_the_logarithm_of_the_heap() {
+    let kinds = [(300_000, 64), (3 * MIB, 64), (64 * MIB, 64), (MIB, 1 << 16), (MIB, 8 * MIB)];
+    for (len, align) in kinds {
+        let (heap, mappings) = (heap(), Mappings::default());
+        let allocate =
+            |index: usize| heap.allocate(len, [64, align][index % 2], Contents::Any).unwrap();
+        let mut blocks: Vec<_> = (0..1024).map(allocate).collect();
+        let (own, mut views) = (mappings_of(&heap).len(), Vec::new());
+        for count in [16, 128, 1024] {
+            let view = |block: &Block| mappings.view(Process::this(), block.share()).unwrap();
+            views.extend(blocks[views.len()..count].iter().map(view));
+            let added = mappings_of(&heap).len().saturating_sub(own);
+            assert!(added <= 3 * count.ilog2() as usize, "{added} for {count} of {len} bytes");
+        }
+        for (index, (block, view)) in blocks.iter_mut().zip(&views).enumerate() {
+            assert!(view.base().addr().is_multiple_of(block.align));
+            bytes_of(block)[len - 8..len].copy_from_slice(&index.to_ne_bytes());
+            // SAFETY: the view has the block's bytes.
+            assert_eq!(unsafe { view.base().add(len - 8).cast::<usize>().read() }, index);
+        }
+    }
+}
+
+#[test]
+fn a_span_holds_no_freed_memory_and_is_in_no_core_dump() {
+    let (heap, mappings) = (heap(), Mappings::default());
+    let blocks = [130, 40, 40].map(|mib| heap.zeroed(mib * MIB).unwrap());
+    let [freed, _kept] =
+        [1, 2].map(|at| mappings.view(Process::this(), blocks[at].share()).unwrap());
+    // SAFETY: the view has the block's bytes.
+    unsafe { freed.base().write_bytes(1, 40 * MIB) };
+    drop((freed, blocks));
+    assert_eq!(footprint(&heap).0, 0);
+    assert!(matches!(&mappings_of(&heap)[..], [flags] if flags.contains(" dd")));
+}
+
 #[test]
 fn a_neighbour_maps_a_loops_blocks_once() {
     let (heap, mappings) = (heap(), Mappings::default());
