@@ -14,7 +14,7 @@ use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
 use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
     Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Registered, Request,
-    SendMode, Server, Sink, TargetId, TargetMut, TargetSpec, fits_cache,
+    SendMode, Server, Sink, TargetId, TargetMut, TargetSpec, Ticket, fits_cache,
 };
 use crate::wire::{MAX_HEAD, ToPath, ToServer};
 use crate::{Path, Result};
@@ -223,19 +223,26 @@ impl Engine {
     ) -> bool {
         let local = self.nics().and_then(|nics| nics.at_once(transfer.local(), transfer.len, role));
         local
-            .filter(|_| self.admits(id, transfer, path))
+            .filter(|_| self.admits(id, transfer, path, &mut Ticket::default()))
             .map(|local| self.submit_rdma(id, transfer, local))
             .is_some()
     }
 
-    /// Works towards issuing `transfer` on `path`, and returns whether it may be submitted.
+    /// Works towards issuing `transfer` on `path`, and returns whether it may be submitted. Each try
+    /// brings the same `ticket`.
     #[inline]
-    pub fn admits(&mut self, id: TargetId, transfer: &Transfer<'_>, path: Path) -> bool {
+    pub fn admits(
+        &mut self,
+        id: TargetId,
+        transfer: &Transfer<'_>,
+        path: Path,
+        ticket: &mut Ticket,
+    ) -> bool {
         if path.is_rdma() {
-            return self.rdma.admits(&mut self.origin.target(id, &mut self.links));
+            return self.rdma.admits(&mut self.origin.target(id, &mut self.links), ticket);
         }
         let (mut sender, streams) = self.sender();
-        sender.admits(streams, id, transfer)
+        sender.admits(streams, id, transfer, ticket)
     }
 
     /// Starts a transfer by messages. It gets a request if it wants one and is not complete.

@@ -3,7 +3,6 @@
 //! Every record stands alone: it names the window, the layout and its piece of the packed stream.
 //! So a target keeps no state for a transfer, and applies each record as it comes.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use farside_datatype::{Buffer, Cursor};
@@ -14,12 +13,11 @@ use crate::memory::{HeldBuffer, ValidBuffer};
 use crate::part::{HeldPlace, Place, Transfer, Verb};
 use crate::plan::BATCHED;
 use crate::protocol::{
-    Fetch, LayoutCache, MAX_SLICE, Origin, Request, Sink, TargetId, TargetSpec, fits_cache,
+    Fetch, LayoutCache, MAX_SLICE, Origin, Request, RoomWait, Sink, TargetId, TargetSpec, Ticket,
+    TransferQueue, fits_cache,
 };
 use crate::wire::{MAX_HEAD, OpId, SendId, ToOutbox, ToServer};
 
-/// The transfers that may queue for one peer on one path.
-pub(super) const MAX_QUEUED: usize = 256;
 /// From this size on, a block is sent from where it lies.
 const GATHERED: usize = 16 << 10;
 
@@ -77,6 +75,8 @@ struct Stream {
     remaining: Range<usize>,
     /// The next chunk of a source on a device. It is empty while it is being packed.
     packed: Option<Vec<u8>>,
+    /// That of the next chunk, which short operations may overtake.
+    wait: RoomWait,
 }
 
 enum Job {
@@ -107,12 +107,12 @@ enum Step {
 
 /// The transfers by messages that are not wholly issued: for each peer, the oldest first.
 #[derive(Default)]
-pub struct Streams(PerPeer<VecDeque<Job>>);
+pub struct Streams(PerPeer<TransferQueue<Job>>);
 
 impl Streams {
     #[inline(always)]
     pub fn is_idle(&self, peer: PeerId) -> bool {
-        self.0.get(peer).is_none_or(VecDeque::is_empty)
+        self.0.get(peer).is_none_or(TransferQueue::is_empty)
     }
 
     /// Hands over what the peer's [`Pack`] has read.
@@ -143,18 +143,22 @@ impl Sender<'_> {
                 && !source.needs_driver())
     }
 
-    /// Whether `transfer` may be [submitted](Self::submit) now.
+    /// Works towards [submitting](Self::submit) `transfer`, and returns whether it may be now.
     #[inline]
-    pub fn admits(&mut self, streams: &mut Streams, id: TargetId, transfer: &Transfer<'_>) -> bool {
+    pub fn admits(
+        &mut self,
+        streams: &mut Streams,
+        id: TargetId,
+        transfer: &Transfer<'_>,
+        ticket: &mut Ticket,
+    ) -> bool {
         let (is_short, Transfer { verb, len, .. }) = (self.is_short(id, transfer), *transfer);
-        let target = self.origin.target(id, self.links);
-        let peer = target.peer();
-        if !is_short {
-            return !target.awaits_grant() && streams.0.entry(peer).len() < MAX_QUEUED;
+        let mut target = self.origin.target(id, self.links);
+        if is_short {
+            target.pursue_record(verb, len, ticket)
+        } else {
+            !target.awaits_grant() && streams.0.entry(target.peer()).admits(ticket)
         }
-        target.takes_record(verb.is_atomic())
-            && (!verb.fetches() || target.link().may_await(len))
-            && self.links.has_room(peer, MAX_HEAD + len)
     }
 
     /// Writes or queues a transfer. It gets a request if it wants one and is not complete.
@@ -178,7 +182,7 @@ impl Sender<'_> {
             )
         });
         if let (Some(op), false) = (op, is_short) {
-            target.begin_stream();
+            target.begin_stream(verb);
             let peer = target.peer();
             let gathers =
                 path == Path::ActiveMessage && !verb.fetches() && target.link().channel().is_some();
@@ -193,6 +197,7 @@ impl Sender<'_> {
                 gathers,
                 remaining: 0..len,
                 packed: None,
+                wait: RoomWait::default(),
             };
             streams.0.entry(peer).push_back(Job::Stream(Box::new(stream)));
             // No later accumulate may pass this one by joining an earlier record.
@@ -287,9 +292,12 @@ impl Sender<'_> {
             Some(packed) => (packed.len(), false),
             None => cutter.cut(&stream.remaining, link.chunk(end - start)),
         };
+        // Short fetches could keep the replies so near their limit that no chunk ever fits below it.
+        let mut may_await =
+            || link.may_await(len) || (stream.wait.is_overtaken(link) && link.may_await(0));
         if len == 0
-            || (verb.fetches() && !link.may_await(len))
-            || !self.links.has_room(peer, MAX_HEAD + verb.bytes_sent(len))
+            || (verb.fetches() && !may_await())
+            || !stream.wait.pursue(self.links, peer, MAX_HEAD + verb.bytes_sent(len))
         {
             return Step::Stuck(None);
         }
@@ -308,14 +316,14 @@ impl Sender<'_> {
                 None => source.read(start, sent),
             });
         }
-        stream.remaining.start += len;
+        (stream.remaining.start, stream.wait) = (start + len, RoomWait::default());
         if !is_last {
             if verb.bytes_sent(len) >= BULK {
                 self.links.seal(peer, false);
             }
             return Step::Moved;
         }
-        self.origin.target(id, self.links).end_stream(stream.notify);
+        self.origin.target(id, self.links).end_stream(verb, stream.notify);
         if end > BATCHED {
             // A flush that follows then needs no message of its own.
             self.links.seal(peer, !verb.fetches() && !in_place);

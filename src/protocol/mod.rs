@@ -18,8 +18,8 @@ pub use matcher::{
     Claimed, Delivery, Envelope, Fetch, Matcher, Outbox, Pattern, Readable, Registered, SendMode,
 };
 pub use origin::{
-    Completeness, Completion, Descriptor, Flush, Origin, RemoteId, Sink, TargetId, TargetMut,
-    TargetSpec,
+    Completeness, Completion, Descriptor, Flush, Origin, RemoteId, RoomWait, Sink, TargetId,
+    TargetMut, TargetSpec, Ticket, TransferQueue,
 };
 pub use request::{Request, Status};
 pub use server::{Declare, Event, Exposure, Neighbour, Server, parent_of};

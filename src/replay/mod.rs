@@ -3,6 +3,8 @@
 //! Nothing here reads a clock or waits, so a seed fixes all that happens: the job, its programs, the
 //! order of the ranks' steps, and every delay, loss, duplicate and failed rail.
 
+#[cfg(test)]
+mod fairness;
 mod fuzz;
 #[cfg(test)]
 mod job;

@@ -22,9 +22,7 @@ use crate::part::testing::{COUNTERS, block, contents};
 use crate::part::{LockKind, Place, Reduction, SmallOp, Transfer, Verb};
 use crate::path::{LeaseQuery, Local, Role};
 use crate::plan::{BATCHED, Demand, Plan, Route};
-use crate::protocol::{
-    Completeness, Envelope, Pattern, Request, SendMode, Status, TargetId, TargetSpec,
-};
+use crate::protocol::{Completeness, Envelope, Pattern, Request, SendMode, TargetId, TargetSpec, Ticket};
 
 pub const WINDOW: u64 = 7;
 const ATOMIC_WORD: usize = 0;
@@ -318,14 +316,16 @@ impl<'a> Program<'a> {
             let query = &mut LeaseQuery::default();
             self.wait_for(|engine| !is_dynamic || engine.pursue_lease(id, &transfer, query)).await;
             let local = self.prepare(transfer.local(), len, role).await;
-            self.wait_for(|engine| engine.admits(id, &transfer, path)).await;
+            let ticket = &mut Ticket::default();
+            self.wait_for(|engine| engine.admits(id, &transfer, path, ticket)).await;
             if rank.call(|engine| engine.may_reach(id, place)) {
                 rank.call(|engine| engine.target(id).count(path, len));
                 return drop(rank.call(|engine| engine.submit_rdma(id, &transfer, local)));
             }
             path = plan.rerouted(Route::Messages).path(&demand);
         }
-        self.wait_for(|engine| engine.admits(id, &transfer, path)).await;
+        let ticket = &mut Ticket::default();
+        self.wait_for(|engine| engine.admits(id, &transfer, path, ticket)).await;
         rank.call(|engine| engine.target(id).count(path, len));
         rank.call(|engine| engine.submit(id, &transfer, path));
     }

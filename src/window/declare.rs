@@ -12,6 +12,7 @@ use super::backing::Backing;
 use super::targets::Targets;
 use crate::Result;
 use crate::part::Place;
+use crate::protocol::RoomWait;
 use crate::storage::Need;
 use crate::wire::ToServer;
 
@@ -37,9 +38,8 @@ pub(super) fn to_pager<'a>(
         let id = targets.touch(&mut targets.engine()?, rank)?;
         let head =
             ToServer::Declare { window: targets.id(), need, start: run.start, len: run.len() };
-        targets
-            .runtime()
-            .wait_until(&what, || targets.runtime().engine().target(id).send_advice(head))?;
+        let (runtime, wait) = (targets.runtime(), &mut RoomWait::default());
+        runtime.wait_until(&what, || runtime.engine().target(id).send_advice(head, wait))?;
     }
     Ok(place)
 }

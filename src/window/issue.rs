@@ -10,7 +10,7 @@ use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
 use crate::path::{INJECTED, LeaseQuery, LocalTarget, Role, copy_block, nic_words};
 use crate::plan::{Demand, Memory, Plan, Route, UNBATCHED};
 use crate::progress::{Held, Locked};
-use crate::protocol::{Completeness, Request, Status, TargetId, TargetMut, TargetSpec, fits_cache};
+use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, Ticket, fits_cache};
 use crate::{Path, Result};
 
 /// An operation as its caller gave it.
@@ -260,7 +260,8 @@ impl<'a> Issuer<'a> {
             demand.memory = Memory::Device;
         }
         let path = plan.path(&demand);
-        targets.until_engine(engine, name, id, |engine| engine.admits(id, transfer, path))?;
+        let ticket = &mut Ticket::default();
+        targets.until_engine(engine, name, id, |it| it.admits(id, transfer, path, ticket))?;
         // The lease may have been recalled while the engine was unlocked.
         Ok(engine.may_reach(id, transfer.place).then(|| {
             engine.target(id).count(path, transfer.len);
@@ -284,7 +285,8 @@ impl<'a> Issuer<'a> {
             Transfer::check(place, len),
             Path::PackActiveMessage,
         );
-        targets.until_engine(&mut engine, call, id, |engine| engine.admits(id, &check, path))?;
+        let ticket = &mut Ticket::default();
+        targets.until_engine(&mut engine, call, id, |it| it.admits(id, &check, path, ticket))?;
         engine.submit(id, &check, path);
         targets.flush(engine, call, &[id], Completeness::Remote)
     }
@@ -332,9 +334,8 @@ pub fn admit(
     transfer: &Transfer<'_>,
     path: Path,
 ) -> Result<()> {
-    targets.until_engine(engine, transfer.verb.name(), id, |engine| {
-        engine.admits(id, transfer, path)
-    })?;
+    let (name, ticket) = (transfer.verb.name(), &mut Ticket::default());
+    targets.until_engine(engine, name, id, |engine| engine.admits(id, transfer, path, ticket))?;
     engine.target(id).count(path, transfer.len);
     Ok(())
 }

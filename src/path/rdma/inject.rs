@@ -155,7 +155,9 @@ impl Rdma {
     pub fn post_slot(&mut self, slot: u32, cx: &mut RdmaContext<'_>) {
         let injector = self.injector.as_mut().expect("it has injected");
         let (peer, _, piece) = injector.promote(slot as usize);
-        self.queues.entry(peer).waiting.push_back(piece);
+        // No transfer is cut while pieces wait, so each put lets one of their pieces in before it.
+        let earlier = self.cut(peer, cx);
+        self.queues.entry(peer).waiting.extend(earlier.into_iter().chain([piece]));
         self.advance(peer, cx);
     }
 
@@ -277,6 +279,7 @@ impl Rdma {
         cx.links.channel(peer).end_rdma(lane, 0, landed.operations == puts as u64);
         let (queue, mut target) = (self.queues.entry(peer), cx.origin.target(target, cx.links));
         queue.injected -= puts;
+        queue.landed += puts as u64;
         let way = &mut ways[target.spec().rank as usize % WAYS];
         if way.bit != 0 && runs[way.run.into()].peer == peer {
             way.refill(queue);

@@ -12,13 +12,14 @@ use farside_datatype::Cursor;
 use slab::Slab;
 
 use super::leases::{LeaseId, Leases};
-use super::messages::MAX_QUEUED;
 use super::registration::Way;
-use super::staging::{CHUNK, Share, Staging};
+use super::staging::{CHUNK, Staging};
 use super::{Local, Rails};
-use crate::link::{Lane, Links, PeerId, PerPeer};
+use crate::link::{Channel, Lane, Links, PeerId, PerPeer};
 use crate::part::{HeldPlace, Place, Transfer, Verb};
-use crate::protocol::{Fetch, Origin, Readable, RemoteId, Request, Sink, TargetId, TargetMut};
+use crate::protocol::{
+    Fetch, Origin, Readable, RemoteId, Request, Sink, TargetId, TargetMut, Ticket, TransferQueue,
+};
 use crate::stats::Traffic;
 use crate::wire::{OpId, SendId, ToOutbox};
 
@@ -61,14 +62,24 @@ enum Purpose {
 #[derive(Default)]
 struct Queue {
     /// The transfers that are not wholly cut, the oldest first.
-    transfers: VecDeque<u32>,
+    transfers: TransferQueue<u32>,
     /// The pieces that wait for a lane.
     waiting: VecDeque<Piece>,
     /// The pieces of transfers that have not ended, and the injected ones.
     pieces: usize,
     injected: usize,
-    share: Share,
+    /// The injected ones that have.
+    landed: u64,
     unreported: UnreportedRdma,
+}
+
+impl Queue {
+    /// The lane for its next piece. Frames take a lane's room first, and could take all of it for ever.
+    /// So a piece needs no room while no other is in flight.
+    fn lane(&self, channel: &Channel) -> Option<Lane> {
+        let is_alone = self.pieces <= self.waiting.len();
+        channel.lane_for_rdma().or_else(|| channel.lane_for_short_rdma().filter(|_| is_alone))
+    }
 }
 
 /// What RDMA acts on.
@@ -126,11 +137,11 @@ impl Rdma {
 
     /// Works towards RDMA to `target`, and returns whether a transfer may be [submitted](Self::submit).
     #[inline]
-    pub fn admits(&mut self, target: &mut TargetMut<'_>) -> bool {
+    pub fn admits(&mut self, target: &mut TargetMut<'_>, ticket: &mut Ticket) -> bool {
         let queue = self.queues.entry(target.peer());
         (target.spec().is_dynamic || target.pursue_descriptor()) & target.pursue_direct_access()
-            && queue.transfers.len() < MAX_QUEUED
-            && queue.injected < MAX_PIECES
+            && queue.transfers.admits(ticket)
+            && ticket.injected.is_within(MAX_PIECES, queue.injected, queue.landed)
     }
 
     /// Queues a put or a get of at least a byte. On a dynamic window, a lease covers it.
@@ -200,7 +211,7 @@ impl Rdma {
     /// Hands pieces to the lanes to `peer` while they have room. Returns whether any left.
     pub fn advance(&mut self, peer: PeerId, cx: &mut RdmaContext<'_>) -> bool {
         let mut moved = false;
-        while let Some(lane) = cx.links.channel(peer).lane_for_rdma()
+        while let Some(lane) = self.queues.entry(peer).lane(cx.links.channel(peer))
             && let Some(piece) =
                 self.queues.entry(peer).waiting.pop_front().or_else(|| self.cut(peer, cx))
         {
@@ -229,7 +240,7 @@ impl Rdma {
     fn cut(&mut self, peer: PeerId, cx: &mut RdmaContext<'_>) -> Option<Piece> {
         loop {
             let (queue, channel) = (self.queues.entry(peer), cx.links.channel(peer));
-            let key = *queue.transfers.front().filter(|_| queue.pieces < MAX_PIECES)?;
+            let key = *queue.transfers.front_mut().filter(|_| queue.pieces < MAX_PIECES)?;
             let RdmaTransfer { writes, local, remote, place, uncut, .. } =
                 &mut self.transfers[key as usize];
             let largest = if local.is_copied() { CHUNK } else { MAX_PIECE }.min(channel.max_rdma());
@@ -241,7 +252,7 @@ impl Rdma {
             let (slot, bytes) = if local.is_copied() {
                 let nics = cx.rails.nics()?;
                 let staging = self.staging.get_or_insert_with(|| Staging::new(nics.staging()));
-                staging.take(len, &mut queue.share).map(|(slot, bytes)| (Some(slot), bytes))?
+                staging.take(len, peer).map(|(slot, bytes)| (Some(slot), bytes))?
             } else {
                 (None, buffer.blocks(position)(len).expect("the origin has these bytes"))
             };
@@ -340,10 +351,9 @@ impl Rdma {
         let transfer = &mut self.transfers[key as usize];
         transfer.unmoved -= piece.local.len();
         let RdmaTransfer { peer, unmoved, .. } = *transfer;
-        let queue = self.queues.entry(peer);
-        queue.pieces -= 1;
+        self.queues.entry(peer).pieces -= 1;
         if let (Some(slot), Some(staging)) = (piece.slot, &mut self.staging) {
-            staging.give_back(slot, &mut queue.share);
+            staging.give_back(slot, peer);
         }
         if unmoved > 0 {
             return;

@@ -19,12 +19,14 @@ mod operations;
 mod target;
 #[cfg(test)]
 mod tests;
+mod ticket;
 
 use burst::Bursts;
 use operations::Operation;
 pub use operations::{Completion, Sink};
 use target::TargetState;
 pub use target::{Completeness, Flush, TargetMut};
+pub use ticket::{RoomWait, Ticket, TransferQueue};
 
 /// One rank of one window, as this origin names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

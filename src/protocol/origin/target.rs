@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::operations::{Completion, Generations, Operation, Sink};
-use super::{Descriptor, RemoteId, TargetId, TargetSpec, WindowTargets};
+use super::{Descriptor, RemoteId, RoomWait, TargetId, TargetSpec, Ticket, WindowTargets};
 use crate::link::{Link, Links, PeerId};
 use crate::part::gate::Demand;
-use crate::part::{LockKind, SmallOp};
+use crate::part::{LockKind, SmallOp, Verb};
 use crate::plan::{LaneCosts, Route};
 use crate::protocol::{MAX_PARKED, Request, Status};
 use crate::stats::Traffic;
@@ -87,6 +87,9 @@ pub struct TargetState {
     /// Transfers by messages that are not wholly issued, and by RDMA that have not landed.
     streams: u32,
     landing: Generations,
+    /// The atomic ones among those streams, and all that have ended. They end in order.
+    atomic_streams: u32,
+    atomic_streams_ended: u64,
     /// The kernel's copies since the last flush.
     copies: u32,
     fault: Option<Error>,
@@ -112,6 +115,8 @@ impl TargetState {
             generations: Generations::default(),
             streams: 0,
             landing: Generations::default(),
+            atomic_streams: 0,
+            atomic_streams_ended: 0,
             copies: 0,
             fault: None,
             traffic: Default::default(),
@@ -158,11 +163,11 @@ impl TargetState {
         matches!(self.locking, Locking::Requested(_) | Locking::Leaving)
     }
 
-    /// Whether a short record may go now. An atomic one must not overtake a stream.
+    /// Whether a short record may go now. An atomic one must not overtake an atomic stream.
     #[inline(always)]
-    pub fn takes_record(&self, is_atomic: bool) -> bool {
+    fn takes_record(&self, is_atomic: bool) -> bool {
         !(matches!(self.locking, Locking::Requested(MAX_PARKED..))
-            || (is_atomic && self.streams > 0))
+            || (is_atomic && self.atomic_streams > 0))
     }
 
     /// Whether every operation so far is in the link, or complete.
@@ -211,8 +216,16 @@ impl TargetState {
     }
 
     /// A transfer by messages is queued.
-    pub fn begin_stream(&mut self) {
+    pub fn begin_stream(&mut self, verb: Verb) {
         self.streams += 1;
+        self.atomic_streams += u32::from(verb.is_atomic());
+    }
+
+    /// Whether the atomic streams that were queued before `ticket` are wholly issued. A later one is
+    /// from a concurrent call, and may take effect in either order.
+    fn has_issued_atomics(&self, ticket: &mut Ticket) -> bool {
+        let begun = self.atomic_streams_ended + u64::from(self.atomic_streams);
+        *ticket.atomic_streams.get_or_insert(begun) <= self.atomic_streams_ended
     }
 
     /// The error that the target has reported since the last call, if any.
@@ -421,8 +434,10 @@ impl<'a> TargetMut<'a> {
     }
 
     /// A transfer by messages is wholly issued. Its `counter` is raised behind it.
-    pub fn end_stream(&mut self, counter: Option<u32>) {
+    pub fn end_stream(&mut self, verb: Verb, counter: Option<u32>) {
         self.streams -= 1;
+        self.atomic_streams -= u32::from(verb.is_atomic());
+        self.atomic_streams_ended += u64::from(verb.is_atomic());
         self.notify(counter, true);
     }
 
@@ -448,6 +463,24 @@ impl<'a> TargetMut<'a> {
             let head = ToServer::Notify { window: self.spec.window, counter, follows_data };
             self.links.send(self.peer(), head, self.is_passive);
             self.note_record(false, 0);
+        }
+    }
+
+    /// Works towards a record that applies `verb` to `len` bytes, and returns whether it may be written.
+    #[inline]
+    pub fn pursue_record(&mut self, verb: Verb, len: usize, ticket: &mut Ticket) -> bool {
+        (!verb.is_atomic() || self.has_issued_atomics(ticket))
+            && self.takes_record(false)
+            && (!verb.fetches() || self.link().may_await(len) || self.is_owed_reply(ticket))
+            && ticket.room.pursue(self.links, self.state.spec.peer, MAX_HEAD + len)
+    }
+
+    /// Whether a fetch that others have overtaken may exceed the limit on replies. It may once this
+    /// target's earlier operations are complete, so each thread has at most one such reply due.
+    fn is_owed_reply(&mut self, ticket: &mut Ticket) -> bool {
+        ticket.room.is_overtaken(self.link()) && {
+            let generation = *ticket.generation.get_or_insert_with(|| self.generations.close());
+            self.generations.has_reached(generation)
         }
     }
 
@@ -495,8 +528,8 @@ impl<'a> TargetMut<'a> {
     }
 
     /// Sends advice, which no flush waits for. Returns whether there was room.
-    pub fn send_advice(&mut self, head: ToServer) -> bool {
-        let has_room = self.links.has_room(self.peer(), head.size());
+    pub fn send_advice(&mut self, head: ToServer, wait: &mut RoomWait) -> bool {
+        let has_room = wait.pursue(self.links, self.state.spec.peer, head.size());
         if has_room {
             self.links.send(self.peer(), head, false);
             self.has_unmarked = true;
