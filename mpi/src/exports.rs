@@ -35,6 +35,21 @@ pub fn attempt(
     }
 }
 
+/// As [`attempt`], for a shortcut that can fail once it has begun.
+#[inline(always)]
+pub fn shortcut(
+    function: &'static str,
+    scope: Scope,
+    work: impl FnOnce() -> Option<Result>,
+) -> Option<c_int> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(None) => None,
+        Ok(Some(Ok(()))) => Some(SUCCESS),
+        Ok(Some(Err(error))) => Some(raise(function, scope, error)),
+        Err(panic) => Some(panicked(function, scope, panic)),
+    }
+}
+
 /// Reports a panic as an error, unless the call may have started an operation. The program would
 /// take back its buffers on seeing the error, so then the job ends.
 #[cold]

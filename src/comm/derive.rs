@@ -67,19 +67,17 @@ impl Comm {
 
     /// One communicator for each colour, ordered by `key` and then by rank. Collective.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.split_among(
-            self.tiers(self.founders(self.group(), self.rank(), SPLIT_TAG)),
-            colour,
-            key,
-        )
+        self.ensure_intra("split")?;
+        self.meet("split", async |tiers| self.split_among(tiers, colour, key).await)
     }
 
     /// One communicator for each host, of the ranks that `join`, ordered as by
     /// [`split`](Self::split). Collective.
     pub fn split_shared(&self, join: bool, key: i32) -> Result<Option<Self>> {
-        let near = self.host_team();
-        let near = Tiers::flat(self.founders(near.group(), near.rank(), SPLIT_TAG));
-        self.split_among(near, join.then_some(0), key)
+        self.ensure_intra("split")?;
+        self.meet("split", async |tiers| {
+            self.split_among(self.among_neighbours(tiers), join.then_some(0), key).await
+        })
     }
 
     /// The communicator of `group`, for its members. Collective over this communicator, whose
@@ -99,14 +97,19 @@ impl Comm {
         Team::new(self.runtime(), group, rank, self.subcontext(Subcontext::Contexts)).tagged(tag)
     }
 
-    fn split_among(&self, tiers: Tiers, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.ensure_intra("split")?;
+    async fn split_among(
+        &self,
+        tiers: Tiers<'_>,
+        colour: Option<u32>,
+        key: i32,
+    ) -> Result<Option<Self>> {
+        let tiers = tiers.labelled(self.subcontext(Subcontext::Contexts), SPLIT_TAG);
         let mine = Ballot {
             context: self.runtime().new_context(),
             colour: colour.map_or(-1, i64::from),
             key: key.into(),
         };
-        let ballots = self.block_on("split", tiers.allgather_pod(&[mine]))?;
+        let ballots = tiers.allgather_pod(&[mine]).await?;
         if colour.is_none() {
             return Ok(None);
         }

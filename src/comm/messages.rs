@@ -10,21 +10,20 @@ use farside_datatype::Buffer;
 use super::{Comm, Subcontext};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
-use crate::memory::ValidBuffer;
+use crate::memory::{HostBlock, Residence, ValidBuffer};
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
 impl Comm {
     /// The group that ranks name in messages: of an intercommunicator, the other side.
     #[inline]
     pub fn peers(&self) -> &Group {
-        self.remote_group().unwrap_or(self.group())
+        &self.0.members.peers
     }
 
     /// Starts to send `data` to rank `to`.
     ///
     /// # Safety
     /// `data` is readable, and unchanged, until the request completes.
-    #[inline(always)]
     pub unsafe fn send(&self, data: Buffer, to: u32, tag: i32, mode: SendMode) -> Result<Request> {
         check_tag(tag)?;
         let envelope =
@@ -38,7 +37,6 @@ impl Comm {
     ///
     /// # Safety
     /// `into` is writable, and otherwise unused, until the request completes.
-    #[inline(always)]
     pub unsafe fn recv(
         &self,
         into: Buffer,
@@ -49,6 +47,59 @@ impl Comm {
         self.runtime().await_deferred_lock()?;
         // SAFETY: the caller keeps `into` writable until the request completes.
         self.runtime().recv(self.pattern(from, tag)?, unsafe { ValidBuffer::new(into) })
+    }
+
+    /// The fast path of a standard send of `len` adjacent bytes. It completes the send and returns true, or
+    /// does nothing, and leaves every error to [`send`](Self::send).
+    ///
+    /// # Safety
+    /// The bytes are readable.
+    #[inline(always)]
+    pub unsafe fn try_send(
+        &self,
+        data: *const u8,
+        len: usize,
+        to: u32,
+        tag: i32,
+        mode: SendMode,
+    ) -> bool {
+        let (runtime, context) = (self.runtime(), self.subcontext(Subcontext::Messages));
+        if let (Some(to), 0..) = (self.peers().world_rank(to), tag)
+            && !runtime.deferred_lock().note_call()
+            // SAFETY: as the caller promises.
+            && let Some(block) = unsafe { HostBlock::new(data.cast_mut(), len, Residence::Any) }
+        {
+            return runtime.try_send(
+                to,
+                Envelope { context, source: self.rank(), tag },
+                block,
+                mode,
+            );
+        }
+        false
+    }
+
+    /// The fast path of a receive into `len` adjacent bytes. It leaves every error to [`recv`](Self::recv).
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn try_recv(
+        &self,
+        into: *mut u8,
+        len: usize,
+        source: Option<u32>,
+        tag: Option<i32>,
+    ) -> Option<Request> {
+        let (runtime, context) = (self.runtime(), self.subcontext(Subcontext::Messages));
+        let is_valid =
+            source.is_none_or(|it| it < self.peers().len()) && tag.is_none_or(|it| it >= 0);
+        if !is_valid || runtime.deferred_lock().note_call() {
+            return None;
+        }
+        // SAFETY: as the caller promises.
+        let block = unsafe { HostBlock::new(into, len, Residence::Any) }?;
+        runtime.try_recv(Pattern { context, source, tag }, block)
     }
 
     /// Describes the message that a receive would match now, after making progress.

@@ -53,8 +53,9 @@ struct Members {
     runtime: Runtime,
     group: Group,
     rank: u32,
-    /// The other side of an intercommunicator.
-    remote: Option<Group>,
+    /// The other side of an intercommunicator, or else the same group.
+    peers: Group,
+    is_inter: bool,
     host: OnceLock<Host>,
     hosts: OnceLock<Hosts>,
 }
@@ -81,8 +82,9 @@ impl Comm {
         let members = Members {
             runtime: runtime.clone(),
             rank: group.rank_of(runtime.rank()).expect("only a member makes a communicator"),
+            is_inter: remote.is_some(),
+            peers: remote.unwrap_or_else(|| group.clone()),
             group,
-            remote,
             host: OnceLock::new(),
             hosts: OnceLock::new(),
         };
@@ -121,13 +123,13 @@ impl Comm {
     /// The other side, if this is an intercommunicator.
     #[inline]
     pub fn remote_group(&self) -> Option<&Group> {
-        self.0.members.remote.as_ref()
+        self.is_inter().then(|| self.peers())
     }
 
     /// Whether this joins two groups.
     #[inline]
     pub fn is_inter(&self) -> bool {
-        self.remote_group().is_some()
+        self.0.members.is_inter
     }
 
     /// The number that all members know this communicator by.
@@ -181,9 +183,11 @@ impl Comm {
         self.team_of(self.group(), self.rank())
     }
 
-    /// The members on this host, ready for a blocking collective.
-    pub(crate) fn host_team(&self) -> Team<'_> {
-        self.team_of(&self.host().group, self.host().position)
+    /// The members on this host: the lower of the `tiers`, unless each rank counts as having its own host.
+    fn among_neighbours<'a>(&'a self, tiers: Tiers<'a>) -> Tiers<'a> {
+        let Host { group, position, .. } = self.host();
+        let is_lower = tiers.near().group() == group;
+        if is_lower { tiers.lower() } else { Tiers::flat(tiers.all.among(group, *position)) }
     }
 
     /// The tiers of `team`, which has all of this side's members. They use messages alone.

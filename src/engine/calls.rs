@@ -8,13 +8,13 @@ use smallvec::SmallVec;
 
 use super::Engine;
 use crate::link::PeerId;
-use crate::memory::ValidBuffer;
+use crate::memory::{HostBlock, ValidBuffer};
 use crate::part::{Place, SmallOp, Transfer, Verb};
 use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
 use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
-    Claimed, Completeness, Delivery, Envelope, Exposure, Matcher, Pattern, Registered, Request,
-    SendMode, Server, Sink, TargetId, TargetMut, TargetSpec, Ticket, fits_cache,
+    Claimed, Completeness, Envelope, Exposure, Matcher, Registered, Request, SendMode, Server,
+    Sink, TargetId, TargetMut, TargetSpec, Ticket, fits_cache,
 };
 use crate::wire::{MAX_HEAD, ToPath, ToServer};
 use crate::{Path, Result};
@@ -339,18 +339,17 @@ impl Engine {
         old
     }
 
+    #[inline(always)]
     pub fn matcher(&mut self) -> &mut Matcher {
         &mut self.matcher
     }
 
     /// Whether a message of `len` bytes would travel at once now.
-    #[inline]
     pub fn is_eager(&mut self, peer: PeerId, len: usize, mode: SendMode) -> bool {
         self.outbox.is_eager(peer, len, mode, &self.links)
     }
 
-    /// Sends a message that [is eager](Self::is_eager). `data` is on the host.
-    #[inline(always)]
+    /// Sends a message that [is eager](Self::is_eager), from the host.
     pub fn send(
         &mut self,
         peer: PeerId,
@@ -358,8 +357,22 @@ impl Engine {
         data: ValidBuffer<'_>,
         mode: SendMode,
     ) {
-        let fill = |position, to: &mut [u8]| data.read(position, to);
-        self.outbox.send(peer, envelope, (data.len(), mode), &mut self.links, fill);
+        self.outbox.send(peer, envelope, data, mode, &mut self.links);
+    }
+
+    /// The fast path of a [short](crate::protocol::Outbox::try_send) message to a `rank` that has been met. If it takes
+    /// `block`, it returns whether that has left anything to [settle](Self::settle).
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        rank: u32,
+        envelope: Envelope,
+        block: HostBlock,
+        mode: SendMode,
+    ) -> Option<bool> {
+        let (peer, active) = (self.links.find(rank)?, self.links.active().len());
+        let is_sent = self.outbox.try_send(peer, envelope, block, mode, &mut self.links);
+        is_sent.then(|| self.links.has_news() || self.links.active().len() != active)
     }
 
     /// The path of a get from `peer`, where there are rails to it.
@@ -392,25 +405,13 @@ impl Engine {
         self.outbox.offer(peer, envelope, data, registered, &mut self.layouts, &mut self.links)
     }
 
-    /// Starts to receive the first message that matches `pattern`.
-    #[inline]
-    pub fn recv(&mut self, pattern: Pattern, sink: ValidBuffer<'_>) -> Request {
-        let (request, delivery) = self.matcher.receive(pattern, sink, &mut self.links);
-        self.deliver_for_caller(delivery);
-        request
-    }
-
+    #[inline(never)]
     pub fn recv_claimed(&mut self, message: Claimed, sink: ValidBuffer<'_>) -> Request {
         let (request, delivery) = self.matcher.receive_claimed(message, sink, &mut self.links);
-        self.deliver_for_caller(delivery);
-        request
-    }
-
-    #[inline]
-    fn deliver_for_caller(&mut self, delivery: Delivery) {
         if let Some(slow) = self.deliver(delivery) {
             self.later(move || drop(slow.run()), |_, ()| ());
         }
+        request
     }
 
     /// Cancels a receive, or starts to cancel a send, unless it has been matched.

@@ -21,15 +21,13 @@ impl Engine {
     /// Returns whether there were any letters.
     #[inline(always)]
     pub(super) fn read_inbox(&mut self) -> bool {
-        self.inbox.as_ref().is_some_and(|inbox| inbox.peek().is_some())
-            && !self.is_paused
-            && self.read_letters()
-    }
-
-    fn read_letters(&mut self) -> bool {
         let Some(mut inbox) = self.inbox.take() else { return false };
-        for _ in 0..LETTERS {
-            let Some((stamp, frame)) = inbox.peek().filter(|_| !self.is_paused) else { break };
+        let mut letters = 0;
+        while letters < LETTERS
+            && !self.is_paused
+            && let Some((stamp, frame)) = inbox.peek()
+        {
+            letters += 1;
             let rank = self.membership.neighbours[Stamp(stamp).seat()];
             let Some(peer) = self.links.find(rank) else {
                 self.meet(rank, move |engine, peer| _ = engine.require(rank, peer));
@@ -41,7 +39,7 @@ impl Engine {
             self.flush_links();
         }
         self.inbox = Some(inbox);
-        true
+        letters > 0
     }
 
     /// Fails the engine unless `rank` has been met.
@@ -53,6 +51,11 @@ impl Engine {
     /// Returns whether any rail had an event.
     #[inline(always)]
     pub(super) fn poll_rails(&mut self) -> bool {
+        !self.rails.infos().is_empty() && self.poll_each_rail()
+    }
+
+    #[inline(never)]
+    fn poll_each_rail(&mut self) -> bool {
         let (polls_all, mut worked) = (self.rails.polling.begin_step(), false);
         for rail in 0..self.rails.infos().len() as u16 {
             worked |= (polls_all || !self.rails.polling.is_idle(rail)) && self.poll_rail(rail);
@@ -200,6 +203,11 @@ impl Engine {
                 self.server.handle(peer, head, payload, &mut self.layouts, &mut self.links)
             }
             Record::Origin(head) => self.origin.handle(peer, head, payload, &mut self.links),
+            Record::Matcher(head)
+                if self.matcher.try_deliver(peer, head, payload, &mut self.links) =>
+            {
+                Ok(None)
+            }
             Record::Matcher(head) => self
                 .matcher
                 .handle(peer, head, payload, &self.layouts, &mut self.links)

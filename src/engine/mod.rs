@@ -137,7 +137,7 @@ impl Engine {
     }
 
     /// The peer with this rank in the job, if it has been met.
-    #[inline]
+    #[inline(always)]
     pub fn find_peer(&self, rank: u32) -> Option<PeerId> {
         self.links.find(rank)
     }

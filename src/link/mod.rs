@@ -51,6 +51,8 @@ pub const RAIL_CHUNK: usize = 122 << 10;
 const MAX_CHUNK: usize = 256 << 10;
 /// Unacknowledged bytes, over all peers, beyond which each peer gets one frame at a time.
 const MAX_HELD: usize = 16 << 20;
+/// The peers that are found without hashing.
+const AT_HAND: usize = 256;
 
 /// The most bytes of records in a frame, where no message may exceed `limit`.
 pub fn frame_capacity(over_rails: bool, limit: usize) -> usize {
@@ -139,6 +141,8 @@ pub struct Links {
     links: Vec<Link>,
     config: LinkConfig,
     by_rank: FxHashMap<u32, PeerId>,
+    /// Some of those, by the low bits of their ranks. Neighbours come first, since only they feel the hashing.
+    at_hand: [(u32, PeerId); AT_HAND],
     /// The peers that progress must look after, and those with something new for the outlet.
     active: PeerSet,
     ready: PeerSet,
@@ -172,6 +176,8 @@ impl Links {
             links,
             config,
             by_rank,
+            // No entry has a rank that leads to it.
+            at_hand: std::array::from_fn(|index| (index as u32 + 1, PeerId(0))),
             active,
             ready,
             pool,
@@ -182,8 +188,16 @@ impl Links {
     }
 
     /// The peer with this rank in the job, if it has been met.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, rank: u32) -> Option<PeerId> {
+        match self.at_hand[rank as usize % AT_HAND] {
+            (known, peer) if known == rank => Some(peer),
+            _ => self.look_up(rank),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&self, rank: u32) -> Option<PeerId> {
         self.by_rank.get(&rank).copied()
     }
 
@@ -211,6 +225,10 @@ impl Links {
 
     fn add(&mut self, rank: u32, carrier: Carrier) -> PeerId {
         let peer = PeerId(self.links.len() as u32);
+        let (index, is_neighbour) = (rank as usize % AT_HAND, matches!(carrier, Carrier::Ring(_)));
+        if is_neighbour || self.at_hand[index].0 as usize % AT_HAND != index {
+            self.at_hand[index] = (rank, peer);
+        }
         self.links.push(Link::new(rank, carrier, self.config.max_msg_size));
         self.by_rank.insert(rank, peer);
         peer

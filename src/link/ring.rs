@@ -18,8 +18,6 @@ pub const REPLY_WINDOW: usize = 256 << 10;
 /// The bytes that a transfer writes before it wakes the progress thread of a computing peer. That
 /// thread often takes this very core, so each waking costs two context switches.
 const UNANNOUNCED: usize = 128 << 10;
-/// The longest message that is sent although the ring is full.
-const HELD_BACK: usize = 32 << 10;
 
 /// Who in a neighbour's process must hear of something. The greater number includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,12 +93,6 @@ impl RingLink {
     #[inline(always)]
     pub fn has_room(&self, len: usize) -> bool {
         self.backlog.is_empty() && (len < BULK || self.mailbox().has_room(len))
-    }
-
-    /// A long message that would be copied through the backlog is better offered.
-    #[inline(always)]
-    pub fn has_room_for_message(&self, len: usize) -> bool {
-        len <= HELD_BACK || self.has_room(len)
     }
 
     #[inline(always)]

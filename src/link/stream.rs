@@ -36,6 +36,7 @@ pub struct Link {
     awaited: u64,
     /// The most bytes of records in a frame.
     capacity: usize,
+    longest_whole: usize,
     /// The bytes of replies that the peer may still have to hold for this rank, and their limit.
     replies_due: usize,
     reply_window: usize,
@@ -52,6 +53,8 @@ impl Link {
                 (frame_capacity(true, channel.max_send()), RAIL_BATCH, window::WINDOW)
             }
         };
+        let longest_whole =
+            if let Carrier::Ring(_) = carrier { preferred_chunk(false, 0) } else { capacity };
         Self {
             batch: FrameBuffer::default(),
             batch_limit: batch_limit.min(capacity),
@@ -61,6 +64,7 @@ impl Link {
             sealed: 0,
             awaited: 0,
             capacity,
+            longest_whole: longest_whole.min(capacity - MAX_HEAD),
             replies_due: 0,
             reply_window,
             rank,
@@ -149,11 +153,10 @@ impl Link {
         self.channel().map_or(preferred, |channel| channel.chunk(remaining, preferred))
     }
 
-    /// The most bytes in one record of an eager message of `len` bytes.
+    /// The most bytes of a message that travel in one record.
     #[inline(always)]
-    pub fn longest_fragment(&self, len: usize) -> usize {
-        let chunk = if self.ring().is_some() { preferred_chunk(false, len) } else { len };
-        (chunk + chunk / 8).min(self.capacity - MAX_HEAD)
+    pub fn longest_whole(&self) -> usize {
+        self.longest_whole
     }
 
     /// Whether a record of `len` bytes would join the open batch.

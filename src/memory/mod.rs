@@ -98,6 +98,7 @@ impl Residence {
             match from.layout.is_gapless() {
                 true => host::copy_out(to, from.base.wrapping_add(position), len),
                 false if len == 0 => {}
+                false if len > 2048 && len <= 65536 && *BOUNCE => BUF.with_borrow_mut(|b| { host::pack(from, position, b.as_mut_ptr(), len); host::copy_out(to, b.as_ptr(), len) }), //XXX
                 false => host::pack(from, position, to, len),
             },
             mover::copy_through_pinned(Stream::bytes(to, len), Stream::new(from, position), len);
@@ -164,3 +165,6 @@ pub(crate) fn copy_out(to: &mut [u8], from: &[u8]) {
     // SAFETY: both have so many bytes.
     unsafe { host::copy_out(to.as_mut_ptr(), from.as_ptr(), to.len()) }
 }
+static BOUNCE: std::sync::LazyLock<bool> =
+    std::sync::LazyLock::new(|| std::env::var_os("BOUNCE").is_some()); //XXX
+thread_local! { static BUF: std::cell::RefCell<Vec<u8>> = std::cell::RefCell::new(vec![0; 65536]); } //XXX

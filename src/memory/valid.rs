@@ -189,10 +189,7 @@ impl<'a> ValidBuffer<'a> {
     #[inline]
     pub fn hold(self) -> HeldBuffer {
         let Buffer { base, count, layout } = self.buffer;
-        let predefined = layout.primitive().map(Layout::of).filter(|it| it.id() == layout.id());
-        let layout = predefined
-            .map_or_else(|| HeldLayout::Derived(Box::new(layout.clone())), HeldLayout::Predefined);
-        HeldBuffer { base, count, layout, residence: self.residence }
+        HeldBuffer { base, count, layout: layout.clone(), residence: self.residence }
     }
 
     #[inline(always)]
@@ -206,15 +203,8 @@ impl<'a> ValidBuffer<'a> {
 pub struct HeldBuffer {
     base: *mut u8,
     count: usize,
-    layout: HeldLayout,
+    layout: Layout,
     residence: Residence,
-}
-
-/// A layout is several times as large as the rest, and queues move what they hold.
-#[derive(Clone, Debug)]
-enum HeldLayout {
-    Predefined(&'static Layout),
-    Derived(Box<Layout>),
 }
 
 // SAFETY: the promise of a `ValidBuffer` holds on any thread.
@@ -223,12 +213,8 @@ unsafe impl Send for HeldBuffer {}
 impl HeldBuffer {
     #[inline(always)]
     pub fn get(&self) -> ValidBuffer<'_> {
-        let layout = match &self.layout {
-            HeldLayout::Predefined(layout) => layout,
-            HeldLayout::Derived(layout) => &**layout,
-        };
         ValidBuffer {
-            buffer: Buffer::new(self.base, self.count, layout),
+            buffer: Buffer::new(self.base, self.count, &self.layout),
             residence: self.residence,
         }
     }

@@ -320,12 +320,20 @@ impl<'a> Site<'a> {
             && (verb != Verb::CompareSwap || layout.is_gapless())
     }
 
+    /// Moves the packed bytes `range` of a put or a get, whose place this is.
+    #[inline]
+    pub fn copy(&self, transfer: &Transfer<'_>, range: Range<usize>) {
+        match transfer.verb {
+            Verb::Get => transfer.sink.copy_from(self.memory, range),
+            _ => self.memory.copy_from(transfer.source, range),
+        }
+    }
+
     /// Applies the whole of `transfer`, whose place this is.
     pub fn apply(&self, transfer: &Transfer<'_>) {
         let Transfer { verb, source, sink, len, .. } = *transfer;
         match verb {
-            Verb::Put => self.memory.copy_from(source, 0..len),
-            Verb::Get => sink.copy_from(self.memory, 0..len),
+            Verb::Put | Verb::Get => self.copy(transfer, 0..len),
             Verb::Accumulate(how) | Verb::GetAccumulate(how) => {
                 let turn = TURN - TURN % how.primitive.size();
                 for range in (0..len).step_by(turn).map(|start| start..len.min(start + turn)) {

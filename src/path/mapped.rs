@@ -13,7 +13,7 @@ use farside_fabric::shm::Mailbox;
 
 use crate::memory::Residence;
 use crate::part::{BlockOp, INLINE_LIMIT, Part};
-use crate::plan::Route;
+use crate::plan::{ASSISTED_IF_MAPPED, Route};
 use crate::stats::{Moved, Traffic};
 use crate::storage::unmap_pages;
 use crate::{Path, Stats};
@@ -131,7 +131,9 @@ impl LocalTarget {
                 && thread_token() == self.maker
                 && !device::in_use()
         };
-        let applied = (!LEAF || is_easy()) && self.part().apply_block::<LEAF>(op, residence);
+        let fits =
+            if LEAF { is_easy() } else { op.size().wrapping_sub(1) < ASSISTED_IF_MAPPED - 1 };
+        let applied = fits && self.part().apply_block::<LEAF>(op, residence);
         if applied {
             if LEAF { self.count_own(op.size()) } else { self.count(op.size()) }
         }

@@ -86,6 +86,7 @@ enum Job {
         op: OpId,
         send: SendId,
         remaining: usize,
+        wait: RoomWait,
     },
 }
 
@@ -220,7 +221,12 @@ impl Sender<'_> {
         Fetch { peer, send, len, sink, completion, .. }: Fetch,
     ) {
         let op = self.origin.begin_receive(peer, Sink::new(sink.get()), completion);
-        streams.0.entry(peer).push_back(Job::Pull { op, send, remaining: len });
+        streams.0.entry(peer).push_back(Job::Pull {
+            op,
+            send,
+            remaining: len,
+            wait: RoomWait::default(),
+        });
     }
 
     /// The head of the record for the packed bytes `range` of `place`, whose layout is sent first.
@@ -271,8 +277,8 @@ impl Sender<'_> {
         let queue = streams.0.entry(peer);
         let step = match queue.front_mut() {
             Some(Job::Stream(stream)) => self.advance_stream(peer, stream),
-            Some(Job::Pull { op, send, remaining }) => {
-                self.advance_pull(peer, *op, *send, remaining)
+            Some(Job::Pull { op, send, remaining, wait }) => {
+                self.advance_pull(peer, *op, *send, remaining, wait)
             }
             None => Step::Stuck(None),
         };
@@ -292,11 +298,8 @@ impl Sender<'_> {
             Some(packed) => (packed.len(), false),
             None => cutter.cut(&stream.remaining, link.chunk(end - start)),
         };
-        // Short fetches could keep the replies so near their limit that no chunk ever fits below it.
-        let mut may_await =
-            || link.may_await(len) || (stream.wait.is_overtaken(link) && link.may_await(0));
         if len == 0
-            || (verb.fetches() && !may_await())
+            || (verb.fetches() && !stream.wait.may_await(link, len))
             || !stream.wait.pursue(self.links, peer, MAX_HEAD + verb.bytes_sent(len))
         {
             return Step::Stuck(None);
@@ -355,17 +358,18 @@ impl Sender<'_> {
         op: OpId,
         send: SendId,
         remaining: &mut usize,
+        wait: &mut RoomWait,
     ) -> Step {
         while *remaining > 0 {
             let link = &self.links[peer];
             let len = link.chunk(*remaining).min(*remaining).min(link.capacity() - MAX_HEAD);
-            if !link.may_await(len) || !self.links.has_room(peer, MAX_HEAD) {
+            if !wait.may_await(link, len) || !wait.pursue(self.links, peer, MAX_HEAD) {
                 self.links.seal(peer, false);
                 return Step::Stuck(None);
             }
             self.origin.expect_reply(op, len, self.links);
             self.links.send(peer, ToOutbox::Pull { send, reply: op, len: len as u32 }, true);
-            *remaining -= len;
+            (*remaining, *wait) = (*remaining - len, RoomWait::default());
         }
         self.links.send(peer, ToOutbox::Taken { send }, false);
         self.links.seal(peer, false);

@@ -15,7 +15,7 @@ use crate::part::Verb;
 
 mod tuner;
 
-pub(crate) use tuner::{PathTuner, PathTuners};
+pub(crate) use tuner::{PathTuner, PathTuners, ShareTuner};
 
 /// The most bytes of an operation that joins a batch.
 pub(crate) const BATCHED: usize = 8 << 10;
@@ -27,13 +27,18 @@ const DENSE_IF_EMULATED: usize = 256 << 10;
 /// So many small operations between flushes go to a computing neighbour by system call, which is
 /// quicker than waking its progress thread. More are a burst, and worth the waking.
 pub(crate) const UNBATCHED: u32 = 16;
+/// From this size on, a neighbour that is waiting anyway takes a share of a copy: by the kernel, and of one that
+/// is mapped. The kernel's cost for each block must then hardly count.
+pub(crate) const ASSISTED: usize = 64 << 10;
+pub(crate) const ASSISTED_IF_MAPPED: usize = 1 << 20;
+const DENSE_IF_ASSISTED: usize = 32 << 10;
 /// So many nonblocking sends to one peer between two waits leave at once. More are a burst, whose sender
 /// will soon wait, and share frames.
-pub(crate) const UNBATCHED_SENDS: u32 = 4;
-/// A message of up to so many bytes, or of one chunk, is sent before its receive is known. A longer
-/// one gains more by being striped than its offer costs.
-const EAGER_MESSAGE: usize = 32 << 10;
-/// The same for a neighbour, where the offer saves a copy if the receive is late.
+pub(crate) const UNBATCHED_SENDS: u64 = 4;
+/// A message of up to so many bytes is sent before its receive is known. So is one of a chunk over rails: a
+/// longer one gains more by being striped than its offer costs.
+pub(crate) const ALWAYS_EAGER: usize = 32 << 10;
+/// The same for a neighbour whose ring has room. The offer of a longer one saves a copy if its receive is late.
 const EAGER_ON_HOST: usize = 128 << 10;
 
 /// How a transfer's bytes travel.
@@ -273,11 +278,19 @@ impl Plan {
     }
 }
 
+/// Whether a mapped target that is only waiting is asked to copy a share of `demand`.
+pub(crate) fn is_assisted_though_mapped(demand: &Demand) -> bool {
+    matches!(demand.verb, Verb::Put | Verb::Get)
+        && demand.len >= ASSISTED_IF_MAPPED
+        && demand.origin_density.min(demand.target_density) >= DENSE_IF_ASSISTED
+        && demand.memory == Memory::Host
+}
+
 /// Whether a point-to-point message of `len` bytes is sent before its receive is known: over rails that
 /// would cut it into pieces of `chunk`, or else to a neighbour. If not, its receiver fetches it.
 #[inline]
 pub(crate) fn is_eager_message(len: usize, chunk: Option<usize>) -> bool {
-    len <= chunk.map_or(EAGER_ON_HOST, |chunk| EAGER_MESSAGE.max(chunk))
+    len <= chunk.map_or(EAGER_ON_HOST, |chunk| ALWAYS_EAGER.max(chunk))
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Finds out which of the two ways into a waiting neighbour's own memory is faster just now.
+//! Finds out which of the two ways into a waiting neighbour's own memory is faster just now, and how much
+//! of a mapped copy such a neighbour can do.
 //!
 //! Where the two cores share a cache, messages beat the kernel's copy by up to a factor of two.
 //! Elsewhere they lose by more. A virtual machine hides which is the case, and ranks that are not
@@ -58,11 +59,42 @@ impl PathTuner {
     }
 }
 
+/// Divides a mapped copy, of which the neighbour must do its share through the kernel, so that both end together.
+#[derive(Clone, Copy, Debug)]
+pub struct ShareTuner {
+    parts: u8,
+}
+
+impl Default for ShareTuner {
+    fn default() -> Self {
+        Self { parts: Self::WHOLE / 8 }
+    }
+}
+
+impl ShareTuner {
+    const WHOLE: u8 = 64;
+
+    /// The neighbour's share of `len` bytes.
+    pub fn share(self, len: usize) -> usize {
+        len / usize::from(Self::WHOLE) * usize::from(self.parts)
+    }
+
+    /// A wait costs more than a share that is too small, so it counts twice.
+    pub fn report(&mut self, had_to_wait: bool) {
+        let parts = if had_to_wait { self.parts.saturating_sub(2) } else { self.parts + 1 };
+        self.parts = parts.clamp(1, Self::WHOLE / 2);
+    }
+}
+
 /// The tuners with one neighbour.
 #[derive(Debug, Default)]
-pub struct PathTuners([[[PathTuner; DENSITIES]; SIZES]; 2]);
+pub struct PathTuners([[[PathTuner; DENSITIES]; SIZES]; 2], [ShareTuner; 2]);
 
 impl PathTuners {
+    pub fn of_mapped(&mut self, gets: bool) -> &mut ShareTuner {
+        &mut self.1[usize::from(gets)]
+    }
+
     /// That for puts, or for `gets`, of about `len` bytes in blocks of about `density`.
     pub fn of(&mut self, gets: bool, len: usize, density: usize) -> &mut PathTuner {
         let class = |bytes: usize, least: usize, classes: usize| {
@@ -93,6 +125,18 @@ mod tests {
     #[test]
     fn the_first_transfers_go_to_the_kernel() {
         assert_eq!(by_messages(&mut PathTuner::default(), WARM_UP + SAMPLES, [9, 1]), 0);
+    }
+
+    #[test]
+    fn a_share_settles_where_both_cores_end_together() {
+        let mut tuner = ShareTuner::default();
+        for (slowness, fair) in [(3, 1600), (1, 3200), (15, 400), (1000, 100)] {
+            for _ in 0..40 {
+                let theirs = tuner.share(6400);
+                tuner.report(theirs * slowness > 6400 - theirs);
+            }
+            assert!(tuner.share(6400).abs_diff(fair) <= 100, "{slowness}: {tuner:?}");
+        }
     }
 
     #[test]

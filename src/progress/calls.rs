@@ -8,50 +8,46 @@ use farside_datatype::Buffer;
 use farside_fabric::shm::{Block, Share};
 
 use super::{Locked, Runtime};
-use crate::Result;
-use crate::error::{ensure, error};
-use crate::link::PeerId;
-use crate::memory::{AllocRequest, Allocation, Residence, ValidBuffer};
+use crate::error::{Error, Result, error};
+use crate::memory::{AllocRequest, Allocation, HostBlock, Residence, ValidBuffer};
 use crate::path::Role;
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
-#[inline]
+#[inline(always)]
 fn checked(buffer: ValidBuffer<'_>) -> Result<ValidBuffer<'_>> {
-    let Buffer { count, layout, .. } = buffer.raw();
-    ensure!(
-        layout.span(count).is_some(),
-        Count,
-        "{count} copies of {layout} overflow 64-bit offsets"
-    );
-    Ok(buffer.located())
-}
-
-/// Offers `data`, unless it is on a device and a copy of it is eager.
-#[inline(never)]
-fn send_slowly(
-    mut engine: Locked<'_>,
-    peer: PeerId,
-    envelope: Envelope,
-    data: ValidBuffer<'_>,
-    mode: SendMode,
-) -> Result<Request> {
-    if data.needs_driver() && engine.is_eager(peer, data.len(), mode) {
-        let mut copy = engine.unlocked(|| data.to_vec(0..data.len()));
-        if engine.is_eager(peer, data.len(), mode) {
-            // SAFETY: an eager send is complete when it returns.
-            let copy = unsafe { ValidBuffer::new(Buffer::bytes(copy.as_mut_ptr(), copy.len())) };
-            engine.send(peer, envelope, copy.residing(Residence::Host), mode);
-            return Ok(Request::completed(Status::default()));
-        }
+    #[cold]
+    fn overflow(Buffer { count, layout, .. }: Buffer<'_>) -> Error {
+        error!(Count, "{count} copies of {layout} overflow 64-bit offsets")
     }
-    let is_read = engine.would_be_read(peer, data);
-    let local = is_read.then(|| engine.local(data, data.len(), Role::Offer)).transpose()?;
-    Ok(engine.offer(peer, envelope, data, local))
+    let Buffer { count, layout, .. } = buffer.raw();
+    if layout.span(count).is_some() { Ok(buffer.located()) } else { Err(overflow(buffer.raw())) }
 }
 
 impl Runtime {
+    /// The fast path of a send. Returns whether it has sent `block`.
+    #[inline(always)]
+    pub(crate) fn try_send(
+        &self,
+        rank: u32,
+        envelope: Envelope,
+        block: HostBlock,
+        mode: SendMode,
+    ) -> bool {
+        let mut held = self.hold_engine();
+        let must_settle = held.engine.try_send(rank, envelope, block, mode);
+        if must_settle == Some(true) {
+            drop(Locked::from(held));
+        }
+        must_settle.is_some()
+    }
+
+    /// The fast path of a receive.
+    #[inline(always)]
+    pub(crate) fn try_recv(&self, pattern: Pattern, sink: HostBlock) -> Option<Request> {
+        self.hold_engine().engine.matcher().try_post(pattern, sink)
+    }
+
     /// Starts to send `data` to `rank`, which is one of the job.
-    #[inline]
     pub(crate) fn send(
         &self,
         rank: u32,
@@ -59,19 +55,31 @@ impl Runtime {
         data: ValidBuffer<'_>,
         mode: SendMode,
     ) -> Result<Request> {
-        let (data, mut engine) = (checked(data)?, self.engine());
+        let data = checked(data)?;
+        let mut engine = self.engine();
         let peer = engine.peer(rank)?;
-        if data.needs_driver() || !engine.is_eager(peer, data.len(), mode) {
-            return send_slowly(engine, peer, envelope, data, mode);
+        let packs = data.needs_driver() && engine.is_eager(peer, data.len(), mode);
+        let mut packed = packs.then(|| engine.unlocked(|| data.to_vec(0..data.len())));
+        if packs == data.needs_driver() && engine.is_eager(peer, data.len(), mode) {
+            let packed =
+                packed.as_mut().map(|bytes| Buffer::bytes(bytes.as_mut_ptr(), bytes.len()));
+            // SAFETY: an eager send is complete when it returns.
+            let packed = packed.map(|it| unsafe { ValidBuffer::new(it) }.residing(Residence::Host));
+            engine.send(peer, envelope, packed.unwrap_or(data), mode);
+            return Ok(Request::DONE);
         }
-        engine.send(peer, envelope, data, mode);
-        Ok(Request::completed(Status::default()))
+        let is_read = engine.would_be_read(peer, data);
+        let local = is_read.then(|| engine.local(data, data.len(), Role::Offer)).transpose()?;
+        Ok(engine.offer(peer, envelope, data, local))
     }
 
     /// Starts to receive the first message that matches `pattern`.
-    #[inline]
     pub(crate) fn recv(&self, pattern: Pattern, sink: ValidBuffer<'_>) -> Result<Request> {
-        checked(sink).map(|sink| self.engine().recv(pattern, sink))
+        let (sink, mut held) = (checked(sink)?, self.hold_engine());
+        Ok(match held.engine.matcher().claim(pattern) {
+            Some(message) => Locked::from(held).recv_claimed(message, sink),
+            None => held.engine.matcher().post(pattern, sink),
+        })
     }
 
     /// Describes the first message that has arrived and matches `pattern`. This makes no progress.

@@ -71,7 +71,7 @@ impl DeferredLock {
 
     /// Notes that this thread has called, and returns whether it must ask if it [is clear](Self::is_clear).
     #[inline(always)]
-    pub(super) fn note_call(&self) -> bool {
+    pub fn note_call(&self) -> bool {
         self.word.load(Acquire) & (DEFERRED | WATCHED) != 0 && self.note_thread()
     }
 

@@ -27,13 +27,7 @@ pub struct Status {
 
 /// Tells when an operation is complete. Dropping it does not stop the operation.
 #[derive(Clone, Debug)]
-pub struct Request(State);
-
-#[derive(Clone, Debug)]
-enum State {
-    Done(Status),
-    Shared(Arc<Slot>),
-}
+pub struct Request(Option<Arc<Slot>>);
 
 /// Only the operation writes it, so completing takes no atomic update.
 #[derive(Debug, Default)]
@@ -46,104 +40,97 @@ struct Slot {
     error: OnceLock<Error>,
 }
 
-impl Request {
-    /// A request that is complete already.
-    #[inline]
-    pub fn completed(status: Status) -> Self {
-        Self(State::Done(status))
+impl Slot {
+    #[inline(always)]
+    fn succeed(&self, Status { source, tag, bytes, cancelled }: Status) {
+        self.source.store(source, Relaxed);
+        self.tag.store(tag, Relaxed);
+        self.bytes.store(bytes, Relaxed);
+        self.cancelled.store(cancelled, Relaxed);
+        self.is_complete.store(true, Release);
     }
+}
+
+impl Request {
+    /// A request that is complete already, and has received nothing.
+    pub const DONE: Self = Self(None);
 
     pub(crate) fn pending() -> Self {
-        Self(State::Shared(Arc::default()))
+        Self(Some(Arc::default()))
     }
 
     /// Only the first call counts. No two threads call it at once.
     #[inline]
     pub(crate) fn complete(&self, result: Result<Status>) {
-        let State::Shared(slot) = &self.0 else { return };
-        if slot.is_complete.load(Relaxed) {
-            return;
-        }
-        match result {
-            Ok(Status { source, tag, bytes, cancelled }) => {
-                slot.source.store(source, Relaxed);
-                slot.tag.store(tag, Relaxed);
-                slot.bytes.store(bytes, Relaxed);
-                slot.cancelled.store(cancelled, Relaxed);
+        match (self.0.as_ref().filter(|_| !self.is_complete()), result) {
+            (None, _) => {}
+            (Some(slot), Ok(status)) => slot.succeed(status),
+            (Some(slot), Err(error)) => {
+                _ = slot.error.set(error);
+                slot.is_complete.store(true, Release);
             }
-            Err(error) => _ = slot.error.set(error),
         }
-        slot.is_complete.store(true, Release);
     }
 
     /// A number that its clones share, and no other request that is pending.
     #[inline]
     pub(crate) fn id(&self) -> usize {
-        match &self.0 {
-            State::Done(_) => 0,
-            State::Shared(slot) => Arc::as_ptr(slot).addr(),
-        }
+        self.0.as_ref().map_or(0, |slot| Arc::as_ptr(slot).addr())
     }
 
     /// Whether the operation is complete. This makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn is_complete(&self) -> bool {
-        match &self.0 {
-            State::Done(_) => true,
-            State::Shared(slot) => slot.is_complete.load(Acquire),
-        }
+        self.0.as_ref().is_none_or(|slot| slot.is_complete.load(Acquire))
     }
 
     /// Why the operation has failed, if it has.
-    #[inline]
+    #[inline(always)]
     pub fn error(&self) -> Option<&Error> {
-        match &self.0 {
-            State::Done(_) => None,
-            State::Shared(slot) => slot.error.get(),
-        }
+        self.0.as_ref()?.error.get()
+    }
+
+    /// What it reports, once it is complete and unless it has failed.
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        self.0.as_ref().map_or_else(Status::default, |slot| Status {
+            source: slot.source.load(Relaxed),
+            tag: slot.tag.load(Relaxed),
+            bytes: slot.bytes.load(Relaxed),
+            cancelled: slot.cancelled.load(Relaxed),
+        })
     }
 
     /// How the operation ended, if it has.
     #[inline]
     pub fn result(&self) -> Option<Result<Status>> {
-        match &self.0 {
-            State::Done(status) => Some(Ok(*status)),
-            State::Shared(slot) => slot.is_complete.load(Acquire).then(|| match slot.error.get() {
-                Some(error) => Err(error.clone()),
-                None => Ok(Status {
-                    source: slot.source.load(Relaxed),
-                    tag: slot.tag.load(Relaxed),
-                    bytes: slot.bytes.load(Relaxed),
-                    cancelled: slot.cancelled.load(Relaxed),
-                }),
-            }),
-        }
+        self.is_complete().then(|| self.error().cloned().map_or_else(|| Ok(self.status()), Err))
     }
 }
 
-/// Requests whose operations have ended, the oldest first. One is used again if its last clone has been
+/// Requests whose operations have succeeded, the oldest first. One is used again if its last clone has been
 /// dropped by then, which saves an allocation and half the counting of references.
 #[derive(Default)]
 pub struct Spares(VecDeque<Arc<Slot>>);
 
 impl Spares {
     /// As [`Request::pending`].
-    #[inline]
+    #[inline(always)]
     pub fn pending(&mut self) -> Request {
         let Some(slot) = self.0.pop_front().filter(|slot| Arc::strong_count(slot) == 1) else {
             return Request::pending();
         };
         fence(Acquire);
         slot.is_complete.store(false, Relaxed);
-        Request(State::Shared(slot))
+        Request(Some(slot))
     }
 
-    /// Completes `request`, and keeps it.
-    #[inline]
-    pub fn complete(&mut self, request: Request, result: Result<Status>) {
-        let is_kept = result.is_ok() && self.0.len() < SPARES;
-        request.complete(result);
-        if let (State::Shared(slot), true) = (request.0, is_kept) {
+    /// Completes a pending `request`, and keeps it.
+    #[inline(always)]
+    pub fn complete(&mut self, request: Request, status: Status) {
+        let Some(slot) = request.0 else { return };
+        slot.succeed(status);
+        if self.0.len() < self.0.capacity() || self.0.len() < SPARES {
             self.0.push_back(slot);
         }
     }
@@ -161,24 +148,18 @@ impl Future for Request {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::error;
 
     #[test]
-    fn a_request_is_used_again_only_once_nobody_can_see_it_and_never_with_its_error() {
+    fn a_request_is_used_again_only_once_nobody_can_see_it() {
         let (mut spares, status) = (Spares::default(), Status { bytes: 3, ..Status::default() });
         let held = spares.pending();
-        spares.complete(held.clone(), Ok(status));
+        spares.complete(held.clone(), status);
         let other = spares.pending();
         assert_eq!((held.result(), other.result()), (Some(Ok(status)), None));
 
         let id = other.id();
-        spares.complete(other, Ok(status));
+        spares.complete(other, status);
         let again = spares.pending();
         assert_eq!((again.id(), again.result()), (id, None));
-
-        spares.complete(again, Err(error!(Truncate, "too long")));
-        let next = spares.pending();
-        next.complete(Ok(status));
-        assert_eq!(next.result(), Some(Ok(status)));
     }
 }

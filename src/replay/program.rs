@@ -22,7 +22,9 @@ use crate::part::testing::{COUNTERS, block, contents};
 use crate::part::{LockKind, Place, Reduction, SmallOp, Transfer, Verb};
 use crate::path::{LeaseQuery, Local, Role};
 use crate::plan::{BATCHED, Demand, Plan, Route};
-use crate::protocol::{Completeness, Envelope, Pattern, Request, SendMode, TargetId, TargetSpec, Ticket};
+use crate::protocol::{
+    Completeness, Envelope, Pattern, Request, SendMode, TargetId, TargetSpec, Ticket,
+};
 
 pub const WINDOW: u64 = 7;
 const ATOMIC_WORD: usize = 0;
@@ -213,7 +215,7 @@ impl<'a> Program<'a> {
                 [self.random(0..3)];
             sends.push(if rank.call(|engine| engine.is_eager(next, data.len(), mode)) {
                 rank.call(|engine| engine.send(next, envelope, data, mode));
-                Request::completed(Status::default())
+                Request::DONE
             } else if rank.call(|engine| engine.would_be_read(next, data)) {
                 let local = self.prepare(data, data.len(), Role::Offer).await;
                 rank.call(|engine| engine.offer(next, envelope, data, Some(local)))
@@ -224,8 +226,11 @@ impl<'a> Program<'a> {
         for expected in (0..MESSAGES).map(|index| text(previous, index)) {
             let (pattern, sink) =
                 (Pattern { context: 1, source: None, tag: None }, block(&vec![0; expected.len()]));
-            let status =
-                self.rank().call(|engine| engine.recv(pattern, sink.into())).await.unwrap();
+            let receive = self.rank().call(|engine| match engine.matcher().claim(pattern) {
+                Some(message) => engine.recv_claimed(message, sink.into()),
+                None => engine.matcher().post(pattern, sink.into()),
+            });
+            let status = receive.await.unwrap();
             self.job.note(self.me, format_args!("has received {} bytes", status.bytes));
             assert!(status.source == previous && contents(sink) == expected, "a wrong message");
         }

@@ -1,8 +1,9 @@
-//! Sees a put or a get through on the cross-memory path, with the neighbour's help if it can spare a core.
+//! Sees a put or a get through to a neighbour, with its help if it can spare a core: on the cross-memory path,
+//! and on the mapped one.
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -11,15 +12,13 @@ use farside_fabric::shm::cross_memory::Failure;
 use super::issue::admit;
 use super::targets::Targets;
 use crate::engine::Engine;
-use crate::part::Transfer;
+use crate::part::{Site, Transfer};
 use crate::path::{Crossing, LocalTarget};
-use crate::plan::{PathTuner, Route};
+use crate::plan::{ASSISTED, PathTuner, Route, ShareTuner};
 use crate::progress::Locked;
 use crate::protocol::{Completeness, Request, TargetId};
 use crate::{Path, Result};
 
-/// From this size on, a target that is waiting anyway copies half.
-const ASSISTED: usize = 64 << 10;
 /// The bytes of one round, which bounds how long the target is kept from its other work.
 const ROUND: usize = 8 << 20;
 
@@ -41,9 +40,8 @@ pub fn issue(
         targets.until(&mut engine, name, id, |target| target.pursue_direct_access())?;
         engine.target(id).note_copy();
         drop(engine);
-        let mut rounds = (0..len).step_by(ROUND).map(|start| start..len.min(start + ROUND));
         copied =
-            Some(rounds.try_for_each(|range| {
+            Some(rounds(len).try_for_each(|range| {
                 copy_round(targets, id, Crossing { target, transfer }, range)
             }));
     } else {
@@ -79,13 +77,17 @@ fn has_spare_core(targets: &Targets, target: &LocalTarget) -> bool {
     !targets.runtime().node().crowded && target.mailbox().bell().is_attended()
 }
 
+fn rounds(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(ROUND).map(move |start| start..len.min(start + ROUND))
+}
+
 fn copy_round(
     targets: &Targets,
     id: TargetId,
     crossing: Crossing<'_>,
     range: Range<usize>,
 ) -> Result<(), Failure> {
-    let (runtime, rank) = (targets.runtime(), crossing.target.rank());
+    let rank = crossing.target.rank();
     let copy = |range| {
         crossing
             .copy(range)
@@ -94,22 +96,70 @@ fn copy_round(
     if range.len() < ASSISTED || !has_spare_core(targets, crossing.target) {
         return copy(range);
     }
-    let (middle, assisted) =
-        (range.start + (range.len() / 2).next_multiple_of(4096), Arc::new(AtomicBool::new(false)));
+    let half = range.len() / 2;
+    share(targets, id, crossing, range, half, copy).map(drop)
+}
+
+/// Carries out a long and dense put or get on the `site` of a mapped neighbour.
+///
+/// Unless that is awake, waking it would take longer than its share.
+pub fn copy_mapped(targets: &Targets, crossing: Crossing<'_>, site: Site<'_>) -> Result<()> {
+    let (Crossing { target, transfer }, runtime) = (crossing, targets.runtime());
+    let copy = |range| {
+        site.copy(transfer, range);
+        Ok::<_, Infallible>(())
+    };
+    for range in rounds(transfer.len) {
+        if runtime.node().crowded || !target.mailbox().bell().is_polled() {
+            site.copy(transfer, range);
+            continue;
+        }
+        let mut engine = targets.engine()?;
+        let id = targets.touch(&mut engine, target.rank())?;
+        let theirs = share_tuner(&mut engine, id, transfer).share(range.len());
+        drop(engine);
+        let Ok(had_to_wait) = share(targets, id, crossing, range, theirs, copy);
+        share_tuner(&mut runtime.engine(), id, transfer).report(had_to_wait);
+    }
+    Ok(())
+}
+
+fn share_tuner<'a>(
+    engine: &'a mut Engine,
+    id: TargetId,
+    transfer: &Transfer<'_>,
+) -> &'a mut ShareTuner {
+    engine.tuners(id).of_mapped(transfer.verb.fetches())
+}
+
+/// Asks the neighbour to have the kernel copy about the last `theirs` bytes of `range`, and has `copy` do all
+/// that it does not. Returns whether the neighbour was the slower, or failed.
+fn share<E>(
+    targets: &Targets,
+    id: TargetId,
+    crossing: Crossing<'_>,
+    range: Range<usize>,
+    theirs: usize,
+    copy: impl Fn(Range<usize>) -> Result<(), E>,
+) -> Result<bool, E> {
+    let (runtime, rank, assisted) = (targets.runtime(), crossing.target.rank(), Arc::default());
+    let middle = range.end.min(range.start + (range.len() - theirs).next_multiple_of(4096));
     let (overlaps, end) = crossing.overlaps(middle..range.end);
-    let request = runtime.engine().ask_assistance(
-        id,
-        crossing.direction(),
-        bytemuck::cast_slice(&overlaps),
-        &assisted,
-    );
+    let (direction, overlaps) = (crossing.direction(), bytemuck::cast_slice(&overlaps));
+    let request = runtime.engine().ask_assistance(id, direction, overlaps, &assisted);
     let ours = copy(range.start..middle).and_then(|()| copy(end..range.end));
+    let (what, mut looks) =
+        (targets.describe("a copy", || format!("rank {rank} to do its share")), 0);
     if let Some(request) = request
-        && let Err(error) = runtime
-            .wait(&targets.describe("a copy", || format!("rank {rank} to do its half")), &request)
+        && let Err(error) = runtime.wait_until(&what, || {
+            looks += 1;
+            request.is_complete()
+        })
     {
         // The neighbour cannot be stopped from copying, so the buffer must not be freed.
         runtime.abort(1, &error.to_string());
     }
-    ours.and_then(|()| if assisted.load(Relaxed) { Ok(()) } else { copy(middle..end) })
+    ours?;
+    // One look comes before the step that reads the answer.
+    if assisted.load(Relaxed) { Ok(looks > 2) } else { copy(middle..end).map(|()| true) }
 }

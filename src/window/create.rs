@@ -325,14 +325,14 @@ fn expose(targets: &Targets, backing: &Backing, flavor: Flavor) -> Result<()> {
     Ok(())
 }
 
-/// Makes a window on a duplicate of `comm`, from the part that `draft` makes on that. Collective.
+/// Makes a window, which has a duplicate of `comm`, from the part that `draft` makes. Collective.
 pub fn assemble(
     comm: &Comm,
     flavor: Flavor,
     draft: impl FnOnce(&Comm) -> Result<Result<Draft>>,
 ) -> Result<Window> {
     comm.ensure_intra("making a window")?;
-    let comm = &comm.dup()?;
+    let own = comm.dup()?;
     let draft = draft(comm)?;
     let _span = tracing::trace_span!("create window", ?flavor).entered();
     let mine = draft.as_ref().map(|draft| draft.card).unwrap_or_default();
@@ -340,7 +340,7 @@ pub fn assemble(
     // If a neighbour has failed, its error is the one to report.
     let is_complete = cards.iter().all(|card| card.control.is_some());
     let window =
-        draft.and_then(|draft| is_complete.then(|| draft.join(comm, flavor, &cards)).transpose());
+        draft.and_then(|draft| is_complete.then(|| draft.join(&own, flavor, &cards)).transpose());
 
     let made = window.as_ref().ok().and_then(Option::as_ref);
     let [size, unit, counters] =

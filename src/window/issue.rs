@@ -7,8 +7,10 @@ use super::{Target, across};
 use crate::error::ensure;
 use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
-use crate::path::{INJECTED, LeaseQuery, LocalTarget, Role, copy_block, nic_words};
-use crate::plan::{Demand, Memory, Plan, Route, UNBATCHED};
+use crate::path::{Crossing, INJECTED, LeaseQuery, LocalTarget, Role, copy_block, nic_words};
+use crate::plan::{
+    ASSISTED_IF_MAPPED, Demand, Memory, Plan, Route, UNBATCHED, is_assisted_though_mapped,
+};
 use crate::progress::{Held, Locked};
 use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, Ticket, fits_cache};
 use crate::{Path, Result};
@@ -105,8 +107,7 @@ impl<'a> Issuer<'a> {
     /// As [`try_small`](Self::try_small), with a request. Operations that share a record share that too.
     #[inline(always)]
     pub fn try_request(self, rank: u32, op: SmallOp) -> Option<Request> {
-        let (mut held, mut request) =
-            (self.targets.runtime().hold_engine(), Request::completed(Status::default()));
+        let (mut held, mut request) = (self.targets.runtime().hold_engine(), Request::DONE);
         if held.engine.try_join(self.targets.id(), rank, op) {
             return Some(if op.verb.fetches() {
                 held.engine.request_of_burst(rank)
@@ -185,12 +186,30 @@ impl<'a> Issuer<'a> {
                 regions.map(|regions| regions.keep_attached()),
             );
             drop(engine);
-            site.ok_or_else(|| out_of_bounds(name, rank, place.span(), size))?
-                .apply(&call.transfer(place, len));
+            let site = site.ok_or_else(|| out_of_bounds(name, rank, place.span(), size))?;
+            let transfer = &call.transfer(place, len);
+            if len >= ASSISTED_IF_MAPPED && self.is_assisted(transfer, local) {
+                across::copy_mapped(self.targets, Crossing { target: local, transfer }, site)?;
+            } else {
+                site.apply(transfer);
+            }
         }
         local.count(len);
         local.notify(call.notify);
         Ok(())
+    }
+
+    #[inline(never)]
+    fn is_assisted(self, transfer: &Transfer<'_>, local: &LocalTarget) -> bool {
+        let Transfer { verb, len, place: Place { count, layout, .. }, .. } = *transfer;
+        local.rank() != self.targets.comm().rank()
+            && local.placement().is_in_reach
+            && is_assisted_though_mapped(&Demand::between(
+                verb,
+                len,
+                transfer.local().located(),
+                (layout, count),
+            ))
     }
 
     /// The general path to any other. The operation gets a request if it wants one and is not complete.

@@ -267,9 +267,7 @@ fn get_bytes(issuer: Issuer<'_>, rank: u32, start: usize, slots: HostBlock) -> R
         notify: None,
         wants_request: true,
     };
-    Ok(issuer
-        .unmapped(&call, slots.len())?
-        .unwrap_or_else(|| Request::completed(Default::default())))
+    Ok(issuer.unmapped(&call, slots.len())?.unwrap_or(Request::DONE))
 }
 
 /// The pages that `bytes` touch.

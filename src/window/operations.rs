@@ -17,7 +17,7 @@ use crate::error::{ensure, error};
 use crate::memory::ValidBuffer;
 use crate::part::{BlockOp, INLINE_LIMIT, MAX_SWAPPED, Reduction, Verb};
 use crate::path::INJECTED;
-use crate::protocol::{Request, Status};
+use crate::protocol::Request;
 
 /// An operation and its buffers: the source, and then the sink.
 type Parts<'a> = (Verb, Buffer<'a>, Buffer<'a>);
@@ -231,14 +231,12 @@ impl Window {
             if request.is_none() {
                 request = window.issue(&Call { wants_request: true, ..call })?;
             }
-            Ok(request.unwrap_or_else(|| Request::completed(Status::default())))
+            Ok(request.unwrap_or(Request::DONE))
         }
         // SAFETY: as the caller promises.
         unsafe {
             match as_block(parts, target) {
-                Some(op) if self.try_mapped::<false>(target.rank, op) => {
-                    Ok(Request::completed(Status::default()))
-                }
+                Some(op) if self.try_mapped::<false>(target.rank, op) => Ok(Request::DONE),
                 _ => elsewhere(self, parts, target),
             }
         }

@@ -129,7 +129,7 @@ impl Mailbox {
     }
 
     /// Whether a letter waits to be read.
-    #[inline]
+    #[inline(always)]
     pub fn has_letter(&self) -> bool {
         self.ring().peek().is_some()
     }
@@ -142,7 +142,7 @@ impl Mailbox {
 
     /// Claims the place of a letter of `len` bytes, if there is room. Every later letter waits until
     /// it is published.
-    #[inline]
+    #[inline(always)]
     pub fn draft(&self, len: usize) -> Option<Draft<'_>> {
         Some(Draft { mailbox: self, claim: self.ring().claim(len)?, len })
     }
@@ -234,7 +234,7 @@ impl Draft<'_> {
     }
 
     /// Hands it to the reader. Returns whether it may have held up a later letter.
-    #[inline]
+    #[inline(always)]
     pub fn publish(self, sender: u32) -> bool {
         self.mailbox.ring().publish(self.claim, sender)
     }

@@ -122,7 +122,7 @@ impl<'a> Ring<'a> {
     }
 
     /// The tail after a letter of `len` bytes at `tail`, if the reader has made room for it.
-    #[inline]
+    #[inline(always)]
     fn after(&self, tail: Position, len: usize) -> Option<Position> {
         let mut next = Position { cell: tail.cell.wrapping_add(1), byte: tail.byte };
         if len > INLINE {
@@ -151,7 +151,7 @@ impl<'a> Ring<'a> {
 
     /// Claims the place of the next letter, of `len` bytes, if there is room. Every later letter
     /// waits until it is published.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, len: usize) -> Option<Claim> {
         assert!(len <= self.capacity as usize / 2, "a letter of {len} bytes is too long");
         let claimed = &self.ends.tail.claimed;
@@ -170,7 +170,7 @@ impl<'a> Ring<'a> {
 
     /// Hands the reader a letter that was claimed from this ring, and has been written. Returns
     /// whether a later one has been claimed, which this one may have held up.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, Claim { len, next, .. }: Claim, sender: u32) -> bool {
         let cell = self.cell(next.cell.wrapping_sub(1));
         cell.sender.store(sender, Relaxed);
@@ -182,7 +182,7 @@ impl<'a> Ring<'a> {
     }
 
     /// The oldest letter. Any thread may ask, but only the reader may look at its bytes.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Option<Letter> {
         let head = Position::unpack(self.ends.head.load(Relaxed));
         let cell = self.cell(head.cell);

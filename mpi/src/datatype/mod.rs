@@ -145,8 +145,16 @@ impl Datatype {
         Ok(Buffer::new(base.cast_mut().cast(), count, layout))
     }
 
+    /// The bytes of `count` copies at `base`, if the type is predefined and has no padding, and all is in order.
+    #[inline(always)]
+    pub fn block(self, base: *const c_void, count: impl Integer) -> Option<usize> {
+        let (size, count) = (self.unpadded()?.1, i32::try_from(count.wide()).ok()?);
+        (size > 0 && count >= 0 && base.addr() >= FIRST_PAGE)
+            .then(|| usize::from(size) * count as usize)
+    }
+
     /// `count` copies of the type at `base`, with a length that does not overflow.
-    #[inline]
+    #[inline(always)]
     pub fn buffer<'call>(self, base: *const c_void, count: impl Integer) -> Result<Buffer<'call>> {
         let buffer = self.at(base, count.count("the count")?)?;
         ensure!(

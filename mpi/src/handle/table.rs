@@ -78,7 +78,7 @@ impl<T> Table<T> {
     #[inline]
     pub fn insert(&self, kind: u8, object: T) -> Option<usize> {
         let vacancy = self.reserve(&mut lock(&self.spare), kind)?;
-        Some(self.fill(vacancy, object))
+        Some(self.fill(vacancy, || object))
     }
 
     #[inline]
@@ -107,15 +107,15 @@ impl<T> Table<T> {
         let mut spare = lock(&self.spare);
         assert!(handle < PREDEFINED && self.current(handle).is_none());
         self.provide(&mut spare, handle);
-        self.fill(Vacancy(handle), object);
+        self.fill(Vacancy(handle), || object);
     }
 
-    /// Stores `object` in a vacancy of this table, and returns its handle.
+    /// Stores the object that it will `make` in a vacancy of this table, and returns its handle.
     #[inline(always)]
-    pub fn fill(&self, Vacancy(handle): Vacancy, object: T) -> usize {
+    pub fn fill(&self, Vacancy(handle): Vacancy, make: impl FnOnce() -> T) -> usize {
         let slot = self.slot(handle).expect("a vacancy has a slot");
         // SAFETY: no lookup reads a vacant slot's object, and only its one vacancy can fill it.
-        unsafe { (*slot.object.get()).write(object) };
+        unsafe { (*slot.object.get()).write(make()) };
         slot.handle.store(handle, Release);
         handle
     }
@@ -138,25 +138,27 @@ impl<T> Table<T> {
     #[inline]
     pub fn remove(&self, handle: usize) -> Option<T> {
         let mut spare = lock(&self.spare);
-        // SAFETY: the lock keeps other threads out.
-        let (object, vacancy) = unsafe { self.vacate(handle) }?;
+        // SAFETY: the lock keeps other threads out, and the object is not used again.
+        let (object, vacancy) = unsafe { self.vacate(handle, |object| ptr::read(object)) }?;
         if handle >= PREDEFINED {
             spare.vacancies.push(vacancy);
         }
         Some(object)
     }
 
-    /// Takes the object out, and leaves its slot to the caller.
+    /// Has `dispose` move or drop the object in its place, and leaves its slot to the caller.
     ///
     /// # Safety
-    /// No other thread removes the same handle at the same time.
+    /// No other thread uses the same handle at the same time.
     #[inline(always)]
-    pub unsafe fn vacate(&self, handle: usize) -> Option<(T, Vacancy)> {
+    pub unsafe fn vacate<R>(
+        &self,
+        handle: usize,
+        dispose: impl FnOnce(*mut T) -> R,
+    ) -> Option<(R, Vacancy)> {
         let slot = self.slot(handle).filter(|slot| slot.handle.load(Acquire) == handle)?;
         slot.handle.store(!(handle % SLOTS), Relaxed);
-        // SAFETY: the slot was occupied, and cannot be filled again without the vacancy.
-        let object = unsafe { (*slot.object.get()).assume_init_read() };
-        Some((object, Vacancy(handle.wrapping_add(GENERATION))))
+        Some((dispose(slot.object.get().cast()), Vacancy(handle.wrapping_add(GENERATION))))
     }
 
     /// The handle of the object in slot `index`.

@@ -7,6 +7,8 @@ mod vacancies;
 
 use std::ffi::c_int;
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
 
 use farside::raw;
 
@@ -47,7 +49,7 @@ impl fmt::Display for Purpose {
 pub struct Started {
     pub request: raw::Request,
     /// The send of a send-receive, which must complete too.
-    pub companion: Option<raw::Request>,
+    pub companion: raw::Request,
     purpose: Purpose,
     scope: Scope,
 }
@@ -57,28 +59,28 @@ handle!(Request => Started, REQUEST_NULL, ERR_REQUEST, "request");
 impl Started {
     #[inline]
     pub fn new(request: raw::Request, purpose: Purpose, scope: Scope) -> Self {
-        Self { request, companion: None, purpose, scope }
+        Self { request, companion: raw::Request::DONE, purpose, scope }
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_complete(&self) -> bool {
-        self.request.is_complete() && self.companion.as_ref().is_none_or(raw::Request::is_complete)
+        self.request.is_complete() && self.companion.is_complete()
     }
 
     /// Fills in the `status` of the complete operation, and returns how it ended.
     #[inline(always)]
     fn report(&self, status: Option<Out<Status>>) -> Result {
-        let failure =
-            self.companion.as_ref().and_then(raw::Request::error).or(self.request.error());
-        if let Some(error) = failure {
+        if let Some(error) = self.companion.error().or(self.request.error()) {
             status::report(status, status::EMPTY);
             return Err(Error::from(error.clone()).on(self.scope));
         }
         if status.is_some() {
-            let outcome = self.request.result().and_then(|it| it.ok()).expect("it has succeeded");
-            let empty = raw::Status { cancelled: outcome.cancelled, ..status::EMPTY };
-            let receives = matches!(self.purpose, Purpose::Receive { .. });
-            status::report(status, if receives { outcome } else { empty });
+            let outcome = match (self.purpose, self.request.status()) {
+                (Purpose::Receive { from: PROC_NULL, .. }, _) => status::FROM_NOBODY,
+                (Purpose::Receive { .. }, outcome) => outcome,
+                (_, raw::Status { cancelled, .. }) => raw::Status { cancelled, ..status::EMPTY },
+            };
+            status::report(status, outcome);
         }
         Ok(())
     }
@@ -93,9 +95,12 @@ impl Started {
     /// Ends a nonblocking call.
     #[inline(always)]
     pub fn hand_over(self, request: Out<Request>) -> Result {
+        // Were anything left to drop on a panic, all of it would be built on the stack first.
+        let started = ManuallyDrop::new(self);
+        let make = move || ManuallyDrop::into_inner(started);
         request.give(Vacancies::with(
             #[inline(always)]
-            |vacancies| vacancies.fill(self),
+            |vacancies| vacancies.fill(make),
         )?)
     }
 }
@@ -128,6 +133,8 @@ struct Requests {
     first: *mut Request,
     length: usize,
     mode: Mode,
+    /// All outside these were null or complete when the call began.
+    pending: Range<usize>,
 }
 
 impl Requests {
@@ -136,11 +143,14 @@ impl Requests {
     unsafe fn new(count: c_int, first: *const Request, mode: Mode) -> Result<Self> {
         // SAFETY: the condition above.
         let handles = unsafe { array(first, count.count("count")?, "requests") }?;
-        for handle in handles.iter().filter(|&&handle| handle != REQUEST_NULL) {
-            handle.get()?;
+        let mut pending = handles.len()..0;
+        for (index, &handle) in handles.iter().enumerate() {
+            if handle != REQUEST_NULL && !handle.get()?.is_complete() {
+                pending = pending.start.min(index)..index + 1;
+            }
         }
         let first = if handles.is_empty() { handles.as_ptr() } else { first };
-        Ok(Self { first: first.cast_mut(), length: handles.len(), mode })
+        Ok(Self { first: first.cast_mut(), length: handles.len(), mode, pending })
     }
 
     fn handles(&self) -> &[Request] {
@@ -185,7 +195,11 @@ impl Requests {
             handle => {
                 // SAFETY: the constructor's condition, and the index was just used.
                 unsafe { self.first.add(index).write(REQUEST_NULL) };
-                vacancies.vacate(handle)?.report(status)
+                vacancies.vacate(
+                    handle,
+                    #[inline(always)]
+                    |started| started.report(status),
+                )
             }
         }
     }
@@ -256,13 +270,16 @@ impl Requests {
 
     unsafe fn all(mut self, flag: Option<Out<c_int>>, statuses: *mut Status) -> Result {
         let mut ready = true;
-        for (turn, (_, started)) in self.active().enumerate() {
-            let drives = turn == 0 || (self.mode == Mode::Wait && !started.is_complete());
-            ready &= if drives {
-                self.mode.until(started, || started.is_complete())?
-            } else {
-                started.is_complete()
-            };
+        if let Some((_, first)) = self.active().next() {
+            self.mode.until(first, || true)?;
+        }
+        let pending = self.handles().get(self.pending.clone()).unwrap_or_default();
+        for started in pending.iter().filter_map(|it| it.find()).filter(|it| !it.is_complete()) {
+            ready =
+                self.mode == Mode::Wait && self.mode.until(started, || started.is_complete())?;
+            if !ready {
+                break;
+            }
         }
         flag.inspect(|flag| flag.set(ready.into()));
         // SAFETY: the caller's promise.
@@ -307,7 +324,12 @@ fn one(
 }
 
 pub fn wait(request: Out<Request>, status: Option<Out<Status>>) -> Result {
-    request.update(|request| one(request, Mode::Wait, None, status))
+    let Some(started) = request.get().find() else {
+        return request.update(|request| one(request, Mode::Wait, None, status));
+    };
+    Mode::Wait.until(started, || started.is_complete())?;
+    let handle = request.update(|request| std::mem::replace(request, REQUEST_NULL));
+    Vacancies::with(|vacancies| vacancies.vacate(handle, |started| started.report(status)))
 }
 
 pub fn test(request: Out<Request>, flag: Out<c_int>, status: Option<Out<Status>>) -> Result {
@@ -322,7 +344,7 @@ pub fn get_status(mut request: Request, flag: Out<c_int>, status: Option<Out<Sta
 pub fn cancel(request: Out<Request>) -> Result {
     let started = request.get().get()?;
     ensure!(
-        matches!(started.purpose, Purpose::Send { .. } | Purpose::Receive { .. }),
+        !matches!(started.purpose, Purpose::OneSided | Purpose::Collective),
         ERR_REQUEST,
         "{} cannot be cancelled",
         started.purpose
@@ -330,14 +352,14 @@ pub fn cancel(request: Out<Request>) -> Result {
     let runtime = environment::runtime()?;
     runtime.cancel(&started.request)?;
     // A send-receive whose receive has been matched must deliver its message too.
-    match (&started.companion, started.request.result()) {
-        (Some(send), Some(Ok(raw::Status { cancelled: true, .. }))) => Ok(runtime.cancel(send)?),
-        _ => Ok(()),
+    if started.request.is_complete() && started.request.status().cancelled {
+        runtime.cancel(&started.companion)?;
     }
+    Ok(())
 }
 
 /// The operation goes on without its request.
 pub fn free(request: Out<Request>) -> Result {
-    Vacancies::with(|vacancies| vacancies.vacate(request.get()))?;
+    Vacancies::with(|vacancies| vacancies.vacate(request.get(), |_| Ok(())))?;
     request.give(REQUEST_NULL)
 }

@@ -29,25 +29,49 @@ impl Vacancies {
         }
     }
 
+    /// Gives a handle to what it will `make`, in its place.
     #[inline(always)]
-    pub fn fill(&mut self, started: Started) -> Result<Request> {
-        if self.0.is_empty() {
-            Request::table().lend(Request::CLASS as u8, BATCH, &mut self.0);
-        }
-        let vacancy = self.0.pop().ok_or_else(Request::exhaustion)?;
-        Ok(Request::table().fill(vacancy, started).into())
+    pub fn fill(&mut self, make: impl FnOnce() -> Started) -> Result<Request> {
+        let vacancy = self.0.pop().map_or_else(|| self.borrow_more(), Ok)?;
+        Ok(Request::table().fill(vacancy, make).into())
     }
 
+    #[cold]
+    fn borrow_more(&mut self) -> Result<Vacancy> {
+        Request::table().lend(Request::CLASS as u8, BATCH, &mut self.0);
+        self.0.pop().ok_or_else(Request::exhaustion)
+    }
+
+    /// Frees a request, after a `last_look` at it.
     #[inline(always)]
-    pub fn vacate(&mut self, request: Request) -> Result<Started> {
-        // SAFETY: MPI forbids two threads to complete or free the same request.
-        let found = unsafe { Request::table().vacate(request.into()) };
-        let (started, vacancy) = found.ok_or_else(|| request.refusal())?;
+    pub fn vacate(
+        &mut self,
+        request: Request,
+        last_look: impl FnOnce(&Started) -> Result,
+    ) -> Result {
+        // SAFETY: MPI forbids two threads to complete or free the same request, and it is dropped once.
+        let found = unsafe {
+            Request::table().vacate(
+                request.into(),
+                #[inline(always)]
+                |started| {
+                    let outcome = last_look(&*started);
+                    started.drop_in_place();
+                    outcome
+                },
+            )
+        };
+        let Some((outcome, vacancy)) = found else { return Err(request.refusal()) };
         if self.0.len() == 4 * BATCH {
-            Request::table().take_back(self.0.drain(3 * BATCH..));
+            self.return_some();
         }
         self.0.push(vacancy);
-        Ok(started)
+        outcome
+    }
+
+    #[cold]
+    fn return_some(&mut self) {
+        Request::table().take_back(self.0.drain(3 * BATCH..));
     }
 }
 

@@ -11,14 +11,15 @@
 use std::ffi::{c_int, c_void};
 
 use farside::Primitive;
-use farside::raw::{BlockOp, Update, Verb, Window};
+use farside::raw::{self, BlockOp, Update, Verb, Window};
 
 use crate::abi::*;
-use crate::argument::Integer;
+use crate::argument::{Integer, Out};
 use crate::datatype::FIRST_PAGE;
 use crate::errhandler::Scope;
-use crate::exports::attempt;
+use crate::exports::{attempt, shortcut};
 use crate::handle::Handle;
+use crate::request::{Purpose, Started};
 
 /// A C function that has shortcuts.
 trait Function {
@@ -163,6 +164,39 @@ shortcuts! {
     put "MPI_Put" (*const c_void) |_| Verb::Put;
     get "MPI_Get" (*mut c_void) |_| Verb::Get;
     accumulate "MPI_Accumulate" (*const c_void, op: Op = SUM) |primitive| Verb::Accumulate(Update { op: farside::Op::Sum, primitive });
+}
+
+/// Defines the shortcuts of the calls with a request, for a mapped target.
+macro_rules! with_requests {
+    ($($name:ident $function:literal $address:ty, $verb:expr;)+) => {$(
+        #[inline(always)]
+        #[allow(clippy::too_many_arguments, reason = "those of MPI")]
+        pub unsafe fn $name<N: Integer>(
+            address: $address, count: N, datatype: Datatype,
+            rank: c_int, displacement: Aint, target_count: N, target_type: Datatype,
+            win: Win, request: *mut Request,
+            general: impl Fn($address, N, Datatype, c_int, Aint, N, Datatype, Win, *mut Request) -> c_int,
+        ) -> c_int {
+            let done = shortcut($function, Scope::Win(win), #[inline(always)] || {
+                let agree = datatype == target_type && count.wide() == target_count.wide();
+                let (len, window) = (datatype.block(address, count).filter(|_| agree)?, &win.find()?.window);
+                // SAFETY: the caller's promise.
+                let (op, request) = unsafe {
+                    (BlockOp::new($verb, address as _, address as _, displacement, len), Out::optional(request)?)
+                };
+                window.try_mapped::<false>(rank as u32, op).then_some(())?;
+                Some(Started::new(raw::Request::DONE, Purpose::OneSided, Scope::Win(win)).hand_over(request))
+            });
+            done.unwrap_or_else(|| {
+                general(address, count, datatype, rank, displacement, target_count, target_type, win, request)
+            })
+        }
+    )+};
+}
+
+with_requests! {
+    rput "MPI_Rput" *const c_void, Verb::Put;
+    rget "MPI_Rget" *mut c_void, Verb::Get;
 }
 
 #[inline(always)]

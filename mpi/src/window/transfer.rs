@@ -13,7 +13,6 @@ use crate::argument::{self, Integer, Out};
 use crate::errhandler::Scope;
 use crate::error::{Result, ensure};
 use crate::request::{Purpose, Started};
-use crate::status;
 
 /// The arguments that every transfer has.
 pub struct Transfer<N> {
@@ -42,14 +41,13 @@ impl<N: Integer> Transfer<N> {
     }
 
     /// As [`run`](Self::run), for the forms that give a request.
-    #[inline(always)]
     fn request(
         self,
         request: Out<Request>,
         start: impl FnOnce(&Window, Buffer, Target) -> farside::Result<raw::Request>,
     ) -> Result {
         let scope = Scope::Win(self.win);
-        let started = self.run(start)?.unwrap_or_else(|| raw::Request::completed(status::EMPTY));
+        let started = self.run(start)?.unwrap_or(raw::Request::DONE);
         Started::new(started, Purpose::OneSided, scope).hand_over(request)
     }
 }

@@ -103,10 +103,9 @@ impl Comm {
 
     /// The `mine` of each of [`neighbours`](Self::neighbours). Collective over them only.
     pub fn allgather_neighbours<T: Pod>(&self, mine: T) -> Result<Vec<T>> {
-        self.block_on(
-            "allgather on this host",
-            Tiers::flat(self.host_team()).allgather_pod(&[mine]),
-        )
+        self.meet("allgather on this host", async |tiers| {
+            self.among_neighbours(tiers).allgather_pod(&[mine]).await
+        })
     }
 
     /// Replaces each of `values` with its reduction over all ranks.

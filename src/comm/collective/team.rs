@@ -34,7 +34,7 @@ impl<'a> Team<'a> {
 
     /// Some of its members, of which this one is `rank`.
     #[inline(always)]
-    pub(super) fn among(self, group: &'a Group, rank: u32) -> Self {
+    pub(in crate::comm) fn among(self, group: &'a Group, rank: u32) -> Self {
         Self { group, rank, ..self }
     }
 

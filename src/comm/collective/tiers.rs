@@ -58,6 +58,19 @@ impl<'a> Tiers<'a> {
         self
     }
 
+    /// Has its messages carry this `context` and `tag`.
+    pub(in crate::comm) fn labelled(mut self, context: u64, tag: i32) -> Self {
+        for team in [&mut self.all, &mut self.near.team] {
+            *team = Team::new(team.runtime(), team.group(), team.rank(), context).tagged(tag);
+        }
+        self
+    }
+
+    /// The lower tier alone.
+    pub(in crate::comm) fn lower(self) -> Self {
+        Self { all: self.near.team, spread: None, ..self }
+    }
+
     /// The upper tier, if this rank is in it.
     fn leaders(&self, spread: &'a Spread) -> Option<Team<'a>> {
         (spread.position == 0).then(|| self.all.among(&spread.leaders, spread.host))

@@ -11,7 +11,7 @@ use super::{Completion, LayoutCache, Outcome, Request, Slow, Status};
 use crate::Result;
 use crate::error::error;
 use crate::link::{Links, PeerId, PerPeer};
-use crate::memory::{HeldBuffer, ValidBuffer};
+use crate::memory::{HeldBuffer, HostBlock, ValidBuffer};
 use crate::part::{HeldPlace, Place};
 use crate::wire::{Malformed, SendId, ToMatcher, ToOutbox};
 
@@ -115,8 +115,29 @@ pub struct Fetch {
 
 struct Receive {
     pattern: Pattern,
-    sink: HeldBuffer,
+    sink: Sink,
     request: Request,
+}
+
+/// The buffer of a receive, which is small enough to be moved about.
+enum Sink {
+    Block(HostBlock),
+    Other(Box<HeldBuffer>),
+}
+
+impl Sink {
+    #[inline(always)]
+    fn new(buffer: ValidBuffer<'_>) -> Self {
+        buffer.as_host_block().map_or_else(|| Self::Other(Box::new(buffer.hold())), Self::Block)
+    }
+
+    #[inline(always)]
+    fn get(&self) -> ValidBuffer<'_> {
+        match self {
+            Self::Block(block) => (*block).into(),
+            Self::Other(buffer) => buffer.get(),
+        }
+    }
 }
 
 /// What is looked for: a match, or else what is being cancelled.
@@ -169,20 +190,25 @@ pub struct Matcher {
 }
 
 impl Matcher {
-    /// Starts to receive the first message that matches `pattern`.
-    #[inline]
-    pub fn receive(
-        &mut self,
-        pattern: Pattern,
-        sink: ValidBuffer<'_>,
-        links: &mut Links,
-    ) -> (Request, Delivery) {
-        if let Some(message) = self.claim(pattern) {
-            return self.receive_claimed(message, sink, links);
+    /// Starts to receive the first message that matches `pattern`, of which none can be [claimed](Self::claim).
+    pub fn post(&mut self, pattern: Pattern, sink: ValidBuffer<'_>) -> Request {
+        let request = self.requests.pending();
+        self.posted.push(Receive { pattern, sink: Sink::new(sink), request: request.clone() });
+        request
+    }
+
+    /// Posts a receive if no message at all is waiting, which is the quickest to tell.
+    #[inline(always)]
+    pub fn try_post(&mut self, pattern: Pattern, sink: HostBlock) -> Option<Request> {
+        if !self.unexpected.is_empty() {
+            return None;
         }
         let request = self.requests.pending();
-        self.posted.push(Receive { pattern, sink: sink.hold(), request: request.clone() });
-        (request, Delivery::Done)
+        self.posted.push_with(
+            #[inline(always)]
+            || Receive { pattern, sink: Sink::Block(sink), request: request.clone() },
+        );
+        Some(request)
     }
 
     pub fn receive_claimed(
@@ -191,13 +217,15 @@ impl Matcher {
         sink: ValidBuffer<'_>,
         links: &mut Links,
     ) -> (Request, Delivery) {
-        if let (Body::Here(bytes), true) = (&body, takes_at_once(sink, arrival.len)) {
-            self.return_credit(arrival, links);
-            sink.write(0, bytes);
-            return (Request::completed(arrival.status()), Delivery::Done);
-        }
-        let request = Request::pending();
-        (request.clone(), self.deliver(Claimed { arrival, body }, sink.hold(), request, links))
+        let request = self.requests.pending();
+        let delivery = match &body {
+            Body::Here(bytes) if takes_at_once(sink, arrival.len) => {
+                sink.write(0, bytes);
+                self.finish(arrival, request.clone(), links)
+            }
+            _ => self.deliver(Claimed { arrival, body }, sink, request.clone(), links),
+        };
+        (request, delivery)
     }
 
     /// Describes the first message that has arrived and matches `pattern`.
@@ -207,7 +235,6 @@ impl Matcher {
     }
 
     /// Takes the message that [`probe`](Self::probe) would describe.
-    #[inline(always)]
     pub fn claim(&mut self, pattern: Pattern) -> Option<Claimed> {
         let matches = |message: &Claimed| pattern.matches(&message.arrival.envelope);
         self.unexpected.take(|| [Key::Pattern(pattern)], matches)
@@ -221,7 +248,48 @@ impl Matcher {
         }
     }
 
+    /// Delivers a whole message to the oldest receive, if that matches and is a block with room. Returns whether
+    /// it did.
     #[inline(always)]
+    pub fn try_deliver(
+        &mut self,
+        peer: PeerId,
+        head: ToMatcher,
+        bytes: &[u8],
+        links: &mut Links,
+    ) -> bool {
+        let ToMatcher::Eager { context, source, tag } = head else { return false };
+        let arrival =
+            Arrival { peer, envelope: Envelope { context, source, tag }, len: bytes.len() };
+        let takes_it = |Receive { pattern, sink, .. }: &Receive| {
+            pattern.matches(&arrival.envelope)
+                && matches!(sink, Sink::Block(it) if bytes.len() <= it.len())
+        };
+        let Some(Receive { sink: Sink::Block(sink), request, .. }) =
+            self.posted.take_front(takes_it)
+        else {
+            return false;
+        };
+        sink.slice(0..bytes.len()).write(bytes);
+        _ = self.finish(arrival, request, links);
+        true
+    }
+
+    fn arrive_whole(&mut self, arrival: Arrival, bytes: &[u8], links: &mut Links) -> Delivery {
+        let receive = self.take_receive(arrival.envelope);
+        match receive {
+            Some(Receive { sink, request, .. }) if takes_at_once(sink.get(), arrival.len) => {
+                sink.get().write(0, bytes);
+                self.finish(arrival, request, links)
+            }
+            _ => {
+                let body = Body::Here(SmallVec::from_slice(bytes));
+                self.arrive(Claimed { arrival, body }, receive, links)
+            }
+        }
+    }
+
+    #[inline(never)]
     pub fn handle(
         &mut self,
         peer: PeerId,
@@ -230,33 +298,11 @@ impl Matcher {
         layouts: &LayoutCache,
         links: &mut Links,
     ) -> Result<Delivery, Malformed> {
-        let ToMatcher::Eager { context, source, tag } = head else {
-            return self.handle_long(peer, head, payload, layouts, links);
-        };
-        let envelope = Envelope { context, source, tag };
-        let arrival = Arrival { peer, envelope, len: payload.len() };
-        Ok(match self.take_receive(envelope) {
-            Some(Receive { sink, request, .. }) if takes_at_once(sink.get(), arrival.len) => {
-                sink.get().write(0, payload);
-                self.finish(arrival, request, links)
-            }
-            receive => {
-                self.arrive(Claimed { arrival, body: Body::Here(payload.into()) }, receive, links)
-            }
-        })
-    }
-
-    #[inline(never)]
-    fn handle_long(
-        &mut self,
-        peer: PeerId,
-        head: ToMatcher,
-        payload: &[u8],
-        layouts: &LayoutCache,
-        links: &mut Links,
-    ) -> Result<Delivery, Malformed> {
         let (envelope, len, body) = match head {
-            ToMatcher::Eager { .. } => unreachable!("it is whole"),
+            ToMatcher::Eager { context, source, tag } => {
+                let (envelope, len) = (Envelope { context, source, tag }, payload.len());
+                return Ok(self.arrive_whole(Arrival { peer, envelope, len }, payload, links));
+            }
             ToMatcher::Begin { context, source, tag, len } => {
                 let envelope = Envelope { context, source, tag };
                 self.begin(Arrival { peer, envelope, len: len as usize }, payload.len())?;
@@ -286,7 +332,6 @@ impl Matcher {
         Ok(self.arrive(Claimed { arrival: Arrival { peer, envelope, len }, body }, receive, links))
     }
 
-    #[inline(always)]
     fn take_receive(&mut self, envelope: Envelope) -> Option<Receive> {
         let keys = || envelope.patterns().map(Key::Pattern);
         self.posted.take(keys, |receive| receive.pattern.matches(&envelope))
@@ -344,7 +389,9 @@ impl Matcher {
         links: &mut Links,
     ) -> Delivery {
         match receive {
-            Some(Receive { sink, request, .. }) => self.deliver(message, sink, request, links),
+            Some(Receive { sink, request, .. }) => {
+                self.deliver(message, sink.get(), request, links)
+            }
             None => {
                 self.unexpected.push(message);
                 Delivery::Done
@@ -355,7 +402,7 @@ impl Matcher {
     /// All of an eager message is in the buffer of `request`.
     #[inline(always)]
     fn finish(&mut self, arrival: Arrival, request: Request, links: &mut Links) -> Delivery {
-        self.requests.complete(request, Ok(arrival.status()));
+        self.requests.complete(request, arrival.status());
         self.return_credit(arrival, links);
         Delivery::Done
     }
@@ -363,11 +410,11 @@ impl Matcher {
     fn deliver(
         &mut self,
         Claimed { arrival, body }: Claimed,
-        sink: HeldBuffer,
+        sink: ValidBuffer<'_>,
         request: Request,
         links: &mut Links,
     ) -> Delivery {
-        let room = sink.get().len();
+        let (room, sink) = (sink.len(), sink.hold());
         let (peer, len, outcome) = (arrival.peer, arrival.len.min(room), arrival.outcome(room));
         let bytes = match body {
             Body::Here(bytes) => bytes,

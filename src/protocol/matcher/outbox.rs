@@ -11,9 +11,9 @@ use slab::Slab;
 
 use super::{CANCELLED, CREDIT, Envelope, OVERHEAD};
 use crate::link::{Links, PeerId, PerPeer};
-use crate::memory::{HeldBuffer, ValidBuffer};
+use crate::memory::{HeldBuffer, HostBlock, ValidBuffer};
 use crate::part::Place;
-use crate::plan::{UNBATCHED_SENDS, is_eager_message};
+use crate::plan::{ALWAYS_EAGER, UNBATCHED_SENDS, is_eager_message};
 use crate::protocol::{Handled, LayoutCache, Outcome, Request, Slow, Status, check_reply, reply};
 use crate::wire::{MAX_HEAD, Malformed, OpId, SendId, ToMatcher, ToOutbox};
 
@@ -49,8 +49,27 @@ struct Receiver {
     /// The eager bytes that it may be holding.
     spent: usize,
     /// The nonblocking sends to it in the burst with this number.
-    sends: u32,
+    sends: u64,
     burst: u64,
+}
+
+impl Receiver {
+    #[inline(always)]
+    fn may_hold(&self, len: usize, mode: SendMode) -> bool {
+        mode != SendMode::Synchronous && self.spent + len + OVERHEAD <= CREDIT
+    }
+
+    /// Counts an eager message during `burst`, and returns whether it may wait for others.
+    #[inline(always)]
+    fn take(&mut self, len: usize, mode: SendMode, burst: u64) -> bool {
+        self.spent += len + OVERHEAD;
+        if mode != SendMode::Nonblocking {
+            return false;
+        }
+        self.sends =
+            if std::mem::replace(&mut self.burst, burst) == burst { self.sends + 1 } else { 1 };
+        self.sends > UNBATCHED_SENDS
+    }
 }
 
 #[derive(Default)]
@@ -70,45 +89,65 @@ impl Outbox {
     }
 
     /// Whether a message of `len` bytes would travel at once now.
-    #[inline(always)]
     pub fn is_eager(&mut self, peer: PeerId, len: usize, mode: SendMode, links: &Links) -> bool {
         let link = &links[peer];
-        mode != SendMode::Synchronous
-            && self.receivers.entry(peer).spent + len + OVERHEAD <= CREDIT
+        self.receivers.entry(peer).may_hold(len, mode)
             && match link.ring() {
-                Some(ring) => is_eager_message(len, None) && ring.has_room_for_message(len),
-                None => {
-                    is_eager_message(len, Some(link.chunk(len)))
-                        && MAX_HEAD + len <= link.capacity()
+                Some(ring) => {
+                    is_eager_message(len, None) && (len <= ALWAYS_EAGER || ring.has_room(len))
                 }
+                None => is_eager_message(len, Some(link.chunk(len))) && len <= link.longest_whole(),
             }
     }
 
-    /// Sends a message that [is eager](Self::is_eager). `fill` writes its bytes from a position on.
-    #[inline(always)]
+    /// Sends a message that [is eager](Self::is_eager). `data` is on the host.
     pub fn send(
         &mut self,
         peer: PeerId,
-        Envelope { context, source, tag }: Envelope,
-        (len, mode): (usize, SendMode),
+        envelope: Envelope,
+        data: ValidBuffer<'_>,
+        mode: SendMode,
         links: &mut Links,
-        fill: impl Fn(usize, &mut [u8]),
     ) {
-        let receiver = self.receivers.entry(peer);
-        receiver.spent += len + OVERHEAD;
-        if len > links[peer].longest_fragment(len) {
-            let head = ToMatcher::Begin { context, source, tag, len: len as u32 };
-            return send_fragments(peer, head, len, links, &fill);
+        let (receiver, len) = (self.receivers.entry(peer), data.len());
+        if len <= links[peer].longest_whole() {
+            let waits = receiver.take(len, mode, self.burst);
+            return send_whole(peer, envelope, (len, waits), links, |to| data.read(0, to));
         }
-        let head = ToMatcher::Eager { context, source, tag };
-        if mode == SendMode::Nonblocking {
-            let is_new = std::mem::replace(&mut receiver.burst, self.burst) != self.burst;
-            receiver.sends = if is_new { 1 } else { receiver.sends.saturating_add(1) };
-            if receiver.sends > UNBATCHED_SENDS && 2 * len <= links[peer].batch_limit() {
-                return links.write(peer, head, len, false, |to| fill(0, to));
-            }
-        }
-        links.write_now(peer, head, len, |to| fill(0, to));
+        receiver.take(len, mode, self.burst);
+        let Envelope { context, source, tag } = envelope;
+        send_fragments(
+            peer,
+            ToMatcher::Begin { context, source, tag, len: len as u32 },
+            data,
+            links,
+        );
+    }
+
+    /// Sends `block` if it is eager on any link, and one record on this one. Returns whether it did.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        peer: PeerId,
+        envelope: Envelope,
+        block: HostBlock,
+        mode: SendMode,
+        links: &mut Links,
+    ) -> bool {
+        let len = block.len();
+        let is_short = len <= ALWAYS_EAGER && len <= links[peer].longest_whole();
+        let receiver = self.receivers.get_mut(peer).filter(|it| is_short && it.may_hold(len, mode));
+        let Some(receiver) = receiver else { return false };
+        let waits = receiver.take(len, mode, self.burst);
+        send_whole(
+            peer,
+            envelope,
+            (len, waits),
+            links,
+            #[inline(always)]
+            |to| block.read(to),
+        );
+        true
     }
 
     /// Offers `data`, for RDMA too if it is `registered`. Its layout then [fits](crate::protocol::fits_cache).
@@ -209,19 +248,31 @@ impl Outbox {
     }
 }
 
-/// Sends `len` bytes in several letters, so that a neighbour copies one out while the next is copied in.
-#[inline(never)]
-fn send_fragments(
+/// Sends a message of `len` bytes, which `fill` writes. If it `waits`, it does so only where another could join it.
+#[inline(always)]
+fn send_whole(
     peer: PeerId,
-    begin: ToMatcher,
-    len: usize,
+    Envelope { context, source, tag }: Envelope,
+    (len, waits): (usize, bool),
     links: &mut Links,
-    fill: &dyn Fn(usize, &mut [u8]),
+    fill: impl FnOnce(&mut [u8]),
 ) {
-    let longest = links[peer].longest_fragment(len);
+    let head = ToMatcher::Eager { context, source, tag };
+    if waits && 2 * (MAX_HEAD + len) <= links[peer].batch_limit() {
+        links.write(peer, head, len, false, fill);
+    } else {
+        links.write_now(peer, head, len, fill);
+    }
+}
+
+/// Sends `data` in several letters, so that a neighbour copies one out while the next is copied in.
+#[inline(never)]
+fn send_fragments(peer: PeerId, begin: ToMatcher, data: ValidBuffer<'_>, links: &mut Links) {
+    let (len, link) = (data.len(), &links[peer]);
+    let longest = link.chunk(len).min(link.capacity() - MAX_HEAD);
     let fragment = len.div_ceil(len.div_ceil(longest)).next_multiple_of(64).min(longest);
     for start in (0..len).step_by(fragment) {
         let head = if start == 0 { begin } else { ToMatcher::Continue {} };
-        links.write_now(peer, head, fragment.min(len - start), |to| fill(start, to));
+        links.write_now(peer, head, fragment.min(len - start), |to| data.read(start, to));
     }
 }

@@ -63,9 +63,31 @@ impl<T: Keyed<N>, const N: usize> Default for Queue<T, N> {
 }
 
 impl<T: Keyed<N>, const N: usize> Queue<T, N> {
-    #[inline]
+    #[inline(never)]
     pub fn push(&mut self, item: T) {
         self.unfiled.push_back(item);
+    }
+
+    /// As [`push`](Self::push). Where there is room, the item is made in its place.
+    #[inline(always)]
+    pub fn push_with(&mut self, make: impl FnOnce() -> T) {
+        if self.unfiled.len() < self.unfiled.capacity() {
+            self.unfiled.push_back(make());
+        } else {
+            self.push(make());
+        }
+    }
+
+    /// Removes the oldest item of all if it is `wanted`, unless some are filed.
+    #[inline(always)]
+    pub fn take_front(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let is_it = self.filed.is_empty() && wanted(self.unfiled.front()?);
+        if is_it { self.unfiled.pop_front() } else { None }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.unfiled.is_empty() && self.filed.is_empty()
     }
 
     /// The oldest item that is `wanted`. Those are the ones with any of the `keys`.
@@ -81,22 +103,18 @@ impl<T: Keyed<N>, const N: usize> Queue<T, N> {
     }
 
     /// Removes the item that [`peek`](Self::peek) would find.
-    #[inline(always)]
     pub fn take<const M: usize>(
         &mut self,
         keys: impl FnOnce() -> [T::Key; M],
         wanted: impl Fn(&T) -> bool,
     ) -> Option<T> {
-        if self.filed.is_empty() && wanted(self.unfiled.front()?) {
-            return self.unfiled.pop_front();
-        }
         match self.find(keys, wanted)? {
             Spot::Filed(index) => Some(self.unfile(index)),
             Spot::Unfiled(index) => self.unfiled.remove(index),
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn find<const M: usize>(
         &mut self,
         keys: impl FnOnce() -> [T::Key; M],

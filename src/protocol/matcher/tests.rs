@@ -27,8 +27,8 @@ impl Rig {
     }
 
     fn send(&mut self, len: usize, mode: SendMode) {
-        let links = &mut self.star.links;
-        self.outbox.send(self.peers[0], ENVELOPE, (len, mode), links, |_, to| to.fill(0));
+        let data = block(&vec![0; len]).into();
+        self.outbox.send(self.peers[0], ENVELOPE, data, mode, &mut self.star.links);
     }
 
     fn handle(&mut self, head: ToMatcher, payload: &[u8]) -> Result<Delivery, Malformed> {
@@ -42,15 +42,20 @@ impl Rig {
     }
 
     fn arrive(&mut self, Envelope { context, source, tag }: Envelope, bytes: &[u8]) {
-        assert!(matches!(
-            self.handle(ToMatcher::Eager { context, source, tag }, bytes),
-            Ok(Delivery::Done)
-        ));
+        let head = ToMatcher::Eager { context, source, tag };
+        if !self.matcher.try_deliver(self.peers[0], head, bytes, &mut self.star.links) {
+            assert!(matches!(self.handle(head, bytes), Ok(Delivery::Done)));
+        }
     }
 
     fn receive(&mut self, pattern: Pattern, len: usize) -> (Request, HostBlock, Delivery) {
         let sink = block(&vec![0; len]);
-        let (request, delivery) = self.matcher.receive(pattern, sink.into(), &mut self.star.links);
+        let (request, delivery) = match self.matcher.claim(pattern) {
+            Some(message) => {
+                self.matcher.receive_claimed(message, sink.into(), &mut self.star.links)
+            }
+            None => (self.matcher.post(pattern, sink.into()), Delivery::Done),
+        };
         (request, sink, delivery)
     }
 
@@ -201,7 +206,7 @@ fn only_a_burst_of_nonblocking_sends_shares_frames() {
         }
         rig.star.links.counts().0 - before
     };
-    assert_eq!(frames(SendMode::Nonblocking, false), u64::from(crate::plan::UNBATCHED_SENDS));
+    assert_eq!(frames(SendMode::Nonblocking, false), crate::plan::UNBATCHED_SENDS);
     assert_eq!([frames(SendMode::Nonblocking, true), frames(SendMode::Standard, false)], [64; 2]);
 }
 

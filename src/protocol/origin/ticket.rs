@@ -21,6 +21,13 @@ impl RoomWait {
         *self.mark.get_or_insert(link.mark()) < link.mark()
     }
 
+    /// Whether a reply of `len` bytes may be asked for. Short fetches could keep the replies so near their
+    /// limit that no long one ever fits below it.
+    #[inline]
+    pub fn may_await(&mut self, link: &Link, len: usize) -> bool {
+        link.may_await(len) || (self.is_overtaken(link) && link.may_await(0))
+    }
+
     /// Whether a record of `len` bytes may be written now.
     #[inline]
     pub fn pursue(&mut self, links: &mut Links, peer: PeerId, len: usize) -> bool {

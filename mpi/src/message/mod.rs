@@ -1,6 +1,8 @@
 //! Point-to-point messages. A blocking call is its nonblocking form and a wait; a ready send is a standard one.
 #![allow(unsafe_code)]
 
+pub mod shortcut;
+
 use std::ffi::{c_int, c_void};
 
 use farside::raw::{self, Buffer, Claimed, SendMode};
@@ -23,7 +25,6 @@ fn pattern(source: c_int, tag: c_int) -> Result<Option<(Option<u32>, Option<c_in
     Ok(source.map(|source| (source, (tag != ANY_TAG).then_some(tag))))
 }
 
-#[inline(always)]
 unsafe fn start_send(
     data: Buffer,
     to: c_int,
@@ -34,17 +35,16 @@ unsafe fn start_send(
     let request = match (&comm.get()?.comm, argument::peer(to)?) {
         // SAFETY: the caller's promise.
         (comm, Some(to)) => unsafe { comm.send(data, to, tag, mode) }?,
-        (_, None) => raw::Request::completed(status::EMPTY),
+        (_, None) => raw::Request::DONE,
     };
     Ok(Started::new(request, Purpose::Send { to, tag }, Scope::Comm(comm)))
 }
 
-#[inline(always)]
 unsafe fn start_receive(into: Buffer, from: c_int, tag: c_int, comm: Comm) -> Result<Started> {
     let request = match (&comm.get()?.comm, pattern(from, tag)?) {
         // SAFETY: the caller's promise.
         (comm, Some((from, tag))) => unsafe { comm.recv(into, from, tag) }?,
-        (_, None) => raw::Request::completed(status::FROM_NOBODY),
+        (_, None) => raw::Request::DONE,
     };
     Ok(Started::new(request, Purpose::Receive { from, tag }, Scope::Comm(comm)))
 }
@@ -67,7 +67,7 @@ unsafe fn start_both(
             start_receive(into, from, tag, comm)?,
         )
     };
-    receive.companion = Some(send.request);
+    receive.companion = send.request;
     Ok(receive)
 }
 
@@ -85,14 +85,15 @@ unsafe fn start_replace(
         start_both(Buffer::bytes(copy.as_mut_ptr(), copy.len()), to, buffer, from, comm)
     }?;
     let runtime = comm.get()?.comm.runtime();
-    both.companion =
-        both.companion.map(|send| runtime.spawn(async move { send.await.map(|_| drop(copy)) }));
+    let send = both.companion;
+    both.companion = runtime.spawn(async move { send.await.map(|_| drop(copy)) });
     Ok(both)
 }
 
 unsafe fn start_matched(into: Buffer, message: Out<Message>) -> Result<Started> {
-    let (request, scope) = if message.get() == MESSAGE_NO_PROC {
-        (raw::Request::completed(status::FROM_NOBODY), Scope::Process)
+    let from = if message.get() == MESSAGE_NO_PROC { PROC_NULL } else { ANY_SOURCE };
+    let (request, scope) = if from == PROC_NULL {
+        (raw::Request::DONE, Scope::Process)
     } else {
         let (runtime, (claimed, comm)) = (environment::runtime()?, message.get().remove()?);
         // SAFETY: the caller's promise.
@@ -100,7 +101,7 @@ unsafe fn start_matched(into: Buffer, message: Out<Message>) -> Result<Started> 
         (request.map_err(|error| Error::from(error).on(Scope::Comm(comm)))?, Scope::Comm(comm))
     };
     message.set(MESSAGE_NULL);
-    Ok(Started::new(request, Purpose::Receive { from: ANY_SOURCE, tag: ANY_TAG }, scope))
+    Ok(Started::new(request, Purpose::Receive { from, tag: ANY_TAG }, scope))
 }
 
 /// Defines the blocking and the nonblocking form of a call from the expression that starts it. That may
