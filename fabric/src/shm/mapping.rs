@@ -57,6 +57,11 @@ impl Share {
         Self { offset: self.offset + bytes as u64, ..self }
     }
 
+    /// The share of the whole part, and the bytes by which it must be [advanced](Self::advanced) to give this.
+    pub(super) fn split(self) -> (Self, usize) {
+        (Self { offset: 0, ..self }, self.offset as usize)
+    }
+
     /// The share whose bytes are aligned in a neighbour as they are here, up to `align`.
     #[must_use]
     pub fn aligned(self, align: usize) -> Self {

@@ -12,6 +12,7 @@ mod bell;
 mod board;
 pub mod cross_memory;
 mod desk;
+pub mod directory;
 mod heap;
 mod lender;
 mod mailbox;
