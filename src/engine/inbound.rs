@@ -288,8 +288,15 @@ impl Engine {
         let (link, rails) = (&mut self.links[peer], self.rails.infos().len());
         match (head, link.ring().map(|ring| ring.mailbox().pid())) {
             (ToPath::Assist { window, direction, reply }, Some(pid)) => {
-                let part = self.server.part(window).ok_or(Malformed("no such window"))?;
-                return assist(part, pid, direction, payload, reply).map(Some);
+                let part = *self.server.part(window).ok_or(Malformed("no such window"))?;
+                return assist(
+                    (&part, self.server.regions(window)),
+                    pid,
+                    direction,
+                    payload,
+                    reply,
+                )
+                .map(Some);
             }
             (ToPath::WindowRdma { window, transactions }, _) => match self.tallies.get(&window) {
                 Some(tally) => tally.moved.rdma_in.add(transactions as usize),

@@ -17,6 +17,9 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// Every address, for bytes whose real check is whether they are attached.
+    pub const ADDRESSES: Self = Self { size: isize::MAX as usize, unit: 1 };
+
     /// The bounds check. A negative offset is a huge one here, and so out of bounds.
     #[inline(always)]
     pub fn contains(self, offset: isize, len: usize) -> bool {

@@ -4,9 +4,11 @@
 //! locks. That is what makes all accumulates on a window atomic with respect to each other.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use farside_datatype::{Buffer, Op, Primitive};
+use farside_fabric::shm::directory::{Reach, Visit};
 
 use super::{Control, Extent, Place, Reduction, Regions, SmallOp, Transfer, Verb};
 use crate::memory::{HeldBuffer, HostBlock, Residence, ValidBuffer};
@@ -134,6 +136,66 @@ impl Part {
         // SAFETY: the place has been checked, and `new` vouches for the memory.
         let memory = unsafe { ValidBuffer::new(buffer) }.residing(residence);
         Some(Site { part: *self, offset: place.offset, memory })
+    }
+
+    /// The part with every address in bounds, `shift` bytes higher. Its offsets, and so its stripes, are
+    /// the owner's addresses in every process.
+    ///
+    /// # Safety
+    /// Operations are applied to it only where that memory is valid.
+    #[inline(always)]
+    unsafe fn unbounded(&self, shift: usize, residence: Residence) -> Self {
+        let base = self.base.wrapping_add(shift);
+        Self { base, extent: Extent::ADDRESSES, control: self.control, residence }
+    }
+
+    /// The memory at `place` of a dynamic window, if `visit` maps all its blocks, which are at least one.
+    pub fn visited_site<'a>(
+        &self,
+        visit: &'a mut Visit<'_>,
+        place: Place<'a>,
+    ) -> Result<Site<'a>, Reach> {
+        let span = place.span().filter(|span| span.start >= 0).ok_or(Reach::Unknown)?;
+        let reach = visit.reach_in_one(span.start as usize..span.end as usize).or_else(|| {
+            let mut reaches = place.blocks(usize::MAX).map(|block| visit.reach(block));
+            let first = reaches.next()?;
+            reaches.try_fold(first, |all, it| Some(all.and(it)).filter(|&it| it != Reach::Unknown))
+        });
+        let Some(Reach::Mapped(shift)) = reach else { return Err(reach.unwrap_or(Reach::Unknown)) };
+        // SAFETY: the blocks are mapped there until the visit ends, and the site borrows that.
+        unsafe { self.unbounded(shift, Residence::Host) }.site(place, None).ok_or(Reach::Unknown)
+    }
+
+    /// As [`apply_block`](Self::apply_block) on a dynamic window, if `visit` maps the block.
+    #[inline(always)]
+    pub fn apply_visited(
+        &self,
+        visit: &mut Visit<'_>,
+        op: BlockOp,
+        residence: Residence,
+    ) -> Result<(), Reach> {
+        let start = Extent::ADDRESSES.block(op.displacement, op.len).filter(|_| op.len > 0);
+        let reach = start.map_or(Reach::Unknown, |start| visit.reach(start..start + op.len));
+        let Reach::Mapped(shift) = reach else { return Err(reach) };
+        // SAFETY: the block is mapped there until the visit ends.
+        let part = unsafe { self.unbounded(shift, Residence::Host) };
+        part.apply_block::<false>(op, residence).then_some(()).ok_or(Reach::Unknown)
+    }
+
+    /// The `blocks` of a dynamic window with their `payload`, if they are all `attached`.
+    pub fn attached_blocks<'a>(
+        &self,
+        attached: &Regions,
+        blocks: Blocks,
+        payload: &'a [u8],
+    ) -> Option<AttachedBlocks<'a>> {
+        attached.cover_blocks(blocks.each(payload).map(|(offset, _)| offset), blocks.len).then(
+            || {
+                // SAFETY: the result applies only these blocks, and `new` vouches for what is attached.
+                let part = unsafe { self.unbounded(0, attached.residence()) };
+                AttachedBlocks { part, blocks, payload: payload.into() }
+            },
+        )
     }
 
     /// Applies `op`, whose buffers have `residence`, if it is in bounds and needs one hold of the
@@ -283,6 +345,57 @@ impl Part {
             }
         }
         true
+    }
+}
+
+/// Blocks of one length that get the same verb. A *payload* has the bytes for the first, and then the
+/// offset and the bytes of each other.
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    pub verb: Verb,
+    pub len: usize,
+    pub offset: isize,
+}
+
+impl Blocks {
+    /// The offset of each block, and the bytes that are sent for it.
+    pub fn each(self, payload: &[u8]) -> impl Iterator<Item = (isize, &[u8])> {
+        let sent = self.verb.bytes_sent(self.len);
+        payload.split_at_checked(sent).into_iter().flat_map(move |(first, rest)| {
+            let others = rest.chunks_exact(size_of::<isize>() + sent);
+            let others = others.filter_map(<[u8]>::split_first_chunk);
+            std::iter::once((self.offset, first))
+                .chain(others.map(|(offset, bytes)| (isize::from_ne_bytes(*offset), bytes)))
+        })
+    }
+
+    /// Returns whether they all fitted. If not, `fetched` is cleared, since it holds old frames.
+    #[inline(never)]
+    pub fn apply(self, part: &Part, payload: &[u8], fetched: &mut [u8]) -> bool {
+        let fitted = part.apply_blocks(self.verb, self.len, self.offset, payload, fetched);
+        if !fitted {
+            fetched.fill(0);
+        }
+        fitted
+    }
+}
+
+/// Blocks of a dynamic window that are known to be attached.
+pub struct AttachedBlocks<'a> {
+    part: Part,
+    blocks: Blocks,
+    payload: Cow<'a, [u8]>,
+}
+
+impl AttachedBlocks<'_> {
+    pub fn into_owned(self) -> AttachedBlocks<'static> {
+        let Self { part, blocks, payload } = self;
+        AttachedBlocks { part, blocks, payload: payload.into_owned().into() }
+    }
+
+    /// As [`Blocks::apply`].
+    pub fn apply(&self, fetched: &mut [u8]) -> bool {
+        self.blocks.apply(&self.part, &self.payload, fetched)
     }
 }
 

@@ -25,7 +25,7 @@ pub use claim::{Claim, Recaller};
 pub use control::Control;
 pub use insistence::{Insistence, wall_clock};
 pub use lock::LockKind;
-pub use memory::{BlockOp, INLINE_LIMIT, MAX_SWAPPED, Part, Site};
+pub use memory::{AttachedBlocks, BlockOp, Blocks, INLINE_LIMIT, MAX_SWAPPED, Part, Site};
 pub use regions::Regions;
 pub use transfer::{SmallOp, Transfer};
 pub use verb::{Reduction, Verb};

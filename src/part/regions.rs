@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
 
-use super::Place;
+use super::{Extent, Place};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::Residence;
@@ -77,11 +77,12 @@ impl Regions {
         self.users.clone()
     }
 
-    /// Adds the `size` bytes from address `start`.
-    pub fn attach(&mut self, start: usize, size: usize) -> Result<()> {
+    /// Adds the `size` bytes from address `start`. Returns the starts of the regions that this shows to
+    /// have been detached.
+    pub fn attach(&mut self, start: usize, size: usize) -> Result<Vec<usize>> {
         if size == 0 {
             *self.empty.entry(start).or_default() += 1;
-            return Ok(());
+            return Ok(Vec::new());
         }
         let end = start.checked_add(size).filter(|&end| isize::try_from(end).is_ok());
         let end =
@@ -100,26 +101,26 @@ impl Regions {
             );
             detached.push(first);
         }
-        for first in detached {
+        for &first in &detached {
             self.filled.remove(&first);
             *self.empty.entry(first).or_default() += 1;
         }
         self.walked.set(None);
         self.filled.insert(start, Region { end, maybe_detached: false });
-        Ok(())
+        Ok(detached)
     }
 
-    /// Removes a region that begins at address `start`.
-    pub fn detach(&mut self, start: usize) -> Result<()> {
+    /// Removes a region that begins at address `start`. Returns whether it had any bytes.
+    pub fn detach(&mut self, start: usize) -> Result<bool> {
         if let Some(count) = self.empty.remove(&start) {
             if count > 1 {
                 self.empty.insert(start, count - 1);
             }
             self.filled.entry(start).and_modify(|region| region.maybe_detached = true);
-            return Ok(());
+            return Ok(false);
         }
         self.walked.set(None);
-        let found = self.filled.remove(&start).map(drop);
+        let found = self.filled.remove(&start).map(|_| true);
         found.ok_or_else(|| {
             error!(Base, "cannot detach {start:#x}: no attached region begins there")
         })
@@ -141,6 +142,18 @@ impl Regions {
             }
         }
         true
+    }
+
+    /// Whether the `len` bytes from each of `starts` are attached.
+    pub fn cover_blocks(&self, mut starts: impl Iterator<Item = isize>, len: usize) -> bool {
+        let mut region = 0..0;
+        starts.all(|start| {
+            let Some(start) = Extent::ADDRESSES.block(start, len) else { return false };
+            if !region.contains(&start) {
+                region = self.around(start).unwrap_or_default();
+            }
+            start + len <= region.end || self.contains(start as isize..(start + len) as isize)
+        })
     }
 
     /// Whether every block of `place` is attached. Its gaps need not be.
@@ -184,7 +197,7 @@ mod tests {
                     assert!(regions.contains(region.start as isize..region.end as isize), "{seed}");
                 }
             }
-            meant.iter().for_each(|region| regions.detach(region.start).unwrap());
+            meant.iter().for_each(|region| _ = regions.detach(region.start).unwrap());
             assert!(regions.filled.is_empty() && regions.empty.is_empty(), "{seed}");
         }
     }

@@ -12,7 +12,7 @@ use farside_fabric::shm::cross_memory::{self, Direction, Failure, MAX_SEGMENTS, 
 use smallvec::SmallVec;
 
 use super::LocalTarget;
-use crate::part::{Part, SmallOp, Transfer, Verb};
+use crate::part::{Part, Place, Regions, SmallOp, Transfer, Verb};
 use crate::protocol::{Outcome, Slow};
 use crate::wire::{Malformed, OpId};
 
@@ -111,8 +111,10 @@ impl Crossing<'_> {
 }
 
 /// Has the kernel copy the `overlaps` that the neighbour `pid` has sent, in `direction` as it sees it.
+///
+/// A dynamic window declines what is not `attached`, which may have been when the neighbour asked.
 pub fn assist(
-    part: &Part,
+    (part, attached): (&Part, Option<&mut Regions>),
     pid: Option<u32>,
     direction: Direction,
     overlaps: &[u8],
@@ -120,17 +122,22 @@ pub fn assist(
 ) -> Result<Slow, Malformed> {
     let overlaps: Vec<Overlap> =
         overlaps.chunks_exact(size_of::<Overlap>()).map(bytemuck::pod_read_unaligned).collect();
-    if overlaps.len() > MAX_SEGMENTS
-        || !overlaps.iter().all(|it| part.extent().contains(it.offset as isize, it.len))
-    {
+    let fits = |it: &Overlap| match &attached {
+        Some(regions) => regions.cover(Place::bytes(it.offset, it.len)),
+        None => part.extent().contains(it.offset as isize, it.len),
+    };
+    let all_fit = overlaps.iter().all(fits);
+    if overlaps.len() > MAX_SEGMENTS || !(all_fit || attached.is_some()) {
         return Err(Malformed("assistance outside the window"));
     }
+    let user = attached.map(Regions::keep_attached);
     let base = part.base().expose_provenance();
     let direction = if direction == Direction::Write { Direction::Read } else { Direction::Write };
     Ok(Slow::new(move || {
-        let (theirs, ours) = segments(&overlaps, base);
+        let ((theirs, ours), _user) = (segments(&overlaps, base), user);
         // SAFETY: this side is in bounds, and the origin has asked for its own.
-        let copied = unsafe { cross_memory::copy(direction, pid, &ours, &theirs) }.is_ok();
+        let copied =
+            all_fit && unsafe { cross_memory::copy(direction, pid, &ours, &theirs) }.is_ok();
         Outcome::Reply(op, vec![copied.into()])
     }))
 }

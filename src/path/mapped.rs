@@ -25,6 +25,7 @@ const ROWS: usize = 128;
 const PROBES: usize = 4;
 
 /// Where the part of a rank on this host lies.
+#[derive(Clone)]
 pub struct Placement {
     /// Its base is null unless it is mapped.
     pub part: Part,

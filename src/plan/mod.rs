@@ -123,7 +123,7 @@ pub enum Route {
     CrossMemory,
     /// RDMA, or messages over the rails.
     Net(LaneCosts),
-    /// Only send messages: it is a neighbour's dynamic window, no NIC reaches it, or the kernel refuses.
+    /// Only send messages: only the target knows what is attached, no NIC reaches it, or the kernel refuses.
     Messages,
 }
 

@@ -16,7 +16,7 @@ use crate::part::{Site, Transfer};
 use crate::path::{Crossing, LocalTarget};
 use crate::plan::{ASSISTED, PathTuner, Route, ShareTuner};
 use crate::progress::Locked;
-use crate::protocol::{Completeness, Request, TargetId};
+use crate::protocol::{Request, TargetId};
 use crate::{Path, Result};
 
 /// The bytes of one round, which bounds how long the target is kept from its other work.
@@ -60,7 +60,7 @@ pub fn issue(
         request = engine.submit(id, transfer, Path::ActiveMessage);
     }
     if let Some((choice, start)) = timed {
-        targets.flush(runtime.engine(), name, &[id], Completeness::Remote)?;
+        targets.await_completion(name, id)?;
         tuner(&mut runtime.engine(), id, transfer).report(choice, len, start.elapsed());
     }
     Ok(request)

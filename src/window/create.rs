@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use farside_datatype::{Buffer, Op};
+use farside_fabric::shm::directory::{Directory, Publisher};
 use farside_fabric::shm::{Contents, Heap, Mailbox, Process, Share};
 
 use super::backing::Backing;
@@ -37,7 +38,7 @@ const CLASSES: [ErrorClass; 10] = {
 struct Card {
     /// Empty if the rank has failed.
     control: Share,
-    /// Empty if the memory cannot be mapped.
+    /// Empty if the memory cannot be mapped. On a dynamic window, that of the directory.
     memory: Share,
     address: usize,
     size: usize,
@@ -94,6 +95,7 @@ pub struct Draft {
     control: *mut u8,
     options: Options,
     backing: Backing,
+    publisher: Option<Arc<Publisher>>,
 }
 
 impl Draft {
@@ -112,7 +114,17 @@ impl Draft {
         let card = Card { control: block.share(), size, unit, counters, ..Card::default() };
         let (base, control, mut backing) = (std::ptr::null_mut(), block.base(), Backing::default());
         backing.keep(block);
-        Ok(Self { card, base, control, options, backing })
+        Ok(Self { card, base, control, options, backing, publisher: None })
+    }
+
+    /// A part of a dynamic window, with an empty directory.
+    pub fn dynamic(comm: &Comm, hints: &Hints) -> Result<Self> {
+        let mut draft = Self::new(comm, 0, 1, hints)?;
+        let publisher =
+            Arc::new(Publisher::new(&comm.runtime().node().heap, comm.neighbours().len())?);
+        draft.backing.keep(Arc::clone(&publisher));
+        (draft.card.memory, draft.publisher) = (publisher.share(), Some(publisher));
+        Ok(draft)
     }
 
     /// # Safety
@@ -209,8 +221,9 @@ impl Draft {
             let control = if is_own { own_control } else { map(mailbox.owner(), card.control)? };
             let base = match card.memory.is_some() {
                 _ if is_own => Some(own),
+                _ if flavor == Flavor::Dynamic => None,
                 true => Some(map(whole.unwrap_or(mailbox).owner(), card.memory)?),
-                false if card.size == 0 && flavor != Flavor::Dynamic => Some(std::ptr::null_mut()),
+                false if card.size == 0 => Some(std::ptr::null_mut()),
                 false => backing.imports.open(mailbox.owner(), &card.device, card.address, own),
             };
             let is_on_device = card.device.is_some()
@@ -241,6 +254,26 @@ impl Draft {
         comm.neighbours().iter().zip(cards).map(place).collect()
     }
 
+    /// Maps the directories that the `cards` of a dynamic window describe.
+    fn directories(
+        &self,
+        comm: &Comm,
+        cards: &[Card],
+    ) -> Result<Option<(Arc<Publisher>, Vec<Directory>)>> {
+        let Some(publisher) = &self.publisher else { return Ok(None) };
+        let open = |(&rank, card): (&u32, &Card)| {
+            if rank == comm.rank() {
+                return Ok(Directory::own(publisher));
+            }
+            let (mappings, owner) =
+                (&comm.runtime().node().mappings, mailbox_of(comm, rank)?.owner());
+            // SAFETY: its rank has made it for these neighbours, and keeps it until the window is freed.
+            Ok(unsafe { Directory::open(mappings, *owner, card.memory, cards.len()) }?)
+        };
+        let directories = comm.neighbours().iter().zip(cards).map(open).collect::<Result<_>>()?;
+        Ok(Some((Arc::clone(publisher), directories)))
+    }
+
     /// Maps the neighbours' parts and starts to serve this one.
     fn join(mut self, comm: &Comm, flavor: Flavor, cards: &[Card]) -> Result<Window> {
         ensure!(
@@ -252,7 +285,8 @@ impl Draft {
             self.options.memory.from_driver.as_ref().is_some_and(DriverRequest::is_on_device);
         self.backing.is_on_device = self.card.device.is_some()
             || (flavor == Flavor::Allocate && self.card.size > 0 && is_from_gpu);
-        let targets = Targets::new(comm.clone(), self.place(comm, flavor, cards)?);
+        let placements = self.place(comm, flavor, cards)?;
+        let targets = Targets::new(comm.clone(), placements, self.directories(comm, cards)?);
         let Self { card, base, mut options, mut backing, .. } = self;
         let (node, tally) = (comm.runtime().node(), Arc::clone(targets.tally()));
         let file = backing.file.clone().map(|file| file as Arc<dyn Pager>);

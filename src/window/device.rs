@@ -82,9 +82,9 @@ impl Drop for Import {
     }
 }
 
-/// The neighbours' parts that a window has opened.
+/// The neighbours' parts that a window has opened. A `Vec` would make every window a word larger.
 #[derive(Default)]
-pub(super) struct Imports(Mutex<Vec<Import>>);
+pub(super) struct Imports(Mutex<Box<[Import]>>);
 
 impl Imports {
     /// The base here of a part that has `address` in its `owner`, unless it cannot be opened.
@@ -111,13 +111,14 @@ impl Imports {
         let import =
             import.inspect_err(|cause| tracing::debug!(%cause, "sending messages")).ok()?;
         let base = ptr::without_provenance_mut(import.address + offer.offset);
-        lock(&self.0).push(import);
+        let imports = &mut *lock(&self.0);
+        *imports = std::mem::take(imports).into_iter().chain([import]).collect();
         Some(base)
     }
 
     /// Closes them all. Drivers want that done before the owners free their memory.
     pub fn close(&self) {
-        lock(&self.0).clear();
+        *lock(&self.0) = Box::default();
     }
 }
 

@@ -53,7 +53,7 @@ impl<'a> Call<'a> {
     }
 
     #[inline]
-    fn transfer(&self, place: Place<'a>, len: usize) -> Transfer<'a> {
+    pub fn transfer(&self, place: Place<'a>, len: usize) -> Transfer<'a> {
         let Self { verb, source, sink, notify, wants_request, .. } = *self;
         Transfer { verb, source, sink, place, len, notify, wants_request }
     }
@@ -101,7 +101,16 @@ impl<'a> Issuer<'a> {
         let (runtime, window) = (self.targets.runtime(), self.targets.id());
         let held = if LEAF { runtime.try_hold_unbooked() } else { Some(runtime.hold_engine()) };
         let Some(mut held) = held else { return false };
-        held.engine.try_join(window, rank, op) || (!LEAF && self.start_small(held, rank, op, None))
+        held.engine.try_join(window, rank, op)
+            || (!LEAF && self.start_small(held, rank, op, None, true))
+    }
+
+    /// The same on a dynamic window, where the kernel `may_copy` only during a visit.
+    #[inline(always)]
+    pub fn try_small_attached(self, rank: u32, op: SmallOp, may_copy: bool) -> bool {
+        let mut held = self.targets.runtime().hold_engine();
+        held.engine.try_join(self.targets.id(), rank, op)
+            || self.start_small(held, rank, op, None, may_copy)
     }
 
     /// As [`try_small`](Self::try_small), with a request. Operations that share a record share that too.
@@ -115,7 +124,7 @@ impl<'a> Issuer<'a> {
                 request
             });
         }
-        self.start_small(held, rank, op, Some(&mut request)).then_some(request)
+        self.start_small(held, rank, op, Some(&mut request), true).then_some(request)
     }
 
     /// The `request` is complete, and is replaced unless `op` is too.
@@ -126,6 +135,7 @@ impl<'a> Issuer<'a> {
         rank: u32,
         op: SmallOp,
         request: Option<&mut Request>,
+        may_copy: bool,
     ) -> bool {
         let Some(id) = held.engine.find_target(self.targets.id(), rank) else { return false };
         if !held.engine.target(id).is_open() {
@@ -138,13 +148,16 @@ impl<'a> Issuer<'a> {
             }
         }
         let target = held.engine.target(id);
-        let TargetSpec { extent, plan, .. } = target.spec();
+        let TargetSpec { extent, plan, is_dynamic, .. } = target.spec();
         let Some(offset) = extent.and_then(|extent| extent.block(op.displacement, op.len)) else {
             return false;
         };
         let local =
             (plan.route() == Route::CrossMemory).then(|| self.targets.local(rank)).flatten();
         let path = plan.path(&in_context(Demand::block(op.verb, op.len), &target, local));
+        if path.is_rdma() && *is_dynamic {
+            return false;
+        }
         if path == Path::Rdma
             && matches!(op.verb, Verb::Put)
             && op.len <= INJECTED
@@ -156,7 +169,9 @@ impl<'a> Issuer<'a> {
         }
         let mut engine = Locked::from(held);
         match (path, local) {
-            (Path::CrossMemory, Some(local)) if engine.target(id).has_direct_access() => {
+            (Path::CrossMemory, Some(local))
+                if may_copy && engine.target(id).has_direct_access() =>
+            {
                 engine.target(id).note_copy();
                 drop(engine);
                 copy_block(local, op, offset).then(|| local.count(op.len)).is_some()
@@ -213,7 +228,13 @@ impl<'a> Issuer<'a> {
     }
 
     /// The general path to any other. The operation gets a request if it wants one and is not complete.
+    #[inline(always)]
     pub fn unmapped(self, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
+        self.by_plan(call, len, true)
+    }
+
+    /// The same, but only by messages unless the operation `may_bypass` the target.
+    pub fn by_plan(self, call: &Call<'_>, len: usize, may_bypass: bool) -> Result<Option<Request>> {
         let (Self { targets, .. }, name, rank) = (self, call.verb.name(), call.target.rank);
         let [source, sink] = [call.source, call.sink].map(ValidBuffer::located);
         let mut engine = targets.engine()?;
@@ -240,6 +261,7 @@ impl<'a> Issuer<'a> {
         let demand = Demand::between(call.verb, len, transfer.local(), (layout, count));
         let target = engine.target(id);
         let (plan, demand) = (target.spec().plan, in_context(demand, &target, local));
+        let plan = if may_bypass { plan } else { plan.rerouted(Route::Messages) };
         let mut path = plan.path(&demand);
         if let (Path::CrossMemory, Some(local)) = (path, local) {
             return across::issue(targets, engine, id, local, &transfer, plan.is_tunable(&demand));

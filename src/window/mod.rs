@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farside_datatype::{Buffer, Layout};
+use farside_fabric::shm::directory::{Editor, Exposure, Publisher};
 
 use crate::comm::Comm;
 use crate::error::{ensure, error};
@@ -27,6 +28,7 @@ mod cache;
 mod create;
 mod declare;
 mod device;
+mod dynamic;
 mod epochs;
 mod files;
 mod hints;
@@ -144,7 +146,7 @@ impl Window {
 
     /// Makes a window to which memory is attached later. Collective.
     pub fn create_dynamic(comm: &Comm, hints: &Hints) -> Result<Self> {
-        assemble(comm, Flavor::Dynamic, |comm| Ok(Draft::new(comm, 0, 1, hints)))
+        assemble(comm, Flavor::Dynamic, |comm| Ok(Draft::dynamic(comm, hints)))
     }
 
     /// The first byte of this rank's part. It is null on a dynamic window.
@@ -238,38 +240,59 @@ impl Window {
         ensure!(!base.is_null() || size == 0, RmaAttach, "cannot attach {size} bytes at address 0");
         let is_on_device =
             isize::try_from(size).is_ok() && memory::is_on_device(Buffer::bytes(base, size));
-        let mut engine = self.engine_for_regions()?;
-        let regions = self.regions(&mut engine)?;
-        regions.attach(base.expose_provenance(), size).map(|()| regions.note_device(is_on_device))
+        let (start, (mut editor, mut engine)) = (base.expose_provenance(), self.edit_regions()?);
+        let regions = self.regions(&mut engine);
+        let detached = regions.attach(start, size)?;
+        regions.note_device(is_on_device);
+        drop(engine);
+        let withdrawals = Vec::from_iter(detached.into_iter().filter_map(|it| editor.withdraw(it)));
+        let exposure = match self.runtime().shareable(base, size) {
+            _ if is_on_device => Exposure::Closed,
+            Some((block, share)) => Exposure::Shared(block, share),
+            None => Exposure::Private,
+        };
+        // SAFETY: as the caller promises, and a detach waits for the withdrawal.
+        let published =
+            (size > 0).then(|| unsafe { editor.publish(start..start + size, exposure) });
+        if let Some(Err(cause)) = published {
+            tracing::debug!(%cause, "neighbours will send messages to a region");
+        }
+        drop(editor);
+        withdrawals.into_iter().for_each(|mut it| yield_until(|| it.has_ended()));
+        Ok(())
     }
 
     /// Removes what was attached at `base`. No operation touches it once this returns.
     pub fn detach(&self, base: *mut u8) -> Result<()> {
-        let mut engine = self.engine_for_regions()?;
-        let regions = self.regions(&mut engine)?;
-        let mut users = regions.detach(base.addr()).map(|()| regions.users())?;
+        let (mut editor, mut engine) = self.edit_regions()?;
+        let regions = self.regions(&mut engine);
+        let (had_bytes, mut users) = (regions.detach(base.addr())?, regions.users());
         let recall = engine.recall_lease(self.targets.id(), base.addr());
         drop(engine);
+        let withdrawal = had_bytes.then(|| editor.withdraw(base.addr())).flatten();
+        drop(editor);
+        withdrawal.into_iter().for_each(|mut it| yield_until(|| it.has_ended()));
         if let Some(recall) = recall {
             let what = self.targets.describe("detach", || format!("the end of RDMA on {base:p}"));
             self.runtime().wait(&what, &recall)?;
         }
-        // Each is a copy or a registration that another thread is making just now.
-        while !users.have_ended() {
-            std::thread::yield_now();
-        }
+        yield_until(|| users.have_ended());
         Ok(())
     }
 
-    fn engine_for_regions(&self) -> Result<Locked<'_>> {
+    /// Locks both lists of the regions: the neighbours' and the engine's.
+    fn edit_regions(&self) -> Result<(Editor<'_>, Locked<'_>)> {
         self.runtime().await_deferred_lock()?;
-        self.targets.engine()
+        let editor = self.targets.publisher().map(Publisher::edit);
+        let engine = self.targets.engine()?;
+        let editor = editor.ok_or_else(|| {
+            error!(RmaFlavor, "only a dynamic window can attach and detach memory")
+        })?;
+        Ok((editor, engine))
     }
 
-    fn regions<'a>(&self, engine: &'a mut Locked<'_>) -> Result<&'a mut Regions> {
-        let regions = engine.server().regions(self.targets.id());
-        regions
-            .ok_or_else(|| error!(RmaFlavor, "only a dynamic window can attach and detach memory"))
+    fn regions<'a>(&self, engine: &'a mut Locked<'_>) -> &'a mut Regions {
+        engine.server().regions(self.targets.id()).expect("the window is dynamic, and not freed")
     }
 
     /// Declares that this rank will soon use `target`, or has finished with it. It needs no epoch,
@@ -386,6 +409,13 @@ impl Window {
     #[inline]
     fn close_all(&self, state: &mut EpochState, closed: impl FnMut(TargetId)) {
         state.take_opened().filter_map(|rank| self.close(rank)).for_each(closed);
+    }
+}
+
+/// Waits for a copy or a registration that another thread or a neighbour is making just now.
+fn yield_until(mut has_ended: impl FnMut() -> bool) {
+    while !has_ended() {
+        std::thread::yield_now();
     }
 }
 

@@ -11,7 +11,7 @@ use farside_datatype::{Buffer, Layout, Op, Primitive};
 
 use super::issue::Call;
 use super::targets::bytes;
-use super::{Target, Window};
+use super::{Target, Window, dynamic};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::ValidBuffer;
@@ -149,10 +149,16 @@ impl Window {
         match self.targets.mapped_as_expected(rank) {
             Some(local) => {
                 let open = || op.size() > 0 && self.issuer().open(op.verb().name(), rank).is_ok();
-                (local.is_open_as(rank) || open()) && local.try_block::<false>(op, self.residence)
+                (local.is_open_as(rank) || open())
+                    && (local.try_block::<false>(op, self.residence) || self.try_dynamic(rank, op))
             }
-            None => self.try_unmapped::<false>(rank, op),
+            None => self.try_dynamic(rank, op) || self.try_unmapped::<false>(rank, op),
         }
+    }
+
+    #[inline(always)]
+    fn try_dynamic(&self, rank: u32, op: BlockOp) -> bool {
+        self.targets.terms().is_dynamic && dynamic::try_block(self, rank, op)
     }
 
     /// # Safety
@@ -204,6 +210,9 @@ impl Window {
         let (issuer, rank, len) = (self.issuer(), call.target.rank, call.measure()?);
         let _span =
             tracing::trace_span!("operation", name = %call.verb.name(), rank, len).entered();
+        if let Some(target) = self.targets.attaching(rank) {
+            return dynamic::issue(issuer, call, len, target);
+        }
         match (self.targets.local(rank), &self.migration) {
             _ if self.options.nic_atomics && call.verb.is_atomic() => {
                 issuer.on_nic(call, len).map(|()| None)
@@ -395,11 +404,9 @@ impl Window {
         // SAFETY: as the caller promises. One element on the host is sent before the call returns.
         unsafe {
             let is_block = op.fits(primitive) && layout.is_gapless() && origin != result;
+            let block = || BlockOp::new(verb, origin, result, displacement, layout.size());
             if is_block
-                && self.try_mapped::<false>(
-                    rank,
-                    BlockOp::new(verb, origin, result, displacement, layout.size()),
-                )
+                && (self.try_mapped::<false>(rank, block()) || self.try_dynamic(rank, block()))
             {
                 return Ok(());
             }

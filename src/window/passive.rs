@@ -8,6 +8,7 @@ use std::sync::atomic::fence;
 use smallvec::SmallVec;
 
 use super::active::set_aside;
+use super::dynamic::DynamicTarget;
 use super::epochs::{Held, Hold};
 use super::locks::Locks;
 use super::{Assert, Window};
@@ -172,7 +173,27 @@ impl Window {
 
     #[inline(never)]
     fn flush_one(&self, rank: u32, goal: Completeness) -> Result<()> {
+        let target = self.targets.attaching_as_expected(rank);
+        if !target.is_some_and(|it| it.is_open_and_complete(rank) && self.epochs.is_passive()) {
+            return self.flush_in_general(rank, goal);
+        }
+        if goal == Completeness::Remote {
+            fence(SeqCst);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn flush_in_general(&self, rank: u32, goal: Completeness) -> Result<()> {
         let _span = tracing::trace_span!("flush", rank).entered();
+        let dynamic = self.targets.attaching(rank).map(|(_, target)| target);
+        if let Some(target) = dynamic {
+            // Some of its regions may be mapped.
+            fence(SeqCst);
+            if target.is_open_and_complete(rank) && self.epochs.is_passive() {
+                return Ok(());
+            }
+        }
         if !self.targets.are_all_mapped()
             && let mut held = self.runtime().hold_engine()
             && let Some(id) = held.engine.find_target(self.targets.id(), rank)
@@ -181,6 +202,7 @@ impl Window {
             && target.is_passive()
         {
             if target.is_complete() && !is_busy {
+                dynamic.into_iter().for_each(DynamicTarget::note_complete);
                 return target.skip_flush();
             }
             return self.targets.flush(held.into(), "flush", &[id], goal);

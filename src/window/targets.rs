@@ -6,9 +6,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farside_datatype::Layout;
+use farside_fabric::shm::directory::{Directory, Publisher};
 use smallvec::SmallVec;
 
 use super::Target;
+use super::dynamic::{Dynamic, DynamicTarget};
 use crate::comm::Comm;
 use crate::engine::Engine;
 use crate::error::{ensure, error};
@@ -44,6 +46,7 @@ pub struct Targets {
     /// Whether every target is mapped, so that the engine carries nothing for this window.
     all_mapped: bool,
     terms: Terms,
+    dynamic: Option<Box<Dynamic>>,
     tally: Arc<Tally>,
     /// The window's number, which is its communicator's context.
     id: u64,
@@ -62,23 +65,36 @@ pub fn bytes(count: usize, layout: &Layout) -> Result<usize> {
 }
 
 impl Targets {
-    /// `placements` has one for each of the communicator's neighbours.
-    pub fn new(comm: Comm, placements: Vec<Placement>) -> Self {
+    /// `placements` has one for each of the communicator's neighbours. So have the `directories` of a
+    /// dynamic window.
+    pub fn new(
+        comm: Comm,
+        placements: Vec<Placement>,
+        directories: Option<(Arc<Publisher>, Vec<Directory>)>,
+    ) -> Self {
         let ranks = comm.neighbours();
+        let members = || ranks.iter().map(|&rank| comm.group().member(rank));
         let path = |placement: &Placement| {
             if placement.is_mapped { Path::Mapped } else { Path::CrossMemory }
         };
-        let tally = Arc::new(Tally::new(
-            ranks
-                .iter()
-                .map(|&rank| comm.group().member(rank))
-                .zip(placements.iter().map(path))
-                .collect(),
-        ));
+        // A neighbour of a dynamic window is counted a second time, for its regions that are mapped.
+        let again = members().filter(|_| directories.is_some()).map(|rank| (rank, Path::Mapped));
+        let tally =
+            Arc::new(Tally::new(members().zip(placements.iter().map(path)).chain(again).collect()));
         let local: Box<[_]> = (0..)
             .zip(placements)
             .map(|(index, it)| LocalTarget::new(ranks[index], it, &tally, index))
             .collect();
+        let as_mapped = |index: usize| {
+            let placement = Placement { is_mapped: true, ..local[index].placement().clone() };
+            let mapped = || LocalTarget::new(ranks[index], placement, &tally, ranks.len() + index);
+            (!local[index].is_mapped()).then(mapped)
+        };
+        let dynamic = directories.map(|(publisher, directories)| {
+            let neighbours =
+                (0..).zip(directories).map(|(index, it)| DynamicTarget::new(it, as_mapped(index)));
+            Box::new(Dynamic { publisher, neighbours: neighbours.collect() })
+        });
         Self {
             first: ranks[0],
             me: ranks.binary_search(&comm.rank()).expect("a rank is its own neighbour"),
@@ -86,6 +102,7 @@ impl Targets {
                 && local.iter().all(LocalTarget::is_mapped),
             local,
             terms: Terms::default(),
+            dynamic,
             tally,
             id: comm.context(),
             runtime: comm.runtime().clone(),
@@ -190,6 +207,24 @@ impl Targets {
         self.local(rank).filter(|local| local.is_mapped())
     }
 
+    /// The target `rank`, if the window is dynamic and it is on this host.
+    #[inline(always)]
+    pub fn attaching(&self, rank: u32) -> Option<(&LocalTarget, &DynamicTarget)> {
+        let (dynamic, index) = (self.dynamic.as_ref()?, self.position(rank)?);
+        Some((&self.local[index], &dynamic.neighbours[index]))
+    }
+
+    /// The target of a dynamic window that is where `rank` is expected. It may be another rank.
+    #[inline(always)]
+    pub fn attaching_as_expected(&self, rank: u32) -> Option<&DynamicTarget> {
+        self.dynamic.as_ref()?.neighbours.get(rank.wrapping_sub(self.first) as usize)
+    }
+
+    /// Where this rank lists its regions, if the window is dynamic.
+    pub fn publisher(&self) -> Option<&Publisher> {
+        self.dynamic.as_ref().map(|dynamic| &*dynamic.publisher)
+    }
+
     #[inline]
     pub fn check_rank(&self, rank: u32) -> Result<()> {
         let size = self.comm.size();
@@ -228,13 +263,13 @@ impl Targets {
             self.local(rank).map(LocalTarget::placement),
         );
         let route = local.map(Placement::route).or(engine.net_route(peer));
-        let route = route.filter(|route| match route {
-            Route::Mapped => true,
-            Route::CrossMemory => !by_messages && !is_dynamic,
-            _ => !by_messages,
-        });
+        let route = route.filter(|&route| route == Route::Mapped || !by_messages);
         let (extent, plan) = (
-            local.map(|local| local.part.extent()).or(uniform),
+            match local {
+                _ if is_dynamic => Some(Extent::ADDRESSES),
+                Some(local) => Some(local.part.extent()),
+                None => uniform,
+            },
             Plan::new(route.unwrap_or(Route::Messages), threshold),
         );
         Ok(engine.add_target(TargetSpec { window: self.id, rank, peer, extent, is_dynamic, plan }))
@@ -248,12 +283,19 @@ impl Targets {
             local.set_open(true);
             return Ok(was_open);
         }
+        self.open_unmapped(rank, is_passive)
+    }
+
+    fn open_unmapped(&self, rank: u32, is_passive: bool) -> Result<bool> {
         let mut held = self.runtime().hold_engine();
-        if let Some(id) = held.engine.find_target(self.id, rank) {
-            return Ok(held.engine.target(id).open(is_passive));
-        }
-        let mut engine = Locked::from(held);
-        self.first_touch(&mut engine, rank).map(|id| engine.target(id).open(is_passive))
+        let was_open = if let Some(id) = held.engine.find_target(self.id, rank) {
+            held.engine.target(id).open(is_passive)
+        } else {
+            let mut engine = Locked::from(held);
+            self.first_touch(&mut engine, rank).map(|id| engine.target(id).open(is_passive))?
+        };
+        self.attaching(rank).into_iter().for_each(|(_, target)| target.set_open(true));
+        Ok(was_open)
     }
 
     /// Stops letting operations through to `rank`. Returns it if it was open and is not mapped.
@@ -263,6 +305,7 @@ impl Targets {
             local.set_open(false);
             return None;
         }
+        self.attaching(rank).into_iter().for_each(|(_, target)| target.set_open(false));
         let engine = &mut self.runtime().hold_engine().engine;
         engine.find_target(self.id, rank).filter(|&id| engine.close_target(id))
     }
@@ -391,6 +434,13 @@ impl Targets {
                 .wait_for_engine(&self.describe(call, || self.describe_targets(targets)), poll)?;
         }
         fault
+    }
+
+    /// Waits until the operations so far are complete at a target. Their faults are left for a flush.
+    pub fn await_completion(&self, call: &str, id: TargetId) -> Result<()> {
+        let mut engine = self.runtime().engine();
+        let mut flush = engine.target(id).begin_flush(Completeness::Remote);
+        self.until_engine(&mut engine, call, id, |engine| engine.target(id).poll_flush(&mut flush))
     }
 
     #[cold]

@@ -122,11 +122,14 @@ fn check_in_fences(route: &str, window: &Window, displacement: isize) {
 }
 
 fn check_dynamic(route: &str, world: &Comm) {
-    let (window, mut memory) =
-        (Window::create_dynamic(world, &Hints::new()).unwrap(), vec![0_u64; WORDS]);
+    check_attached(route, world, vec![0_u64; WORDS].as_mut_ptr().cast());
+}
+
+fn check_attached(route: &str, world: &Comm, memory: *mut u8) {
+    let window = Window::create_dynamic(world, &Hints::new()).unwrap();
     // SAFETY: the memory outlives the window.
-    unsafe { window.attach(memory.as_mut_ptr().cast(), 8 * WORDS) }.unwrap();
-    let displacement = all_gather(world, memory.as_ptr() as u64)[1] as isize;
+    unsafe { window.attach(memory, 8 * WORDS) }.unwrap();
+    let displacement = all_gather(world, memory as u64)[1] as isize;
     let mut sink = vec![0_u8; 1 << 20];
     let target = Target { rank: 1, displacement, count: sink.len(), layout: Layout::bytes() };
     window.fence(Assert::default()).unwrap();
@@ -141,7 +144,12 @@ fn every_verb_and_size_takes_the_path_that_is_named_on_one_host() {
     Job::on_hosts(&[2]).run(|world| {
         check_in_fences("same host, allocated", &Words::allocate(world, WORDS), 0);
         check_in_fences("same host, own memory", &Words::create(world, WORDS), 0);
-        check_dynamic("same host, dynamic", world);
+        check_dynamic("same host, own memory", world);
+        check_attached(
+            "same host, allocated",
+            world,
+            world.runtime().alloc_mem(8 * WORDS).unwrap(),
+        );
 
         let (window, stage) = (Words::create(world, WORDS), Words::allocate(world, 1));
         [&window, &stage].iter().for_each(|window| window.lock_all(Assert::default()).unwrap());

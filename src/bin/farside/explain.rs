@@ -30,13 +30,12 @@ const fn net(emulated: bool, eager: Eager) -> Route {
     Route::Net(LaneCosts { emulated, eager })
 }
 
-const SITUATIONS: [Situation; 8] = [
+const SITUATIONS: [Situation; 7] = [
     same_host("same host, allocated", Route::Mapped, false),
     same_host("same host, own memory", Route::CrossMemory, false),
     other_host("other host, tcp", net(true, Eager::OFI_TCP)),
     other_host("other host, RDMA", net(false, Eager { write: 0, read: 0 })),
     same_host("same host, computing", Route::CrossMemory, true),
-    same_host("same host, dynamic", Route::Messages, false),
     other_host("other host, UCX tcp", net(true, Eager::UCX_TCP)),
     other_host("other host, dynamic", Route::Messages),
 ];
@@ -115,9 +114,10 @@ pub fn show(options: Options) -> Result<ExitCode> {
     print!("{}", table::render(["route", "path", "messages", "why"], &routes));
     println!(
         "\nMessages are those that carry the data of one {} over one rail. A neighbour on its own memory\n\
-         is computing if it is in no call while its origin holds a lock. A dynamic window on another\n\
-         host is like any other once its origin has leased the region, after about 128 KiB. Up to 8 KiB\n\
-         follow a lock request as a message.",
+         is computing if it is in no call while its origin holds a lock. A region of a dynamic window\n\
+         on the same host is allocated if it is from alloc_mem, and otherwise own memory. On another host\n\
+         it is like any window once its origin has leased it, after about 128 KiB. Up to 8 KiB follow a\n\
+         lock request as a message.",
         verb.name()
     );
     Ok(ExitCode::SUCCESS)

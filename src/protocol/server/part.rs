@@ -10,10 +10,12 @@ use rustc_hash::FxHashSet;
 
 use super::lock_queue::LockQueue;
 use crate::link::{Links, PeerId};
-use crate::part::{Control, Part, Place, Regions, Verb};
+use crate::part::{AttachedBlocks, Blocks, Control, Part, Place, Regions};
 use crate::protocol::{Handled, Outcome, Slow, check_reply, reply};
 use crate::storage::Need;
 use crate::wire::{Malformed, OFFSET, OpId, ToOrigin, ToServer};
+
+const REFUSED: Malformed = Malformed("blocks that do not fit their window");
 
 /// Hands bytes of a part, which are in bounds, to what moves its pages.
 pub type Declare = Arc<dyn Fn(Range<usize>, Need) + Send + Sync>;
@@ -69,9 +71,9 @@ impl ServedPart {
         links: &mut Links,
     ) -> Handled {
         match head {
-            ToServer::Blocks { verb, len, reply, offset, .. } => {
+            ToServer::Blocks { verb, len, reply, offset, window } => {
                 return self.apply_blocks(
-                    peer,
+                    (peer, window),
                     Blocks { verb, len: len as usize, offset },
                     reply,
                     payload,
@@ -96,17 +98,15 @@ impl ServedPart {
         Ok(None)
     }
 
-    /// A dynamic window has no size, so it takes no blocks.
     #[inline(always)]
     fn apply_blocks(
-        &self,
-        peer: PeerId,
+        &mut self,
+        (peer, window): (PeerId, u64),
         blocks: Blocks,
         op: Option<OpId>,
         payload: &[u8],
         links: &mut Links,
     ) -> Handled {
-        const REFUSED: Malformed = Malformed("blocks that do not fit their window");
         let (Blocks { verb, len, .. }, part) = (blocks, &self.exposure.part);
         let further = payload
             .len()
@@ -117,6 +117,9 @@ impl ServedPart {
             further => (1 + further / (OFFSET + verb.bytes_sent(len))) * verb.bytes_fetched(len),
         };
         check_reply(links, peer, fetched)?;
+        if self.regions.is_some() {
+            return self.apply_attached((peer, window), blocks, (op, fetched), payload, links);
+        }
         if part.needs_driver() {
             let (part, payload) = (*part, payload.to_vec());
             let apply = move || {
@@ -132,6 +135,54 @@ impl ServedPart {
             }
         }
         fitted.then_some(None).ok_or(REFUSED)
+    }
+
+    /// Applies blocks to a dynamic window. Each is an operation, so a fault in one spares the others.
+    #[inline(never)]
+    fn apply_attached(
+        &mut self,
+        (peer, window): (PeerId, u64),
+        blocks: Blocks,
+        (op, fetched): (Option<OpId>, usize),
+        payload: &[u8],
+        links: &mut Links,
+    ) -> Handled {
+        let (part, regions) = (&self.exposure.part, self.regions.as_mut().ok_or(REFUSED)?);
+        let apply = |links: &mut Links, attached: AttachedBlocks<'_>, fetched| {
+            let mut fitted = false;
+            match op {
+                None => fitted = attached.apply(&mut []),
+                Some(op) => reply(links, peer, op, fetched, |bytes| fitted = attached.apply(bytes)),
+            }
+            fitted.then_some(None).ok_or(REFUSED)
+        };
+        if let Some(attached) = part.attached_blocks(regions, blocks, payload) {
+            if !regions.residence().needs_driver() {
+                return apply(links, attached, fetched);
+            }
+            let (attached, user) = (attached.into_owned(), regions.keep_attached());
+            return Ok(Some(Slow::new(move || {
+                let _user = user;
+                Outcome::replying(op, fetched, |bytes| _ = attached.apply(bytes))
+            })));
+        }
+        // Replies and faults must leave in order, so after a mistake even a device is served here.
+        let Blocks { verb, len, .. } = blocks;
+        for (start, sent) in blocks.each(payload) {
+            if let Some(one) =
+                part.attached_blocks(regions, Blocks { offset: start, ..blocks }, sent)
+            {
+                apply(links, one, verb.bytes_fetched(len))?;
+            } else {
+                let (end, len) = (start.saturating_add_unsigned(len), len as u32);
+                links.send(
+                    peer,
+                    ToOrigin::Fault { window, verb, start, end, reply: op, len },
+                    false,
+                );
+            }
+        }
+        Ok(None)
     }
 
     #[inline(never)]
@@ -188,25 +239,5 @@ impl ServedPart {
             }
         }
         Ok(None)
-    }
-}
-
-/// What the head of a record says about its blocks.
-#[derive(Clone, Copy)]
-struct Blocks {
-    verb: Verb,
-    len: usize,
-    offset: isize,
-}
-
-impl Blocks {
-    /// Returns whether they all fitted. If not, `fetched` is cleared, since it holds old frames.
-    #[inline(never)]
-    fn apply(self, part: &Part, payload: &[u8], fetched: &mut [u8]) -> bool {
-        let fitted = part.apply_blocks(self.verb, self.len, self.offset, payload, fetched);
-        if !fitted {
-            fetched.fill(0);
-        }
-        fitted
     }
 }

@@ -139,6 +139,24 @@ fn an_access_beyond_what_is_attached_is_a_fault_that_raises_no_counter() {
 }
 
 #[test]
+fn a_block_beyond_what_is_attached_is_a_fault_between_the_replies_to_the_others() {
+    let (mut rig, [peer, _]) = Rig::new(true);
+    rig.server.regions(WINDOW).unwrap().attach(2, 4).unwrap();
+    let at = |offset: isize| offset.to_ne_bytes();
+    assert!(rig.handle(peer, blocks(Verb::Put, 2, 2), &[&b"ab"[..], &at(4), b"cd"].concat()));
+    assert!(rig.handle(peer, blocks(Verb::Get, 2, 4), &[at(5), at(2)].concat()));
+    let (op, verb) = (OpId(5), Verb::Get);
+    let fault = ToOrigin::Fault { window: WINDOW, verb, start: 5, end: 7, reply: Some(op), len: 2 };
+    let reply = ToOrigin::Reply { op };
+    let expected = [(reply, &b"cd"[..]), (fault, b""), (reply, b"ab")];
+    assert_eq!(
+        rig.star.sent(peer),
+        expected.map(|(head, bytes)| (Record::Origin(head), bytes.into()))
+    );
+    assert_eq!(contents(rig.memory), b"..abcd..");
+}
+
+#[test]
 fn what_follows_a_lock_request_waits_for_the_lock() {
     let (mut rig, [first, second]) = Rig::new(false);
     let (unlock, grant) =

@@ -50,6 +50,7 @@ pub struct Exposed {
     pub memory: Memory,
     /// The part and its guards, unless Farside allocated the window.
     guarded: Option<Memory>,
+    is_from_alloc_mem: bool,
     units: Vec<u64>,
     /// The displacement of each rank's first byte.
     starts: Vec<u64>,
@@ -58,16 +59,21 @@ pub struct Exposed {
 impl Exposed {
     /// Collective. When it returns, every rank's contents are in place.
     pub fn new(run: &mut Run, contents: &[u8], unit: usize) -> Self {
-        let (hints, comm) = (run.hints(), &run.comm);
         let (flavor, kind) = (run.flavor, run.kinds.window);
+        // Neighbours reach the two sorts of attached memory on different paths.
+        let is_from_alloc_mem = flavor == Flavor::CreateOverAllocMem
+            || (flavor == Flavor::Dynamic
+                && kind.flavors().contains(&Flavor::CreateOverAllocMem)
+                && run.private_rng().bool());
+        let (hints, comm) = (run.hints(), &run.comm);
         let size = contents.len();
         let unit = if flavor == Flavor::Dynamic { 1 } else { unit };
 
         let image = [&GUARD, contents, &GUARD].concat();
         let guarded = match flavor {
             Flavor::Allocate | Flavor::Shared => None,
-            Flavor::Create | Flavor::Dynamic => Some(Memory::holding(kind, &image)),
-            Flavor::CreateOverAllocMem => {
+            _ if !is_from_alloc_mem => Some(Memory::holding(kind, &image)),
+            _ => {
                 let base = comm.runtime().alloc_mem(image.len()).unwrap();
                 // SAFETY: it stays allocated until `free`.
                 let memory = unsafe { Memory::borrowed(kind, base, image.len()) };
@@ -103,6 +109,7 @@ impl Exposed {
             flavor,
             memory,
             guarded,
+            is_from_alloc_mem,
             units: comm.allgather_pod(&[unit as u64]).unwrap(),
             starts: comm.allgather_pod(&[start]).unwrap(),
         }
@@ -158,7 +165,7 @@ impl Exposed {
             let found = guarded.read(offset, GUARD.len());
             assert_eq!(found, GUARD, "the bytes next to the window");
         }
-        if self.flavor == Flavor::CreateOverAllocMem {
+        if self.is_from_alloc_mem {
             // SAFETY: the window over it is freed.
             unsafe { runtime.free_mem(guarded.address(0)) }.unwrap();
         }
