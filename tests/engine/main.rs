@@ -7,6 +7,7 @@ mod bench;
 mod check;
 mod counters;
 mod disturbed;
+mod dynamic;
 mod explain;
 mod failover;
 mod fallback;

@@ -25,6 +25,11 @@ fn windows_of_every_flavour_serve_every_call() {
     passes("windows", ONE_HOST_AND_TWO, &[]);
 }
 
+#[test]
+fn allocated_memory_is_mapped_while_it_is_attached() {
+    passes("dynamic", ONE_HOST_AND_TWO, &[]);
+}
+
 #[cfg(feature = "test-device")]
 #[test]
 fn device_pointers_are_classified_in_every_call() {
