@@ -108,7 +108,7 @@ pub mod raw {
     pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
     pub use crate::path::{describe_cache, forecast};
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};
-    pub use crate::progress::{Runtime, Simulation};
+    pub use crate::progress::{Receipt, Runtime, Simulation};
     pub use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
     #[cfg(fuzzing)]
     pub use crate::replay::fuzz_message;

@@ -41,7 +41,8 @@ pub use cursor::Cursor;
 pub use datatype::{Datatype, Distribution, Integer, Order};
 pub use error::Error;
 pub use kernel::{
-    Buffer, copy, copy_bytes, copy_out, pack, reduce, reduce_block, reduce_packed, unpack,
+    Buffer, copy, copy_bytes, copy_in, copy_out, pack, prefetch, reduce, reduce_block,
+    reduce_packed, unpack,
 };
 pub use layout::{Dimension, Layout, Strides};
 pub use op::Op;

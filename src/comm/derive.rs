@@ -11,9 +11,9 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use farside_datatype::Op;
 
-use super::collective::{Team, Tiers};
+use super::collective::Team;
 use super::messages::check_tag;
-use super::{Comm, Subcontext};
+use super::{Among, Comm, Subcontext};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
 
@@ -53,6 +53,14 @@ impl Comm {
         Ok(Self::with_members(Arc::clone(&self.0.members), context))
     }
 
+    /// As [`dup`](Self::dup), by an ordinary broadcast. It is for a call that goes on to check that all ranks
+    /// are in it.
+    pub(crate) fn dup_quickly(&self) -> Result<Self> {
+        let mut context = [self.runtime().new_context()];
+        self.broadcast_pod(&mut context, 0)?;
+        Ok(Self::with_members(Arc::clone(&self.0.members), context[0]))
+    }
+
     /// As [`dup`](Self::dup), but returns only when every rank has called it, and gives all of
     /// them `None` unless they have the same `signature`.
     pub fn dup_if_agreed(&self, call: &str, signature: u64) -> Result<Option<Self>> {
@@ -61,23 +69,21 @@ impl Comm {
         let team = self.founders(self.group(), self.rank(), AGREE_TAG);
         self.block_on(call, self.tiers(team).allreduce_pod(&mut largest, Op::Max))?;
         let [context, highest, not_lowest] = largest;
-        Ok((highest == !not_lowest)
-            .then(|| Self::with_members(Arc::clone(&self.0.members), context)))
+        let agreed = (highest == !not_lowest)
+            .then(|| Self::with_members(Arc::clone(&self.0.members), context));
+        // It serves one window, which would not repay a board.
+        Ok(agreed.inspect(|comm| _ = comm.0.seat.set(None)))
     }
 
     /// One communicator for each colour, ordered by `key` and then by rank. Collective.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.ensure_intra("split")?;
-        self.meet("split", async |tiers| self.split_among(tiers, colour, key).await)
+        self.split_among(Among::All, colour, key)
     }
 
     /// One communicator for each host, of the ranks that `join`, ordered as by
     /// [`split`](Self::split). Collective.
     pub fn split_shared(&self, join: bool, key: i32) -> Result<Option<Self>> {
-        self.ensure_intra("split")?;
-        self.meet("split", async |tiers| {
-            self.split_among(self.among_neighbours(tiers), join.then_some(0), key).await
-        })
+        self.split_among(Among::Neighbours, join.then_some(0), key)
     }
 
     /// The communicator of `group`, for its members. Collective over this communicator, whose
@@ -97,23 +103,18 @@ impl Comm {
         Team::new(self.runtime(), group, rank, self.subcontext(Subcontext::Contexts)).tagged(tag)
     }
 
-    async fn split_among(
-        &self,
-        tiers: Tiers<'_>,
-        colour: Option<u32>,
-        key: i32,
-    ) -> Result<Option<Self>> {
-        let tiers = tiers.labelled(self.subcontext(Subcontext::Contexts), SPLIT_TAG);
+    fn split_among(&self, among: Among, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         let mine = Ballot {
             context: self.runtime().new_context(),
             colour: colour.map_or(-1, i64::from),
             key: key.into(),
         };
-        let ballots = tiers.allgather_pod(&[mine]).await?;
+        let label = (self.subcontext(Subcontext::Contexts), SPLIT_TAG);
+        let ballots = self.gather_values("split", &[mine], among, Some(label))?;
         if colour.is_none() {
             return Ok(None);
         }
-        let mut members: Vec<(u32, Ballot)> = (tiers.all.group().iter().zip(ballots))
+        let mut members: Vec<(u32, Ballot)> = (self.group_among(among).iter().zip(ballots))
             .filter(|(_, ballot)| ballot.colour == mine.colour)
             .collect();
         members.sort_by_key(|(_, ballot)| ballot.key);

@@ -11,6 +11,7 @@ use super::{Comm, Subcontext};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
 use crate::memory::{HostBlock, Residence, ValidBuffer};
+use crate::progress::Receipt;
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
 
 impl Comm {
@@ -91,15 +92,46 @@ impl Comm {
         source: Option<u32>,
         tag: Option<i32>,
     ) -> Option<Request> {
-        let (runtime, context) = (self.runtime(), self.subcontext(Subcontext::Messages));
+        // SAFETY: as the caller promises.
+        let (pattern, block) = unsafe { self.quick_receive(into, len, source, tag) }?;
+        self.runtime().try_recv(pattern, block)
+    }
+
+    /// As [`try_recv`](Self::try_recv), for a caller that will wait.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv).
+    #[inline(always)]
+    pub unsafe fn try_recv_at_once(
+        &self,
+        into: *mut u8,
+        len: usize,
+        source: Option<u32>,
+        tag: Option<i32>,
+    ) -> Option<Receipt> {
+        // SAFETY: as the caller promises.
+        let (pattern, block) = unsafe { self.quick_receive(into, len, source, tag) }?;
+        self.runtime().try_recv_at_once(pattern, block)
+    }
+
+    /// # Safety
+    /// As for [`recv`](Self::recv).
+    #[inline(always)]
+    unsafe fn quick_receive(
+        &self,
+        into: *mut u8,
+        len: usize,
+        source: Option<u32>,
+        tag: Option<i32>,
+    ) -> Option<(Pattern, HostBlock)> {
         let is_valid =
             source.is_none_or(|it| it < self.peers().len()) && tag.is_none_or(|it| it >= 0);
-        if !is_valid || runtime.deferred_lock().note_call() {
+        if !is_valid || self.runtime().deferred_lock().note_call() {
             return None;
         }
         // SAFETY: as the caller promises.
         let block = unsafe { HostBlock::new(into, len, Residence::Any) }?;
-        runtime.try_recv(Pattern { context, source, tag }, block)
+        Some((Pattern { context: self.subcontext(Subcontext::Messages), source, tag }, block))
     }
 
     /// Describes the message that a receive would match now, after making progress.

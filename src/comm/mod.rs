@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use self::collective::{Hosts, Seat, Team, Tiers};
+use self::collective::{Hosts, Meeting, Seat, Team, Tiers};
 pub use self::collective::{Reduction, UserFunction};
 use crate::error::{Result, ensure};
 use crate::group::{Group, Likeness};
@@ -32,6 +32,13 @@ enum Subcontext {
     Contexts = 2,
     /// The leaders of a new intercommunicator, under the application's tag.
     Leaders = 3,
+}
+
+/// The members that take part in a collective together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Among {
+    All,
+    Neighbours,
 }
 
 /// A group of ranks that exchange messages and run collectives.
@@ -179,8 +186,13 @@ impl Comm {
     }
 
     /// This side's members, ready for a blocking collective.
+    #[inline(always)]
     pub(crate) fn team(&self) -> Team<'_> {
         self.team_of(self.group(), self.rank())
+    }
+
+    fn group_among(&self, among: Among) -> &Group {
+        if among == Among::All { self.group() } else { &self.host().group }
     }
 
     /// The members on this host: the lower of the `tiers`, unless each rank counts as having its own host.
@@ -198,19 +210,36 @@ impl Comm {
 
     #[inline(always)]
     fn hosts(&self) -> &Hosts {
-        self.0.members.hosts.get_or_init(|| Hosts::new(self.runtime().node(), self.group()))
+        self.0.members.hosts.get_or_init(|| Hosts::new(self.runtime(), self.group()))
     }
 
     /// Runs a blocking collective among this side's members, who meet in shared memory where they can.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn meet<T>(
         &self,
         call: &str,
         algorithm: impl AsyncFnOnce(Tiers<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (what, tiers) = (Call(call, self), self.tiers(self.team()));
         let seat = self.0.seat.get().map_or_else(|| self.take_seat(call), Ok)?;
-        self.runtime().block_on(&what, algorithm(tiers.seated(seat.as_ref(), &what)))
+        let what = Call(call, self);
+        let tiers = self.tiers(self.team().blocking(&what)).seated(seat.as_ref());
+        self.runtime().block_on(&what, algorithm(tiers))
+    }
+
+    /// Runs a blocking collective as one meeting, if all members have their seats at one board.
+    #[inline(always)]
+    fn try_meeting(
+        &self,
+        call: &str,
+        algorithm: impl FnOnce(Meeting<'_>) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let seat = self.0.seat.get()?.as_ref().filter(|seat| seat.members() == self.size())?;
+        let what = Call(call, self);
+        Some(self.runtime().block_in(
+            &what,
+            #[inline(always)]
+            || algorithm(Meeting::new(self.team(), seat, &what)),
+        ))
     }
 
     #[cold]

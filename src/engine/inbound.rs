@@ -2,25 +2,41 @@
 
 use std::sync::Arc;
 
+use farside_datatype::prefetch;
+use farside_fabric::shm::Reader;
 use farside_fabric::transport::Token;
 
 use super::Engine;
 use crate::error::error;
-use crate::link::{Outlet, PeerId, Stamp};
+use crate::link::{BULK, Doorbell, PeerId, Stamp};
+use crate::memory::HostBlock;
 use crate::part::{Place, Verb};
 use crate::path::{Local, RailEvent, Role, assist};
 use crate::plan::Demand;
-use crate::protocol::{Delivery, Event, Fetch, Handled, Outcome, Readable, Slow, reply};
+use crate::protocol::{
+    Delivery, Event, Fetch, Handled, Outcome, Pattern, Readable, Slow, Status, reply,
+};
 use crate::wire::{self, Malformed, Record, ToPath};
 
 /// The letters, and the events of each rail, that one step of progress takes.
 const LETTERS: usize = 16;
 const EVENTS: usize = 32;
+const LINE: usize = 64;
+
+/// Or else the head of a long letter, its payload and the next letter would miss the cache one after the other.
+#[inline(always)]
+fn prefetch_letter(inbox: &Reader, frame: &[u8]) {
+    if frame.len() > 2 * LINE {
+        prefetch(frame.as_ptr(), frame.len().min(32 * LINE));
+        prefetch(frame.as_ptr_range().end, 1);
+        prefetch(inbox.next_cell(), 1);
+    }
+}
 
 impl Engine {
     /// Returns whether there were any letters.
     #[inline(always)]
-    pub(super) fn read_inbox(&mut self) -> bool {
+    pub fn read_inbox(&mut self) -> bool {
         let Some(mut inbox) = self.inbox.take() else { return false };
         let mut letters = 0;
         while letters < LETTERS
@@ -28,18 +44,63 @@ impl Engine {
             && let Some((stamp, frame)) = inbox.peek()
         {
             letters += 1;
+            prefetch_letter(&inbox, frame);
             let rank = self.membership.neighbours[Stamp(stamp).seat()];
             let Some(peer) = self.links.find(rank) else {
                 self.meet(rank, move |engine, peer| _ = engine.require(rank, peer));
                 break;
             };
-            self.links.receive_letter(peer, Stamp(stamp));
+            self.links.receive_letter(peer, Stamp(stamp), frame.len());
             self.apply_frames(peer, frame);
+            let is_long = frame.len() >= BULK;
             inbox.pop();
             self.flush_links();
+            // The peer would run out of requests while this rank read all its replies.
+            if is_long && !self.streams.is_idle(peer) {
+                break;
+            }
         }
         self.inbox = Some(inbox);
         letters > 0
+    }
+
+    /// Whether no receive waits for a message, and no message for a receive, and letters may be read.
+    #[inline(always)]
+    pub fn awaits_no_message(&self) -> bool {
+        self.matcher.is_empty() && !self.is_paused && !self.has_failed()
+    }
+
+    /// While [that](Self::awaits_no_message) holds, receives the next letter if it is one whole message that
+    /// matches `pattern` and fits `sink`.
+    #[inline(always)]
+    pub fn take_lone_message(&mut self, pattern: Pattern, sink: HostBlock) -> Option<Status> {
+        let inbox = self.inbox.as_mut()?;
+        let (stamp, frame) = inbox.peek()?;
+        prefetch_letter(inbox, frame);
+        let (peer, mut rest) =
+            (self.links.find(self.membership.neighbours[Stamp(stamp).seat()])?, frame);
+        let lone = wire::take_record(
+            &mut rest,
+            #[inline(always)]
+            |record, payload| {
+                Ok(if let Record::Matcher(head) = record {
+                    Some((head, frame.len() - payload.len()))
+                } else {
+                    None
+                })
+            },
+        );
+        let (head, start) = lone.ok().flatten().filter(|_| rest.is_empty())?;
+        let status = self.matcher.receive_at_once(
+            (peer, head, &frame[start..]),
+            pattern,
+            sink,
+            &mut self.links,
+        )?;
+        self.links.receive_letter(peer, Stamp(stamp), frame.len());
+        self.links.end_frame(peer);
+        inbox.pop();
+        Some(status)
     }
 
     /// Fails the engine unless `rank` has been met.
@@ -373,8 +434,11 @@ impl Engine {
         {
             worked = true;
             match event {
-                Event::Wake(neighbours, doorbell) => {
-                    neighbours.iter().for_each(|it| self.rails.ring(&it.mailbox, doorbell))
+                Event::Wake(neighbours, Doorbell::Sleepers) => {
+                    neighbours.iter().for_each(|it| it.mailbox.wake_sleepers())
+                }
+                Event::Wake(neighbours, Doorbell::AnyThread) => {
+                    neighbours.iter().for_each(|it| it.mailbox.summon())
                 }
                 Event::Send(rank, head) => match self.links.find(rank) {
                     Some(peer) => self.signal(peer, head, true),

@@ -67,7 +67,17 @@ pub fn frame_capacity(over_rails: bool, limit: usize) -> usize {
 /// over a ring. Even a short stream gets several chunks there, so that both cores work at once.
 #[inline]
 pub fn preferred_chunk(over_rails: bool, remaining: usize) -> usize {
-    if over_rails { RAIL_CHUNK } else { (remaining / 4).clamp(16 << 10, 48 << 10) & !63 }
+    if over_rails { RAIL_CHUNK } else { (remaining / 4).clamp(16 << 10, 60 << 10) & !63 }
+}
+
+/// What a record that leaves at once asks of its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Haste {
+    None,
+    /// To see to it even while its application computes.
+    Urgent,
+    /// That, and to acknowledge it at once.
+    Awaited,
 }
 
 /// The user's bytes that end a frame, sent from where they lie.
@@ -273,7 +283,8 @@ impl Links {
                 self.seal_frame(peer, false, None);
             }
             if let Some((mut draft, stamp)) = self[peer].draft(len) {
-                fill(head.write(draft.bytes(), len));
+                fill(&mut draft.bytes()[head.size()..]);
+                head.write(draft.bytes(), len);
                 draft.publish(stamp.0);
                 self[peer].sent_in_place(len);
                 return self.count_frame(peer, len);
@@ -283,27 +294,31 @@ impl Links {
         fill(head.write(self.links[peer.index()].append(len, urgent, &mut self.pool), len));
     }
 
-    /// As [`write`](Self::write), for a record that leaves at once and is not urgent.
+    /// As [`write`](Self::write), for a record that leaves at once.
     #[inline(always)]
     pub fn write_now(
         &mut self,
         peer: PeerId,
         head: impl Head,
         payload: usize,
+        haste: Haste,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let len = head.size() + payload;
+        let (len, awaited) = (head.size() + payload, haste == Haste::Awaited);
         if self[peer].ring().is_some() && !self[peer].joins(len) {
             self.seal(peer, false);
-            if let Some((mut draft, stamp)) = self[peer].ring().and_then(|it| it.draft(len, false))
+            if let Some((mut draft, stamp)) =
+                self[peer].ring().and_then(|it| it.draft(len, awaited))
             {
-                fill(head.write(draft.bytes(), len));
+                // The head's cache line can then be fetched together with the stamp's.
+                fill(&mut draft.bytes()[head.size()..]);
+                head.write(draft.bytes(), len);
                 let held_up_another = draft.publish(stamp.0);
-                self[peer].sent_unawaited(held_up_another);
+                self[peer].sent_alone(awaited, haste != Haste::None || held_up_another);
                 return self.count_frame(peer, len);
             }
         }
-        self.write_and_seal(peer, head, payload, fill);
+        self.write_and_seal(peer, head, payload, haste, fill);
     }
 
     #[inline(never)]
@@ -312,10 +327,11 @@ impl Links {
         peer: PeerId,
         head: impl Head,
         payload: usize,
+        haste: Haste,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        self.write(peer, head, payload, false, fill);
-        self.seal(peer, false);
+        self.write(peer, head, payload, haste != Haste::None, fill);
+        self.seal(peer, haste == Haste::Awaited);
     }
 
     /// Appends a record that has no payload.
@@ -502,9 +518,9 @@ impl Links {
 
     /// Takes a neighbour's letter, whose records are always next in the stream.
     #[inline(always)]
-    pub fn receive_letter(&mut self, peer: PeerId, stamp: Stamp) {
+    pub fn receive_letter(&mut self, peer: PeerId, stamp: Stamp, len: usize) {
         if let Carrier::Ring(ring) = &mut self[peer].carrier {
-            ring.begin_letter(stamp);
+            ring.begin_letter(stamp, len);
         }
     }
 

@@ -18,6 +18,8 @@ pub const REPLY_WINDOW: usize = 256 << 10;
 /// The bytes that a transfer writes before it wakes the progress thread of a computing peer. That
 /// thread often takes this very core, so each waking costs two context switches.
 const UNANNOUNCED: usize = 128 << 10;
+/// The least bytes of two records that fetch.
+const TWO_REQUESTS: usize = 64;
 
 /// Who in a neighbour's process must hear of something. The greater number includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +57,7 @@ pub struct RingLink {
     /// applied is awaited.
     applied: u64,
     owes_receipt: bool,
+    has_lone_record: bool,
     /// While transfers are being issued, the bytes since the last doorbell for any thread.
     unannounced: Option<usize>,
     doorbell: Option<Doorbell>,
@@ -69,6 +72,7 @@ impl RingLink {
             backlog,
             applied: 0,
             owes_receipt: false,
+            has_lone_record: false,
             unannounced: None,
             doorbell: None,
         }
@@ -179,8 +183,15 @@ impl RingLink {
 
     /// The neighbour's next letter is about to be applied.
     #[inline(always)]
-    pub fn begin_letter(&mut self, stamp: Stamp) {
+    pub fn begin_letter(&mut self, stamp: Stamp, len: usize) {
+        self.has_lone_record = len < TWO_REQUESTS;
         self.owes_receipt = stamp.0 & AWAITED != 0;
+    }
+
+    /// Whether that letter asks for one answer at most, so that none needs to wait for another.
+    #[inline(always)]
+    pub fn has_lone_record(&self) -> bool {
+        self.has_lone_record
     }
 
     /// That letter has been applied. Returns whether a doorbell is due.

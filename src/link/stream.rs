@@ -114,6 +114,12 @@ impl Link {
         !self.batch.is_empty()
     }
 
+    /// The bytes in the open batch.
+    #[inline(always)]
+    pub fn batched(&self) -> usize {
+        self.batch.len()
+    }
+
     /// Its ring, if the peer is on this host.
     #[inline(always)]
     pub fn ring(&self) -> Option<&RingLink> {
@@ -261,12 +267,15 @@ impl Link {
         }
     }
 
-    /// A letter that is not awaited has been published in place.
+    /// A letter that is no part of a stream has been published in place.
     #[inline(always)]
-    pub(super) fn sent_unawaited(&mut self, held_up_another: bool) {
+    pub(super) fn sent_alone(&mut self, awaited: bool, presses: bool) {
         self.sealed += 1;
+        if awaited {
+            self.awaited = self.sealed;
+        }
         if let Carrier::Ring(ring) = &mut self.carrier {
-            ring.ring_after_letter(held_up_another);
+            ring.ring_after_letter(presses);
         }
     }
 

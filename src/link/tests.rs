@@ -100,7 +100,7 @@ fn a_full_ring_holds_letters_back_and_keeps_their_order() {
     let (mut inbox, mut applied) = (seats[1].mailbox.reader(), Records::new());
     while let Some((stamp, frame)) = inbox.peek() {
         assert!(!ours[peer].has_applied(mark));
-        theirs.receive_letter(sender, Stamp(stamp));
+        theirs.receive_letter(sender, Stamp(stamp), 0);
         applied.extend(records(frame));
         theirs.end_frame(sender);
         inbox.pop();

@@ -9,9 +9,10 @@
 //! use, each kernel is the host's behind one branch, and in a build without any, behind none.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use farside_datatype::{self as host, Buffer, Op, Primitive};
+use farside_datatype::{self as host, Buffer, Cursor, Op, Primitive};
 use farside_fabric::device;
 
 mod allocation;
@@ -98,15 +99,14 @@ impl Residence {
             match from.layout.is_gapless() {
                 true => host::copy_out(to, from.base.wrapping_add(position), len),
                 false if len == 0 => {}
-                false if len > 2048 && len <= 65536 && *BOUNCE => BUF.with_borrow_mut(|b| { host::pack(from, position, b.as_mut_ptr(), len); host::copy_out(to, b.as_ptr(), len) }), //XXX
-                false => host::pack(from, position, to, len),
+                false => pack_shared(from, position, to, len),
             },
             mover::copy_through_pinned(Stream::bytes(to, len), Stream::new(from, position), len);
         fn scatter(to: Buffer<'_>, position: usize, from: *const u8, len: usize) =>
             match to.layout.is_gapless() {
-                true => host::copy_bytes(to.base.wrapping_add(position), from, len),
+                true => host::copy_in(to.base.wrapping_add(position), from, len),
                 false if len == 0 => {}
-                false => host::unpack(to, position, from, len),
+                false => unpack_shared(to, position, from, len),
             },
             mover::copy_through_pinned(Stream::new(to, position), Stream::bytes(from, len), len);
         fn reduce(
@@ -125,6 +125,70 @@ impl Residence {
         fn reduce_block(op: Op, primitive: Primitive, to: *mut u8, from: *const u8, len: usize) =>
             host::reduce_block(op, primitive, to, from, len),
             mover::reduce(op, primitive, Stream::bytes(to, len), Stream::bytes(from, len), len);
+    }
+}
+
+/// From this length a block is copied on its own to memory that another core shares, and from it.
+const LONG_BLOCK: usize = 4 << 10;
+/// Shorter blocks are packed in this core's cache first, if there are so many bytes of them. No more than
+/// that pass between two cores at a time.
+const BOUNCED: Range<usize> = LONG_BLOCK..(64 << 10) + 1;
+
+thread_local! {
+    static BOUNCE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// The address of each block of `len` packed bytes from `position`, with its place among those.
+fn blocks_of(
+    buffer: Buffer<'_>,
+    position: usize,
+    len: usize,
+) -> impl Iterator<Item = (*mut u8, Range<usize>)> {
+    let (mut cursor, mut done) = (Cursor::at(buffer.layout, buffer.count, position), 0);
+    std::iter::from_fn(move || {
+        let (offset, block) = (done < len).then(|| cursor.next_block(len - done))??;
+        done += block;
+        let address = buffer.base.expose_provenance().wrapping_add_signed(offset);
+        Some((std::ptr::with_exposed_provenance_mut(address), done - block..done))
+    })
+}
+
+/// As [`host::pack`], with the gain of [`host::copy_out`].
+///
+/// # Safety
+/// As for the first.
+unsafe fn pack_shared(from: Buffer<'_>, position: usize, to: *mut u8, len: usize) {
+    // SAFETY: as the caller promises, and the bounce buffer has room for `len` bytes.
+    unsafe {
+        if len >= LONG_BLOCK && from.layout.density(from.count) >= LONG_BLOCK {
+            blocks_of(from, position, len)
+                .for_each(|(block, at)| host::copy_out(to.add(at.start), block, at.len()));
+        } else if BOUNCED.contains(&len)
+            && let Ok(mut bounce) = BOUNCE.try_with(Cell::take)
+        {
+            bounce.reserve(len);
+            host::pack(from, position, bounce.as_mut_ptr(), len);
+            host::copy_out(to, bounce.as_ptr(), len);
+            BOUNCE.set(bounce);
+        } else {
+            host::pack(from, position, to, len);
+        }
+    }
+}
+
+/// As [`host::unpack`], with the gain of [`host::copy_in`].
+///
+/// # Safety
+/// As for that.
+unsafe fn unpack_shared(to: Buffer<'_>, position: usize, from: *const u8, len: usize) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        if len >= LONG_BLOCK && to.layout.density(to.count) >= LONG_BLOCK {
+            blocks_of(to, position, len)
+                .for_each(|(block, at)| host::copy_in(block, from.add(at.start), at.len()));
+        } else {
+            host::unpack(to, position, from, len);
+        }
     }
 }
 
@@ -165,6 +229,3 @@ pub(crate) fn copy_out(to: &mut [u8], from: &[u8]) {
     // SAFETY: both have so many bytes.
     unsafe { host::copy_out(to.as_mut_ptr(), from.as_ptr(), to.len()) }
 }
-static BOUNCE: std::sync::LazyLock<bool> =
-    std::sync::LazyLock::new(|| std::env::var_os("BOUNCE").is_some()); //XXX
-thread_local! { static BUF: std::cell::RefCell<Vec<u8>> = std::cell::RefCell::new(vec![0; 65536]); } //XXX

@@ -291,7 +291,7 @@ impl HostBlock {
     pub fn write(self, from: &[u8]) {
         assert!(from.len() == self.len);
         // SAFETY: both have so many bytes.
-        unsafe { farside_datatype::copy_bytes(self.base, from.as_ptr(), self.len) }
+        unsafe { farside_datatype::copy_in(self.base, from.as_ptr(), self.len) }
     }
 }
 

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use farside_datatype::{Buffer, Op, Primitive};
+use farside_datatype::{Buffer, Op, Primitive, prefetch};
 use farside_fabric::shm::directory::{Reach, Visit};
 
 use super::{Control, Extent, Place, Reduction, Regions, SmallOp, Transfer, Verb};
@@ -238,6 +238,9 @@ impl Part {
             (Verb::Put, 8) => self.apply_each(Verb::Put, 8, offset, payload, reply),
             (Verb::Get, 8) => self.apply_each(Verb::Get, 8, offset, payload, reply),
             (Verb::Accumulate(how), _) if suits(verb, &(0..len)) => {
+                Blocks { verb, len, offset }
+                    .each(payload)
+                    .for_each(|(offset, _)| prefetch(self.base.wrapping_offset(offset), 1));
                 self.apply_each(Verb::Accumulate(how), len, offset, payload, reply)
             }
             _ => suits(verb, &(0..len)) && self.apply_each(verb, len, offset, payload, reply),
@@ -330,10 +333,12 @@ impl Part {
             // SAFETY: the caller has checked that both have the size of a `T`.
             unsafe { to.write_unaligned(sum(to.read_unaligned(), from.read_unaligned())) }
         }
+        let target = self.base.wrapping_add(offset);
+        // Taking the stripe holds back every later load, so a miss would not overlap the last sum's.
+        prefetch(target, 1);
         let Some(_held) = self.control.stripes().try_hold(offset..offset + len) else {
             return false;
         };
-        let target = self.base.wrapping_add(offset);
         // SAFETY: as the caller promises, and `len` is the size of the number.
         unsafe {
             match (how.op, how.primitive, len) {

@@ -127,34 +127,38 @@ impl LocalTarget {
     /// A `LEAF` call takes only what needs no other call: see [`Part::apply_block`].
     #[inline(always)]
     pub fn try_block<const LEAF: bool>(&self, op: BlockOp, residence: Residence) -> bool {
-        let is_easy = || {
-            op.size().wrapping_sub(1) < INLINE_LIMIT
-                && thread_token() == self.maker
-                && !device::in_use()
-        };
-        let fits =
-            if LEAF { is_easy() } else { op.size().wrapping_sub(1) < ASSISTED_IF_MAPPED - 1 };
-        let applied = fits && self.part().apply_block::<LEAF>(op, residence);
-        if applied {
-            if LEAF { self.count_own(op.size()) } else { self.count(op.size()) }
+        if !LEAF {
+            let fits = op.size().wrapping_sub(1) < ASSISTED_IF_MAPPED - 1;
+            return (fits && self.part().apply_block::<false>(op, residence))
+                .then(|| self.count(op.size()))
+                .is_some();
         }
-        applied
+        let is_easy = op.size().wrapping_sub(1) < INLINE_LIMIT && !device::in_use();
+        let Some(counter) = is_easy.then(|| self.counter()).flatten() else { return false };
+        self.part()
+            .apply_block::<true>(op, residence)
+            .then(|| counter.add_alone(op.size()))
+            .is_some()
     }
 
     /// Counts an operation that this thread has carried out itself, or has had the kernel carry out.
     #[inline(always)]
     pub fn count(&self, len: usize) {
-        if thread_token() == self.maker {
-            self.count_own(len)
-        } else {
-            self.tally.count_elsewhere(self.index, len)
+        match self.counter() {
+            Some(counter) => counter.add_alone(len),
+            None => self.tally.count_in_any_row(self.index, len),
         }
     }
 
+    /// This thread's own, if that is at hand.
     #[inline(always)]
-    fn count_own(&self, len: usize) {
-        // SAFETY: `self.tally` keeps the counter alive.
-        unsafe { &*self.counter }.add_alone(len);
+    fn counter(&self) -> Option<&Counter> {
+        if thread_token() == self.maker {
+            // SAFETY: `self.tally` keeps the counter alive.
+            return Some(unsafe { &*self.counter });
+        }
+        let (owner, row) = self.tally.others.get()?[first_row()].get()?;
+        row.get(self.index).filter(|_| *owner == thread_token())
     }
 
     /// Raises a counter after such an operation.
@@ -202,6 +206,12 @@ fn thread_token() -> usize {
     token
 }
 
+/// Where this thread begins to look for a row of counters.
+#[inline(always)]
+fn first_row() -> usize {
+    thread_token().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROWS.ilog2())
+}
+
 #[derive(Default)]
 struct Counter {
     operations: AtomicU64,
@@ -245,18 +255,9 @@ impl Tally {
         }
     }
 
-    #[inline(always)]
-    fn count_elsewhere(&self, index: usize, len: usize) {
-        let token = thread_token();
-        let first = token.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROWS.ilog2());
-        match self.others.get().and_then(|rows| rows[first].get()) {
-            Some((owner, row)) if *owner == token => row[index].add_alone(len),
-            _ => self.count_in_any_row(first, index, len),
-        }
-    }
-
     #[cold]
-    fn count_in_any_row(&self, first: usize, index: usize, len: usize) {
+    fn count_in_any_row(&self, index: usize, len: usize) {
+        let first = first_row();
         let rows = self.others.get_or_init(|| Box::new([const { OnceLock::new() }; ROWS + 1]));
         let (token, padded) = (thread_token(), self.own.len() + 128 / size_of::<Counter>());
         let new = || (token, (0..padded).map(|_| Counter::default()).collect());

@@ -360,6 +360,13 @@ impl Sender<'_> {
         remaining: &mut usize,
         wait: &mut RoomWait,
     ) -> Step {
+        // A letter costs a neighbour's reader more than a record, so each asks for several chunks.
+        let link = &self.links[peer];
+        if link.ring().is_some()
+            && !wait.may_await(link, (*remaining).min(2 * link.chunk(*remaining)))
+        {
+            return Step::Stuck(None);
+        }
         while *remaining > 0 {
             let link = &self.links[peer];
             let len = link.chunk(*remaining).min(*remaining).min(link.capacity() - MAX_HEAD);

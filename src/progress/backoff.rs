@@ -5,11 +5,26 @@ use std::time::Duration;
 /// A waiter that was away for so long between two looks at the clock shares its core.
 const DISPLACED: Duration = Duration::from_micros(500);
 
+/// How a waiter looks at shared memory before it takes a step.
+#[derive(Clone, Copy)]
+pub struct Watch {
+    pub looks: u32,
+    /// Whether it spares its core's other thread. That delays an answer by half as long as it takes to come.
+    pub pauses: bool,
+}
+
+impl Watch {
+    pub const NONE: Self = Self { looks: 0, pauses: false };
+}
+
 /// How long a waiter keeps its core.
 #[derive(Clone, Copy)]
 pub struct Patience {
-    /// The polls between two looks at the clock.
-    pub polls: u32,
+    /// The turns between two looks at the clock.
+    pub turns: u32,
+    /// The watch of each, which takes under a microsecond: until the first look at the clock, and from then on.
+    pub eager: Watch,
+    calm: Watch,
     /// The time before each yield, which would otherwise delay the answer.
     spin: Duration,
     /// The time from the last sign of life to the first sleep.
@@ -22,20 +37,28 @@ pub struct Patience {
 impl Patience {
     /// The rank that must answer probably needs this very core.
     pub const CROWDED: Self = Self {
-        polls: 1,
+        turns: 1,
+        eager: Watch::NONE,
+        calm: Watch::NONE,
         spin: Duration::ZERO,
         yielding: Duration::from_micros(200),
         holding: Duration::ZERO,
     };
     pub const ONE_HOST: Self = Self {
-        polls: 256,
+        turns: 4,
+        eager: Watch { looks: 512, pauses: false },
+        calm: Watch { looks: 32, pauses: true },
         spin: Duration::from_micros(10),
         yielding: Duration::from_millis(2),
         holding: Duration::from_millis(100),
     };
     /// A poll is a system call here, and an answer takes tens of microseconds.
-    pub const MANY_HOSTS: Self =
-        Self { polls: 1, spin: Duration::from_micros(60), ..Self::ONE_HOST };
+    pub const MANY_HOSTS: Self = Self {
+        eager: Watch::NONE,
+        calm: Watch::NONE,
+        spin: Duration::from_micros(60),
+        ..Self::ONE_HOST
+    };
 }
 
 /// What to do after polls that came to nothing.
@@ -66,11 +89,9 @@ impl WaitBackoff {
         Self { patience, holds_until: None, quiet: None }
     }
 
-    /// Whether a whole series of polls has come to nothing. Only then do they spare the core's other
-    /// thread, since that delays an answer by as much as it takes to come.
     #[inline]
-    pub fn is_quiet(&self) -> bool {
-        self.quiet.is_some()
+    pub fn watch(&self) -> Watch {
+        if self.quiet.is_some() { self.patience.calm } else { self.patience.eager }
     }
 
     /// Notes a sign of life.

@@ -11,6 +11,7 @@ use farside_fabric::shm::Bell;
 
 use crate::Stats;
 use crate::memory::COUNTERS;
+use crate::mutex::lock;
 
 mod allocations;
 mod backoff;
@@ -37,6 +38,7 @@ pub(crate) use tasks::Pollers;
 use tasks::Tasks;
 pub(crate) use unwind::AbortOnPanic;
 pub(crate) use wait::Described;
+pub use wait::Receipt;
 
 /// One rank's runtime. Clones share it.
 #[derive(Clone)]
@@ -74,6 +76,16 @@ impl Runtime {
     /// The ranks on this host, in ascending order, this one included.
     pub fn neighbours(&self) -> &[u32] {
         &self.node().neighbours
+    }
+
+    /// A number for the host of each rank, if the launcher tells. All ranks must find the same, so a failure
+    /// ends the job.
+    pub(crate) fn hosts(&self) -> Option<&[u32]> {
+        let ask = || {
+            let hosts = lock(&self.node().bootstrap).hosts();
+            hosts.unwrap_or_else(|cause| self.abort(1, &cause.to_string()))
+        };
+        self.node().hosts.get_or_init(ask).as_deref()
     }
 
     /// This rank's rails. A job on one host has none.

@@ -50,7 +50,7 @@ pub struct Node {
     pub program_heap: Arc<Heap>,
     pub mappings: Mappings,
     pub boards: Arc<Boards>,
-    hosts: OnceLock<Option<Arc<[u32]>>>,
+    pub(super) hosts: OnceLock<Option<Arc<[u32]>>>,
     pub(super) lending: Mutex<Option<Lending>>,
     pub inbox: Arc<Mailbox>,
     mailboxes: Vec<OnceLock<Arc<Mailbox>>>,
@@ -129,11 +129,6 @@ impl Node {
     #[inline]
     pub fn spans_hosts(&self) -> bool {
         self.neighbours.len() != self.size as usize
-    }
-
-    /// A number for the host of each rank, if the launcher tells.
-    pub fn hosts(&self) -> Option<&[u32]> {
-        self.hosts.get_or_init(|| lock(&self.bootstrap).hosts()).as_deref()
     }
 
     /// The seat of `rank`, if it is on this host.

@@ -6,27 +6,40 @@ use std::fmt::Display;
 
 use farside_fabric::bootstrap::Report;
 
-use super::backoff::{Patience, Pause, WaitBackoff};
+use super::backoff::{Patience, Pause, WaitBackoff, Watch};
 use super::tasks::{Task, poll};
 use super::wakeups::Turn;
 use super::{AbortOnPanic, Locked, Pollers, Runtime};
 use crate::Result;
 use crate::engine::Engine;
+use crate::memory::HostBlock;
 use crate::mutex::lock;
-use crate::protocol::{Request, Status};
+use crate::protocol::{Pattern, Request, Status};
 
 /// The steps that one test call takes while messages keep arriving.
 const TEST_STEPS: usize = 32;
 /// Sleeps double from one tick to so many, so that a condition on the clock is met in proportion.
 const LONGEST_SLEEP: u32 = 128;
 
+/// What has come of a receive whose caller will wait.
+pub enum Receipt {
+    /// It is complete.
+    Received(Status),
+    /// It is pending.
+    Posted(Request),
+}
+
 impl Runtime {
     /// One step of progress, unless another thread is taking one. Returns whether anything happened.
-    #[inline]
+    #[inline(always)]
     fn step(&self) -> bool {
+        self.end_step(self.is_step_due() && self.try_step_engine())
+    }
+
+    #[inline(always)]
+    fn is_step_due(&self) -> bool {
         let node = self.node();
-        let due = node.spans_hosts() || node.wakeups.is_busy() || node.inbox.has_letter();
-        self.end_step(due && self.try_step_engine())
+        node.spans_hosts() || node.wakeups.is_busy() || node.inbox.has_letter()
     }
 
     #[inline(never)]
@@ -56,6 +69,14 @@ impl Runtime {
         worked
     }
 
+    /// Takes a step if a neighbour has written, which spares both the waking of the progress thread.
+    #[inline(always)]
+    pub(crate) fn read_letters(&self) {
+        if self.node().inbox.has_letter() {
+            self.abort_on_panic(|| self.step());
+        }
+    }
+
     /// Sends what is batched and handles what has arrived. Every test call begins with this.
     pub fn progress(&self) -> Result<()> {
         self.await_deferred_lock()?;
@@ -83,7 +104,7 @@ impl Runtime {
             return Ok(());
         }
         let what = Described(|| deferred.describe(&mut self.engine()));
-        self.wait_for_engine(&what, |engine| deferred.is_clear(engine))
+        self.wait_for_engine(self.engine(), &what, |engine| deferred.is_clear(engine))
     }
 
     /// Counts an access epoch, and awaits a lock that is deferred.
@@ -100,34 +121,110 @@ impl Runtime {
         self.node().wakeups.is_busy() || !self.0.tasks.program.is_empty()
     }
 
+    /// Runs `work`, which waits for itself, after the step that any wait would owe.
+    #[inline(always)]
+    pub(crate) fn block_in<T>(
+        &self,
+        what: &dyn Display,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.wait_until(what, || true)?;
+        self.abort_on_panic(work)
+    }
+
     /// Makes progress until `done` holds. `what` says what is awaited, should the job time out.
-    #[inline]
+    #[inline(always)]
     pub fn wait_until(&self, what: &dyn Display, mut done: impl FnMut() -> bool) -> Result<()> {
         self.await_deferred_lock()?;
         if !self.owes_step() && done() {
             return Ok(());
         }
-        self.attend(what, &mut |_| turn(self.step(), done()))
+        self.attend(
+            #[inline(always)]
+            || {
+                let is_done = !self.owes_step() && self.watch(self.patience().eager, &mut done);
+                if is_done { Ok(()) } else { self.poll_for(what, done) }
+            },
+        )
     }
 
-    /// As [`wait_until`](Self::wait_until), for a condition on the engine.
-    #[inline]
+    /// As [`wait_until`](Self::wait_until), where `done` only asks whether requests are complete.
+    #[inline(always)]
+    pub fn wait_for_requests(&self, what: &dyn Display, done: impl Fn() -> bool) -> Result<()> {
+        self.await_deferred_lock()?;
+        if !self.owes_step() && done() {
+            return Ok(());
+        }
+        self.attend(
+            #[inline(always)]
+            || {
+                let is_done = self
+                    .0
+                    .engine
+                    .try_hold()
+                    .is_some_and(|held| self.linger::<true>(held.into(), |_| done()));
+                if is_done { Ok(()) } else { self.poll_for(what, done) }
+            },
+        )
+    }
+
+    /// Unlocks the `engine` until a condition on it holds.
+    #[inline(always)]
     pub(crate) fn wait_for_engine(
         &self,
+        engine: Locked<'_>,
         what: &dyn Display,
         mut done: impl FnMut(&mut Engine) -> bool,
     ) -> Result<()> {
-        self.attend(what, &mut |_| {
-            let mut engine = self.engine();
-            let (worked, done) = (self.step_engine(&mut engine), done(&mut engine));
-            drop(engine);
-            turn(self.end_step(worked), done)
-        })
+        self.attend(
+            #[inline(always)]
+            || {
+                if self.linger::<false>(engine, &mut done) {
+                    return Ok(());
+                }
+                self.poll_until(what, &mut |watch| {
+                    // This leaves the lock to other threads for a moment.
+                    self.watch(Watch { looks: watch.looks.min(2), pauses: true }, || false);
+                    let mut engine = self.engine();
+                    let (worked, done) = (self.step_engine(&mut engine), done(&mut engine));
+                    drop(engine);
+                    turn(self.end_step(worked), done)
+                })
+            },
+        )
+    }
+
+    /// The fast path of a receive whose caller will wait. If it is the only one, and the next letter comes soon
+    /// and is a short message for it, that is taken straight from the ring: with no request, and no queue.
+    #[inline(always)]
+    pub(crate) fn try_recv_at_once(&self, pattern: Pattern, sink: HostBlock) -> Option<Receipt> {
+        let (node, looks) = (self.node(), self.patience().eager.looks);
+        if looks == 0 || self.owes_step() {
+            return self.try_recv(pattern, sink).map(Receipt::Posted);
+        }
+        self.attend(
+            #[inline(always)]
+            || {
+                let mut held = self.hold_engine();
+                let engine = &mut *held.engine;
+                if engine.awaits_no_message()
+                    && (0..looks).any(|_| node.inbox.has_letter())
+                    && let Some(status) = engine.take_lone_message(pattern, sink)
+                {
+                    if engine.settle() || engine.is_busy() {
+                        drop(Locked::from(held));
+                    }
+                    return Some(Receipt::Received(status));
+                }
+                engine.matcher().try_post(pattern, sink).map(Receipt::Posted)
+            },
+        )
     }
 
     /// Waits for `request`.
     pub fn wait(&self, what: &dyn Display, request: &Request) -> Result<Status> {
-        self.block_on(what, request.clone())
+        self.wait_for_requests(what, || request.is_complete())?;
+        request.result().expect("the wait ends when it is complete")
     }
 
     /// Polls `future` between steps of progress until it is ready.
@@ -138,19 +235,16 @@ impl Runtime {
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         self.await_deferred_lock()?;
-        let (mut future, mut output) = (std::pin::pin!(future), None);
-        if !self.owes_step() {
-            output = self.abort_on_panic(|| poll(future.as_mut()));
-        }
-        if output.is_none() {
-            self.attend(what, &mut |hasty| {
-                // Polling a future is slow, and it seldom gets ready by another thread's work.
+        let mut future = std::pin::pin!(future);
+        let mut output = self.abort_on_panic(|| poll(future.as_mut()));
+        if output.is_none() || self.owes_step() {
+            let mut turn = |watch| {
+                self.watch(watch, || false);
                 let worked = self.step();
-                if worked || !hasty {
-                    output = poll(future.as_mut());
-                }
+                output = output.take().or_else(|| poll(future.as_mut()));
                 turn(worked, output.is_some())
-            })?;
+            };
+            self.attend(|| self.poll_until(what, &mut turn))?;
         }
         output.expect("the wait ends with an output")
     }
@@ -184,53 +278,123 @@ impl Runtime {
         request
     }
 
-    /// Calls `turn` until it is done. While that is `hasty`, another call follows at once.
-    fn attend(&self, what: &dyn Display, turn: &mut dyn FnMut(bool) -> Turn) -> Result<()> {
-        self.abort_on_panic(|| {
-            let _span = tracing::trace_span!("wait", %what).entered();
-            let (node, mut reported) = (self.node(), false);
-            node.prepare_for_connections();
-            let wait =
-                || self.poll_until(turn, &mut || reported = reported || self.report_wait(what));
-            let result = node.wakeups.attend(node, wait, || _ = self.step());
-            if reported {
-                self.report_wait(&"");
-            }
-            result
-        })
+    /// Runs a `wait`, during which neighbours leave their letters to this thread.
+    #[inline(always)]
+    fn attend<R>(&self, wait: impl FnOnce() -> R) -> R {
+        let node = self.node();
+        self.abort_on_panic(
+            #[inline(always)]
+            || {
+                node.prepare_for_connections();
+                node.wakeups.attend(node, wait, || self.take_last_step())
+            },
+        )
     }
 
-    fn poll_until(&self, turn: &mut dyn FnMut(bool) -> Turn, long: &mut dyn FnMut()) -> Result<()> {
-        let node = self.node();
-        let patience = match (node.crowded, node.spans_hosts()) {
+    #[inline(never)]
+    fn take_last_step(&self) {
+        self.step();
+    }
+
+    #[inline(always)]
+    fn patience(&self) -> &'static Patience {
+        match (self.node().crowded, self.node().spans_hosts()) {
             (true, _) => &Patience::CROWDED,
             (false, false) => &Patience::ONE_HOST,
             (false, true) => &Patience::MANY_HOSTS,
-        };
-        let mut backoff = WaitBackoff::new(patience);
-        let (mut first, mut polls, mut sleep) = (true, patience.polls, 1);
+        }
+    }
+
+    /// Looks until a step is due, and returns whether `done` has come true before.
+    #[inline(always)]
+    fn watch(&self, Watch { looks, pauses }: Watch, mut done: impl FnMut() -> bool) -> bool {
+        for _ in 0..looks {
+            if done() {
+                return true;
+            }
+            if self.is_step_due() {
+                break;
+            }
+            if pauses {
+                std::hint::spin_loop();
+            }
+        }
+        false
+    }
+
+    /// Begins a wait with a step, and keeps the engine for as long as a neighbour takes to answer. So the
+    /// answer finds it locked already. Returns whether the wait is `done`, which may only come true `BY_LETTER`.
+    #[inline(always)]
+    fn linger<const BY_LETTER: bool>(
+        &self,
+        mut engine: Locked<'_>,
+        mut done: impl FnMut(&mut Engine) -> bool,
+    ) -> bool {
+        let (inbox, mut worked) = (&*self.node().inbox, self.step_engine(&mut engine));
+        let mut is_done = done(&mut engine);
+        let is_at_rest = !(is_done || engine.settle() || engine.is_busy());
+        for _ in 0..if is_at_rest { self.patience().eager.looks } else { 0 } {
+            let has_letter = inbox.has_letter();
+            worked |= has_letter && engine.read_inbox();
+            is_done = (has_letter || !BY_LETTER) && done(&mut engine);
+            if is_done || has_letter {
+                break;
+            }
+        }
+        drop(engine);
+        self.end_step(worked);
+        is_done
+    }
+
+    #[inline(always)]
+    fn poll_for(&self, what: &dyn Display, mut done: impl FnMut() -> bool) -> Result<()> {
+        self.poll_until(what, &mut |watch| {
+            if !self.owes_step() && self.watch(watch, &mut done) {
+                return Turn::Done;
+            }
+            turn(self.step(), done())
+        })
+    }
+
+    /// Calls `turn` until it is done. That may watch for a while before it takes its step.
+    #[inline(never)]
+    fn poll_until(&self, what: &dyn Display, turn: &mut dyn FnMut(Watch) -> Turn) -> Result<()> {
+        let (_span, mut reported) = (tracing::trace_span!("wait", %what).entered(), false);
+        let result = self.take_turns(turn, || reported = reported || self.report_wait(what));
+        if reported {
+            self.report_wait(&"");
+        }
+        result
+    }
+
+    /// Calls `long` before each of the longest sleeps.
+    #[inline(always)]
+    fn take_turns(
+        &self,
+        turn: &mut dyn FnMut(Watch) -> Turn,
+        mut long: impl FnMut(),
+    ) -> Result<()> {
+        let (node, patience) = (self.node(), self.patience());
+        let (mut backoff, mut turns, mut sleep) = (WaitBackoff::new(patience), patience.turns, 1);
         loop {
-            match turn(polls > 1 && !std::mem::take(&mut first)) {
+            match turn(backoff.watch()) {
                 Turn::Done => return Ok(()),
                 Turn::Worked => {
                     backoff.reset();
-                    polls = patience.polls;
+                    turns = patience.turns;
                     continue;
                 }
                 Turn::Idle => {}
             }
-            if polls > 1 {
-                polls -= 1;
-                if backoff.is_quiet() {
-                    std::hint::spin_loop();
-                }
+            if turns > 1 {
+                turns -= 1;
                 continue;
             }
             node.health()?;
             let now = node.now();
             node.wakeups.snooze(now, node);
             match backoff.pause(now) {
-                Pause::Spin => polls = patience.polls,
+                Pause::Spin => turns = patience.turns,
                 Pause::Yield => std::thread::yield_now(),
                 Pause::Sleep => {
                     if sleep == LONGEST_SLEEP {
@@ -238,7 +402,7 @@ impl Runtime {
                     }
                     let last_turn = || {
                         drop(self.hold_engine());
-                        match turn(false) {
+                        match turn(Watch::NONE) {
                             Turn::Idle if node.health().is_err() => Turn::Worked,
                             turn => turn,
                         }

@@ -4,7 +4,7 @@
 //! all that they say, and writes its answers to the links. No handler waits: work that would be slow
 //! is handed back as a [`Slow`].
 
-use crate::link::{BULK, Links, PeerId};
+use crate::link::{BULK, Haste, Links, PeerId};
 use crate::wire::{Head, Malformed, OpId, ToOrigin};
 
 mod layout_cache;
@@ -72,8 +72,10 @@ fn check_reply(links: &Links, peer: PeerId, len: usize) -> Result<(), Malformed>
 /// Sends the next `len` bytes of the peer's `op`, which `fill` writes. They fit a record.
 #[inline(always)]
 pub fn reply(links: &mut Links, peer: PeerId, op: OpId, len: usize, fill: impl FnOnce(&mut [u8])) {
-    links.write(peer, ToOrigin::Reply { op }, len, len >= BULK, fill);
-    if len >= BULK {
-        links.seal(peer, false);
+    if len >= BULK || links[peer].ring().is_some_and(|ring| ring.has_lone_record()) {
+        let haste = if len >= BULK { Haste::Urgent } else { Haste::None };
+        links.write_now(peer, ToOrigin::Reply { op }, len, haste, fill);
+    } else {
+        links.write(peer, ToOrigin::Reply { op }, len, false, fill);
     }
 }

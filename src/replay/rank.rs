@@ -191,9 +191,7 @@ impl Rank {
         let exposure = Exposure {
             part,
             is_dynamic,
-            descriptor: serde_json::to_vec(&Descriptor { extent, keys })
-                .expect("plain data")
-                .into(),
+            descriptor: Descriptor { extent, keys },
             neighbours: neighbours.iter().map(neighbour).collect(),
             leader: neighbours[0],
             parent: parent_of(neighbours[0]),

@@ -148,18 +148,15 @@ fn share<E>(
     let (direction, overlaps) = (crossing.direction(), bytemuck::cast_slice(&overlaps));
     let request = runtime.engine().ask_assistance(id, direction, overlaps, &assisted);
     let ours = copy(range.start..middle).and_then(|()| copy(end..range.end));
-    let (what, mut looks) =
-        (targets.describe("a copy", || format!("rank {rank} to do its share")), 0);
+    runtime.read_letters();
+    let is_late = request.as_ref().is_some_and(|request| !request.is_complete());
     if let Some(request) = request
-        && let Err(error) = runtime.wait_until(&what, || {
-            looks += 1;
-            request.is_complete()
-        })
+        && let Err(error) = runtime
+            .wait(&targets.describe("a copy", || format!("rank {rank} to do its share")), &request)
     {
         // The neighbour cannot be stopped from copying, so the buffer must not be freed.
         runtime.abort(1, &error.to_string());
     }
     ours?;
-    // One look comes before the step that reads the answer.
-    if assisted.load(Relaxed) { Ok(looks > 2) } else { copy(middle..end).map(|()| true) }
+    if assisted.load(Relaxed) { Ok(is_late) } else { copy(middle..end).map(|()| true) }
 }

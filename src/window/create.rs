@@ -320,6 +320,9 @@ impl Draft {
             residence: if options.asserts_host() { Residence::Host } else { Residence::Any },
             most_small: 0,
             injects: false,
+            serves_neighbours: cards.len() > 1
+                && !card.memory.is_some()
+                && (card.size > 0 || flavor == Flavor::Dynamic),
             stored_to: (flavor == Flavor::Shared).into(),
             flavor,
             options,
@@ -347,9 +350,7 @@ fn expose(targets: &Targets, backing: &Backing, flavor: Flavor) -> Result<()> {
     let exposure = Exposure {
         part,
         is_dynamic: flavor == Flavor::Dynamic,
-        descriptor: serde_json::to_vec(&Descriptor { extent, keys })
-            .expect("it is plain data")
-            .into(),
+        descriptor: Descriptor { extent, keys },
         neighbours: targets.all_local().iter().map(neighbour).collect(),
         leader: comm.group().member(leader),
         parent: parent_of(leader).map(|rank| comm.group().member(rank)),
@@ -366,7 +367,7 @@ pub fn assemble(
     draft: impl FnOnce(&Comm) -> Result<Result<Draft>>,
 ) -> Result<Window> {
     comm.ensure_intra("making a window")?;
-    let own = comm.dup()?;
+    let own = comm.dup_quickly()?;
     let draft = draft(comm)?;
     let _span = tracing::trace_span!("create window", ?flavor).entered();
     let mine = draft.as_ref().map(|draft| draft.card).unwrap_or_default();

@@ -66,7 +66,7 @@ fn in_context(demand: Demand, target: &TargetMut<'_>, local: Option<&LocalTarget
         target.is_passive()
             && target.copies() < UNBATCHED
             && !target.link().has_batch()
-            && !local.mailbox().bell().is_attended()
+            && !local.mailbox().is_attended_soon(target.copies() == 0)
     });
     Demand { wakes_target, awaits_lock: target.awaits_grant(), ..demand }
 }

@@ -416,6 +416,11 @@ impl Window {
                 (_, true) => self.residence.copy_bytes(copy.base, origin, layout.size()),
                 _ => self.residence.copy(copy, element(origin.cast_mut()), 0..layout.size()),
             }
+            let block = BlockOp::new(verb, copy.base, result, displacement, layout.size());
+            if op.fits(primitive) && layout.is_gapless() && self.try_unmapped::<false>(rank, block)
+            {
+                return Ok(());
+            }
             self.get_accumulate(
                 copy,
                 element(result),

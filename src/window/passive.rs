@@ -140,7 +140,8 @@ impl Window {
             |engine: &mut Engine| targets.iter().all(|&id| engine.target(id).is_issued());
         if !are_issued(&mut engine) {
             let what = self.targets.describe(call, || "its transfers".into());
-            engine.unlocked(|| self.runtime().wait_for_engine(&what, are_issued))?;
+            self.runtime().wait_for_engine(engine, &what, are_issued)?;
+            engine = self.runtime().engine();
         }
         targets.iter().for_each(|&id| engine.target(id).unlock());
         self.targets.flush(engine, call, targets, Completeness::Remote)
@@ -155,7 +156,7 @@ impl Window {
     /// Does a [`flush`](Self::flush) of an open, mapped target, or else nothing. Returns which.
     #[inline(always)]
     pub fn try_flush(&self, rank: u32) -> bool {
-        let mapped = self.targets.open_and_mapped(rank).is_some() && self.epochs.is_passive();
+        let mapped = self.is_flushed_at_once(rank);
         if mapped {
             fence(SeqCst);
         }
@@ -165,18 +166,30 @@ impl Window {
     /// Returns once the buffers of the operations so far on `rank` are free.
     #[inline]
     pub fn flush_local(&self, rank: u32) -> Result<()> {
-        if self.targets.open_and_mapped(rank).is_some() && self.epochs.is_passive() {
-            return Ok(());
+        if self.is_flushed_at_once(rank) {
+            Ok(())
+        } else {
+            self.flush_one(rank, Completeness::Local)
         }
-        self.flush_one(rank, Completeness::Local)
+    }
+
+    #[inline(always)]
+    fn is_flushed_at_once(&self, rank: u32) -> bool {
+        self.targets.open_and_mapped(rank).is_some()
+            && self.epochs.is_passive()
+            && !self.serves_neighbours
     }
 
     #[inline(never)]
     fn flush_one(&self, rank: u32, goal: Completeness) -> Result<()> {
         let target = self.targets.attaching_as_expected(rank);
-        if !target.is_some_and(|it| it.is_open_and_complete(rank) && self.epochs.is_passive()) {
+        let is_complete = target.is_some_and(|it| it.is_open_and_complete(rank))
+            || self.targets.open_and_mapped(rank).is_some();
+        if !(is_complete && self.epochs.is_passive()) {
             return self.flush_in_general(rank, goal);
         }
+        // A program may be polling its own part for what a neighbour is sending to it.
+        self.runtime().read_letters();
         if goal == Completeness::Remote {
             fence(SeqCst);
         }

@@ -381,7 +381,8 @@ impl Targets {
     ) -> Result<()> {
         while !ready(engine) {
             let what = self.describe(call, || self.describe_targets(&[id]));
-            engine.unlocked(|| self.runtime().wait_for_engine(&what, &mut ready))?;
+            let runtime = self.runtime();
+            engine.unlocked(|| runtime.wait_for_engine(runtime.engine(), &what, &mut ready))?;
         }
         Ok(())
     }
@@ -429,9 +430,8 @@ impl Targets {
             pending == 0
         };
         if !poll(&mut engine) {
-            drop(engine);
-            self.runtime()
-                .wait_for_engine(&self.describe(call, || self.describe_targets(targets)), poll)?;
+            let what = self.describe(call, || self.describe_targets(targets));
+            self.runtime().wait_for_engine(engine, &what, poll)?;
         }
         fault
     }

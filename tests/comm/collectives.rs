@@ -27,9 +27,9 @@ fn joined_with_gaps(blocks: impl Iterator<Item = Vec<u64>>) -> Vec<u64> {
 
 #[test]
 fn no_rank_leaves_a_barrier_before_all_have_entered() {
-    for size in SIZES {
+    for (size, each) in SIZES.into_iter().flat_map(|size| [(size, 1), (size, 3), (size, size)]) {
         let entered = AtomicU32::new(0);
-        Simulation::new((0..size).collect()).run(|runtime, _| {
+        Simulation::new((0..size).map(|rank| rank / each).collect()).run(|runtime, _| {
             let comm = Comm::world(&runtime);
             for round in 1..=10 {
                 entered.fetch_add(1, Ordering::SeqCst);

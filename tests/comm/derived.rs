@@ -11,7 +11,7 @@ fn assert_members(comm: &Comm, expected: impl Iterator<Item = u32>) {
     assert_eq!(comm.group().iter().collect::<Vec<_>>(), expected);
     assert_eq!(comm.allgather_pod(&[comm.runtime().rank()]).unwrap(), expected);
 
-    let here = |world_rank: &u32| world_rank % 3 == comm.runtime().rank() % 3;
+    let here = |world_rank: &u32| comm.runtime().neighbours().contains(world_rank);
     let neighbours: Vec<u32> = (0..comm.size()).filter(|&r| here(&expected[r as usize])).collect();
     assert_eq!(comm.neighbours(), neighbours);
     assert_eq!(comm.allgather_neighbours(comm.rank()).unwrap(), neighbours);
@@ -41,7 +41,10 @@ fn split_shared_keeps_the_ranks_of_one_host() {
         let host = world.split_shared(rank != 1, -(rank as i32)).unwrap();
         assert_eq!(host.is_none(), rank == 1);
         if let Some(host) = host {
-            assert_members(&host, (0..world.size()).rev().filter(|&r| r % 3 == rank % 3 && r != 1));
+            assert_members(
+                &host,
+                world.runtime().neighbours().iter().rev().copied().filter(|&r| r != 1),
+            );
         }
     });
 }

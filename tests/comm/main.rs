@@ -4,6 +4,8 @@
 
 mod collectives;
 mod derived;
+mod hosts;
+mod meetings;
 mod reductions;
 
 use farside::raw::{Buffer, Comm, Simulation};
@@ -15,10 +17,12 @@ const SIZES: [u32; 6] = [1, 2, 3, 5, 8, 13];
 /// What a test's arrays hold wherever no data belongs.
 const GAP: u64 = 0xdead;
 
-/// Runs `test` on each rank of jobs of all [`SIZES`], whose ranks are dealt out to three hosts.
+/// Runs `test` on each rank of jobs of all [`SIZES`]. Their ranks are dealt out to three hosts, fill hosts of
+/// three, or share one.
 fn at_every_size(test: impl Fn(&Comm) + Sync) {
-    for size in SIZES {
-        let hosts = (0..size).map(|rank| rank % 3).collect();
+    let placements: [fn(u32) -> u32; 3] = [|rank| rank % 3, |rank| rank / 3, |_| 0];
+    for (size, host_of) in SIZES.into_iter().flat_map(|size| placements.map(|it| (size, it))) {
+        let hosts = (0..size).map(host_of).collect();
         Simulation::new(hosts).run(|runtime, _| test(&Comm::world(&runtime)));
     }
 }

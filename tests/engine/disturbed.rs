@@ -87,7 +87,7 @@ fn connections_that_are_reset_for_good_lose_the_peer(fabric: &str) {
     }
 }
 
-/// Rank 0 needs 4 descriptors for each of 8 peers. After its start, it is left with 12.
+/// Rank 0 needs 4 descriptors for each of 8 peers. After its start, it is left with 6: too few even for one rail.
 fn with_few_descriptors(fabric: &str, is_hard: bool, is_origin: bool) -> Option<Output> {
     let limit =
         |count| Rlimit { current: Some(count), maximum: Some(if is_hard { count } else { 1024 }) };
@@ -97,7 +97,7 @@ fn with_few_descriptors(fabric: &str, is_hard: bool, is_origin: bool) -> Option<
     job(fabric, &[1, 8], 4).setting("FARSIDE_PEER_TIMEOUT", 20).output(|world| {
         // UCX cannot wait for a limit that is lowered under it to be raised again.
         if world.rank() == 0 && (is_hard || fabric != "ucx") {
-            setrlimit(Resource::Nofile, limit(open_descriptors() as u64 + 12)).unwrap();
+            setrlimit(Resource::Nofile, limit(open_descriptors() as u64 + 6)).unwrap();
         }
         let window = Words::allocate(world, 1);
         window.lock_all(Default::default()).unwrap();

@@ -4,6 +4,7 @@
 pub mod support;
 
 mod bench;
+mod bursts;
 mod check;
 mod counters;
 mod disturbed;

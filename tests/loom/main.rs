@@ -9,6 +9,8 @@ use loom::sync::atomic;
 pub mod bell;
 #[path = "../../src/part/claim.rs"]
 pub mod claim;
+#[path = "../../fabric/src/shm/desk.rs"]
+pub mod desk;
 #[path = "../../src/part/gate.rs"]
 pub mod gate;
 #[path = "../../src/part/insistence.rs"]
@@ -24,6 +26,7 @@ pub mod stripes;
 #[path = "../../src/part/word.rs"]
 pub mod word;
 
+mod desks;
 mod handoff;
 mod locks;
 mod rings;

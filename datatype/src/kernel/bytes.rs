@@ -45,15 +45,31 @@ pub unsafe fn copy_bytes(dst: *mut u8, src: *const u8, len: usize) {
 
 /// As [`copy_bytes`], to memory that another core has read last, and will read next.
 ///
-/// A vector store first fetches its line from that core's cache. A string instruction writes whole
-/// lines without, which makes it two to four times as fast there.
+/// A vector store first fetches its line from that core's cache. A string instruction writes whole lines
+/// without, which makes it two to four times as fast there.
 ///
 /// # Safety
 /// As for `copy_bytes`.
 #[inline(always)]
 pub unsafe fn copy_out(dst: *mut u8, src: *const u8, len: usize) {
+    // SAFETY: the caller's promise is passed on unchanged.
+    unsafe { copy_by_string_from::<LONG_ENOUGH>(dst, src, len) }
+}
+
+/// As [`copy_bytes`], from memory that another core has just written. A string instruction reads further ahead.
+///
+/// # Safety
+/// As for `copy_bytes`.
+#[inline(always)]
+pub unsafe fn copy_in(dst: *mut u8, src: *const u8, len: usize) {
+    // SAFETY: the caller's promise is passed on unchanged.
+    unsafe { copy_by_string_from::<{ 12 << 10 }>(dst, src, len) }
+}
+
+#[inline(always)]
+unsafe fn copy_by_string_from<const LEAST: usize>(dst: *mut u8, src: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= LONG_ENOUGH && x86::suits_strings(Ends { dst, src }, len) {
+    if len >= LEAST && x86::suits_strings(Ends { dst, src }, len) {
         // SAFETY: the caller vouches for the block, which is long and does not overlap itself.
         return unsafe { x86::copy_string(Ends { dst, src }, len) };
     }

@@ -56,7 +56,7 @@ pub(super) unsafe fn dispatch<L: Loop>(work: L) {
 
 /// Asks for `len` bytes to be brought into the cache. They need not be mapped.
 #[inline(always)]
-pub(super) fn prefetch(start: *const u8, len: usize) {
+pub fn prefetch(start: *const u8, len: usize) {
     for line in (0..len).step_by(64).map(|offset| start.wrapping_add(offset)) {
         // SAFETY: a prefetch never faults, and changes nothing that a program can see.
         unsafe {

@@ -20,8 +20,9 @@ mod zip;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-pub use bytes::{copy_bytes, copy_out};
+pub use bytes::{copy_bytes, copy_in, copy_out};
 use copier::Copier;
+pub use cpu::prefetch;
 use mover::{Axis, Ends, Mover, Step};
 use reducer::Reducer;
 use walk::{Packed, Walk};

@@ -1,7 +1,9 @@
 #![allow(unsafe_code)]
 
 use farside_datatype::testing::Sample;
-use farside_datatype::{Buffer, Datatype, Primitive, copy, copy_bytes, copy_out, pack, unpack};
+use farside_datatype::{
+    Buffer, Datatype, Primitive, copy, copy_bytes, copy_in, copy_out, pack, unpack,
+};
 use fastrand::Rng;
 
 use crate::{blocks_in, buffer, for_each_seed, noise, parse, some_range};
@@ -149,7 +151,7 @@ fn offsets_may_be_addresses() {
 }
 
 #[test]
-fn both_copies_of_bytes_are_memmove() {
+fn every_copy_of_bytes_is_memmove() {
     let rng = &mut Rng::with_seed(2);
     let lens = (0..300)
         .chain((9..=20).flat_map(|bits| [(1 << bits) - 1, (1 << bits) + 33]))
@@ -162,7 +164,7 @@ fn both_copies_of_bytes_are_memmove() {
         {
             let mut expected = before.clone();
             expected.copy_within(from..from + len, to);
-            for kernel in [copy_bytes, copy_out] {
+            for kernel in [copy_bytes, copy_in, copy_out] {
                 let mut memory = before.clone();
                 let base = memory.as_mut_ptr();
                 // SAFETY: `copy_within` has checked both ranges.

@@ -90,7 +90,7 @@ pub trait Bootstrap: Send {
     fn neighbours(&self) -> &[u32];
 
     /// A number for the host of each rank, if the launcher tells. All ranks find the same ranks together.
-    fn hosts(&self) -> Option<Arc<[u32]>>;
+    fn hosts(&self) -> Result<Option<Arc<[u32]>>>;
 
     /// Which program of a `prog1 : prog2` launch this rank runs.
     fn application(&self) -> u32 {

@@ -205,8 +205,9 @@ impl Bootstrap for Client {
         &self.neighbours
     }
 
-    fn hosts(&self) -> Option<Arc<[u32]>> {
-        number_hosts((0..self.size).map(|rank| self.fetch(rank, c"pmix.hname", STRING))).ok()
+    fn hosts(&self) -> Result<Option<Arc<[u32]>>> {
+        let name = |rank| self.fetch(rank, c"pmix.hname", STRING);
+        name(self.me.rank).is_ok().then(|| number_hosts((0..self.size).map(name))).transpose()
     }
 
     fn application(&self) -> u32 {

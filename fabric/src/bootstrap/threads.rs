@@ -74,8 +74,8 @@ impl Bootstrap for Member {
         self.size
     }
 
-    fn hosts(&self) -> Option<Arc<[u32]>> {
-        Some(Arc::clone(&self.job.hosts))
+    fn hosts(&self) -> Result<Option<Arc<[u32]>>> {
+        Ok(Some(Arc::clone(&self.job.hosts)))
     }
 
     fn neighbours(&self) -> &[u32] {

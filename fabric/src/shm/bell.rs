@@ -62,6 +62,11 @@ impl Bell {
         self.is_polled() || self.may_have_sleepers()
     }
 
+    /// Whether the progress thread wants to be woken.
+    pub fn is_armed(&self) -> bool {
+        self.armed.load(Relaxed) != 0
+    }
+
     /// Announces a sleeper and returns the value to sleep on. The caller then looks for work,
     /// sleeps, starts polling, and calls [`end_sleep`](Self::end_sleep).
     pub fn announce_sleep(&self) -> u32 {
@@ -105,10 +110,7 @@ impl Bell {
     pub fn ring(&self) -> Wake {
         if self.take_sleepers() {
             Wake::Sleepers
-        } else if !self.is_polled()
-            && self.armed.load(Relaxed) != 0
-            && self.armed.swap(0, Relaxed) != 0
-        {
+        } else if !self.is_polled() && self.is_armed() && self.armed.swap(0, Relaxed) != 0 {
             Wake::ProgressThread
         } else {
             Wake::Nobody

@@ -5,18 +5,20 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crossbeam_utils::CachePadded;
 
 use super::desk::{Desk, INLINE, SLOTS};
 use super::{Block, Contents, Heap, Mappings, Process, Share, View};
-use crate::Result;
+use crate::{Error, Result};
 
 /// The bytes of a slot. A few of them fit a core's second cache, beside the buffers that they serve.
 pub const SLOT: usize = 64 << 10;
+/// The boards that one process has made take no more addresses than these. Only slots in use take memory.
+const MOST_BYTES: usize = 1 << 30;
 const PAGE: usize = 4096;
 
 /// How many guests have left. The desks follow it, then the watchers of each, and from the next page on
@@ -44,7 +46,11 @@ unsafe impl Sync for Board {}
 
 /// The boards that this process has made and left, with the number of their guests, until those have left too.
 #[derive(Default)]
-pub struct Boards(Mutex<VecDeque<(Block, u32)>>);
+pub struct Boards {
+    left: Mutex<VecDeque<(Block, u32)>>,
+    /// In those, and in the ones that it still uses.
+    bytes: AtomicUsize,
+}
 
 /// The words that have a bit for each of `members`, in whole cache lines.
 fn watcher_words(members: usize) -> usize {
@@ -70,8 +76,14 @@ impl Boards {
         self.sweep();
         let control = control_size(members);
         let len = control.next_multiple_of(PAGE) + members * SLOTS * SLOT;
+        if self.bytes.load(Relaxed) + len > MOST_BYTES {
+            return Err(Error::Memory(format!(
+                "a process keeps at most {MOST_BYTES} bytes of boards"
+            )));
+        }
         // Each member is the first to touch its slots, so they lie in its NUMA domain.
         let block = heap.allocate(len, PAGE, Contents::Any)?;
+        self.bytes.fetch_add(block.size(), Relaxed);
         let (base, share) = (block.base(), block.share());
         // SAFETY: the block has these bytes, and nobody else has it yet.
         unsafe { base.write_bytes(0, control) };
@@ -80,14 +92,15 @@ impl Boards {
 
     /// Frees those of the two oldest that every guest has left, which outpaces their making.
     fn sweep(&self) {
-        let mut left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut left = self.left.lock().unwrap_or_else(PoisonError::into_inner);
         for _ in 0..2 {
-            let is_in_use = |(block, guests): &(Block, u32)| {
-                // SAFETY: the block is a board's.
-                unsafe { header(block.base()) }.load(Acquire) < *guests
-            };
-            let oldest = left.pop_front().filter(is_in_use);
-            left.extend(oldest);
+            let Some((block, guests)) = left.pop_front() else { break };
+            // SAFETY: the block is a board's.
+            if unsafe { header(block.base()) }.load(Acquire) < guests {
+                left.push_back((block, guests));
+            } else {
+                self.bytes.fetch_sub(block.size(), Relaxed);
+            }
         }
     }
 }
@@ -149,7 +162,29 @@ impl Drop for Board {
     fn drop(&mut self) {
         let Memory::Own(block, boards) = &mut self.memory else { return self.excuse(1) };
         let block = block.take().map(|block| (block, self.members as u32 - 1));
-        boards.0.lock().unwrap_or_else(PoisonError::into_inner).extend(block);
+        boards.left.lock().unwrap_or_else(PoisonError::into_inner).extend(block);
         boards.sweep();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shm::OnFork;
+
+    #[test]
+    fn boards_count_against_a_limit_until_all_their_members_have_left() {
+        let (boards, heap) = (Arc::new(Boards::default()), Heap::new(OnFork::Share).unwrap());
+        let mappings = Mappings::default();
+        let made = Vec::from_iter(std::iter::from_fn(|| boards.create(&heap, 128).ok()));
+        assert_eq!(made.len(), MOST_BYTES / (128 * SLOTS * SLOT) - 1);
+        let open = |(board, share): (Board, Share)| {
+            board.excuse(126);
+            Board::open(&mappings, Process::this(), share, 128).unwrap()
+        };
+        let guests = Vec::from_iter(made.into_iter().map(open));
+        assert!(boards.create(&heap, 128).is_err());
+        drop(guests);
+        assert!(boards.create(&heap, 128).is_ok());
     }
 }

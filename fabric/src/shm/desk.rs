@@ -68,8 +68,9 @@ impl Desk {
         self.reached.load(Acquire)
     }
 
+    /// Where a short post of `step` lies.
     #[inline(always)]
-    pub(super) fn inline(&self, step: u64) -> *mut u8 {
+    pub fn inline(&self, step: u64) -> *mut u8 {
         self.posts[step as usize % SLOTS].inline.get().cast()
     }
 }

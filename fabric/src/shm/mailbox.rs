@@ -19,6 +19,8 @@ use crate::{Error, Result};
 const CELLS: usize = 512;
 /// Small enough to stay in cache between a packing and an unpacking core.
 const DATA: usize = 512 << 10;
+/// The looks at a neighbour before its progress thread is woken, which take about a microsecond.
+const GRACE: usize = 32;
 
 /// The fixed part of the shared memory. The data area and the receipts follow it.
 #[repr(C)]
@@ -180,6 +182,35 @@ impl Mailbox {
         }
     }
 
+    /// As [`summon`](Self::summon), for the letters so far.
+    ///
+    /// An owner that is only between two calls is back sooner than its progress thread could be woken. So
+    /// this first gives it a fraction of that time.
+    pub fn announce(&self) {
+        let bell = self.bell();
+        for _ in 0..GRACE {
+            if bell.is_attended() || !bell.is_armed() {
+                break;
+            }
+            if self.ring().is_empty() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+        self.summon();
+    }
+
+    /// Whether an application thread of the owner is inside a wait. A caller that is `patient` also gives it
+    /// the time to get from one call to the next.
+    #[inline(always)]
+    pub fn is_attended_soon(&self, patient: bool) -> bool {
+        let is_back = |_| {
+            std::hint::spin_loop();
+            self.bell().is_attended()
+        };
+        self.bell().is_attended() || (patient && (0..GRACE / 4).any(is_back))
+    }
+
     /// Wakes the owner's application threads, after a change that they may be waiting for.
     #[inline]
     pub fn wake_sleepers(&self) {
@@ -250,6 +281,12 @@ impl Reader {
         let letter = self.0.ring().peek()?;
         // SAFETY: a published letter stays as it is until `pop`, which this borrow keeps away.
         Some((letter.sender, unsafe { std::slice::from_raw_parts(letter.data, letter.len) }))
+    }
+
+    /// What a reader may prefetch to find the letter after that one sooner.
+    #[inline]
+    pub fn next_cell(&self) -> *const u8 {
+        self.0.ring().next_cell()
     }
 
     /// Frees the letter that [`peek`](Self::peek) has shown.

@@ -4,12 +4,12 @@
 //! as long as the one before. A span may reach beyond the end of the file, and costs only addresses.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytemuck::{Pod, Zeroable};
+use rustc_hash::FxHashMap;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
@@ -207,9 +207,9 @@ pub struct Mappings(Mutex<Known>);
 #[derive(Debug, Default)]
 struct Known {
     /// By the name of their owner, as is the other map.
-    parts: HashMap<(u64, Share), Weak<Mapping>>,
+    parts: FxHashMap<(u64, Share), Weak<Mapping>>,
     /// The mapping of the last part that [recurs](Share::of_heap), so that a loop of windows maps it once.
-    kept: HashMap<u64, Arc<Mapping>>,
+    kept: FxHashMap<u64, Arc<Mapping>>,
 }
 
 impl Mappings {

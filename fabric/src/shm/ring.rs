@@ -112,12 +112,13 @@ impl<'a> Ring<'a> {
         &self.cells[number as usize & (self.cells.len() - 1)]
     }
 
-    /// Where the bytes lie of a letter that ends at data position `end`.
+    /// Where the bytes lie of a letter that ends at data position `end`. They end with its last cache line,
+    /// so that a payload of whole lines begins with one, whatever comes before it.
     fn bytes(&self, cell: &Cell, len: usize, end: u32) -> *mut u8 {
         if len <= INLINE {
             return cell.inline.get().cast();
         }
-        let start = end.wrapping_sub((len as u32).next_multiple_of(LINE));
+        let start = end.wrapping_sub((len as u32).next_multiple_of(16));
         self.data.wrapping_add((start & (self.capacity - 1)) as usize)
     }
 
@@ -181,6 +182,12 @@ impl<'a> Ring<'a> {
         self.ends.tail.claimed.load(Relaxed) != next.pack()
     }
 
+    /// Whether the reader has freed every letter that has been claimed.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.ends.head.load(Acquire) == self.ends.tail.claimed.load(Relaxed)
+    }
+
     /// The oldest letter. Any thread may ask, but only the reader may look at its bytes.
     #[inline(always)]
     pub fn peek(&self) -> Option<Letter> {
@@ -191,6 +198,13 @@ impl<'a> Ring<'a> {
             let data = self.bytes(cell, len, cell.end.load(Relaxed));
             Letter { sender: cell.sender.load(Relaxed), data, len }
         })
+    }
+
+    /// Where the letter after the oldest will be announced.
+    #[inline]
+    pub fn next_cell(&self) -> *const u8 {
+        let head = Position::unpack(self.ends.head.load(Relaxed));
+        std::ptr::from_ref(self.cell(head.cell.wrapping_add(1))).cast()
     }
 
     /// Frees the letter that the reader has peeked at.

@@ -6,7 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use farside::raw::{self, SendMode};
+use farside::raw::{self, Receipt, SendMode};
 
 use crate::abi::*;
 use crate::argument::{Integer, Out};
@@ -26,16 +26,21 @@ unsafe fn try_send(
     unsafe { comm.try_send(data.cast(), len, to as u32, tag, mode) }.then_some(())
 }
 
+/// The arguments of a fast path of receives.
+type Receive<'a> = (&'a raw::Comm, usize, Option<u32>, Option<c_int>);
+
 #[inline(always)]
-unsafe fn try_receive(
+fn receive<'call>(
     (into, count, datatype): (*mut c_void, impl Integer, Datatype),
     (from, tag, comm): (c_int, c_int, Comm),
-) -> Option<raw::Request> {
+) -> Option<Receive<'call>> {
     let (len, comm) = (datatype.block(into, count)?, &comm.find()?.comm);
-    let (from, tag) =
-        ((from != ANY_SOURCE).then_some(from as u32), (tag != ANY_TAG).then_some(tag));
-    // SAFETY: the caller's promise.
-    unsafe { comm.try_recv(into.cast(), len, from, tag) }
+    Some((comm, len, (from != ANY_SOURCE).then_some(from as u32), (tag != ANY_TAG).then_some(tag)))
+}
+
+#[inline(always)]
+fn started(request: raw::Request, (from, tag, comm): (c_int, c_int, Comm)) -> Started {
+    Started::new(request, Purpose::Receive { from, tag }, Scope::Comm(comm))
 }
 
 /// Defines each shortcut from an expression that gives the call's result, unless it has done nothing.
@@ -57,7 +62,9 @@ macro_rules! shortcuts {
 
 shortcuts! {
     send "MPI_Send" (data: *const c_void, ends) {
-        try_send(data, ends, SendMode::Standard).map(Ok)
+        let (to, tag, comm) = ends;
+        try_send(data, ends, SendMode::Standard)?;
+        Some(Started::new(raw::Request::DONE, Purpose::Send { to, tag }, Scope::Comm(comm)).wait(None))
     }
     isend "MPI_Isend" (data: *const c_void, ends, request: *mut Request) {
         let ((to, tag, comm), request) = (ends, Out::optional(request)?);
@@ -65,13 +72,17 @@ shortcuts! {
         Some(Started::new(raw::Request::DONE, Purpose::Send { to, tag }, Scope::Comm(comm)).hand_over(request))
     }
     recv "MPI_Recv" (into: *mut c_void, ends, status: *mut Status) {
-        let (from, tag, comm) = ends;
-        let started = Started::new(try_receive(into, ends)?, Purpose::Receive { from, tag }, Scope::Comm(comm));
-        Some(started.wait(Out::optional(status)))
+        let ((comm, len, from, tag), status) = (receive(into, ends)?, Out::optional(status));
+        Some(match comm.try_recv_at_once(into.0.cast(), len, from, tag)? {
+            Receipt::Posted(request) => started(request, ends).wait(status),
+            Receipt::Received(outcome) => {
+                crate::status::report(status, outcome);
+                Ok(())
+            }
+        })
     }
     irecv "MPI_Irecv" (into: *mut c_void, ends, request: *mut Request) {
-        let ((from, tag, comm), request) = (ends, Out::optional(request)?);
-        let started = Started::new(try_receive(into, ends)?, Purpose::Receive { from, tag }, Scope::Comm(comm));
-        Some(started.hand_over(request))
+        let ((comm, len, from, tag), request) = (receive(into, ends)?, Out::optional(request)?);
+        Some(started(comm.try_recv(into.0.cast(), len, from, tag)?, ends).hand_over(request))
     }
 }

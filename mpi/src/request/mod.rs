@@ -118,10 +118,10 @@ enum Mode {
 impl Mode {
     /// Makes progress, and tells whether `done` holds. `awaited` is one of the operations that it looks at.
     #[inline(always)]
-    fn until(self, awaited: &Started, mut done: impl FnMut() -> bool) -> Result<bool> {
+    fn until(self, awaited: &Started, done: impl Fn() -> bool) -> Result<bool> {
         let runtime = environment::runtime()?;
         let progress = match self {
-            Self::Wait => runtime.wait_until(&awaited.purpose, done).map(|()| true),
+            Self::Wait => runtime.wait_for_requests(&awaited.purpose, done).map(|()| true),
             Self::Test | Self::Peek => runtime.progress().map(|()| done()),
         };
         progress.map_err(|error| Error::from(error).on(awaited.scope))

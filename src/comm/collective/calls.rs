@@ -18,8 +18,9 @@ use bytemuck::Pod;
 use farside_datatype::{Buffer, Element, Op};
 
 use super::data::Blocks;
+use super::meeting::Sum;
 use super::{Reduction, Tiers, data};
-use crate::comm::Comm;
+use crate::comm::{Among, Comm};
 use crate::error::{Result, ensure};
 use crate::memory::ValidBuffer;
 use crate::progress::Pollers;
@@ -63,9 +64,9 @@ impl Reduction {
 }
 
 /// Declares a blocking collective that checks its arguments, and hands those after the arrow to the method of its
-/// name: of the tiers, or of `all` their ranks.
+/// name: of the `tiers`, or of the `team` of all ranks.
 macro_rules! blocking {
-    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) $checks:block $($all:ident)? => $($given:expr),*) => {
+    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) $checks:block $way:ident => $($given:expr),*) => {
         $(#[$doc])*
         ///
         /// # Safety
@@ -74,8 +75,14 @@ macro_rules! blocking {
             $comm.ensure_intra(stringify!($name))?;
             $checks
             // SAFETY: the caller keeps the buffers until the algorithm has ended.
-            unsafe { $comm.meet(stringify!($name), async |tiers| tiers$(.$all)?.$name($($given),*).await) }
+            unsafe { blocking!($way, $comm, $name($($given),*)) }
         }
+    };
+    (tiers, $comm:ident, $name:ident $given:tt) => {
+        $comm.meet(stringify!($name), async |tiers| tiers.$name $given.await)
+    };
+    (team, $comm:ident, $name:ident $given:tt) => {
+        $comm.block_on(stringify!($name), $comm.team().$name $given)
     };
 }
 
@@ -85,86 +92,176 @@ impl Comm {
         if self.is_inter() {
             return self.block_on("barrier", self.barrier_across());
         }
-        self.meet("barrier", async |tiers| tiers.barrier().await)
+        self.try_meeting(
+            "barrier",
+            #[inline(always)]
+            |meeting| meeting.barrier(),
+        )
+        .unwrap_or_else(|| self.meet("barrier", async |tiers| tiers.barrier().await))
     }
 
     /// Gives every rank the root's `values`.
     pub fn broadcast_pod<T: Pod>(&self, values: &mut [T], root: u32) -> Result<()> {
-        self.ensure_intra("broadcast")?;
+        self.broadcast_valid(data::of_mut(values), root)
+    }
+
+    /// Copies the root's `buffer` into every other rank's.
+    ///
+    /// # Safety
+    /// The buffer is usable as its role says, and otherwise unused, during the call.
+    #[inline]
+    pub unsafe fn broadcast(&self, buffer: Buffer, root: u32) -> Result<()> {
+        // SAFETY: as the caller promises.
+        self.broadcast_valid(unsafe { valid(buffer) }, root)
+    }
+
+    #[inline(always)]
+    fn broadcast_valid(&self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+        let call = "broadcast";
+        self.ensure_intra(call)?;
         self.check_root(root)?;
-        self.meet("broadcast", async |tiers| tiers.broadcast(data::of_mut(values), root).await)
+        self.try_meeting(call, |meeting| meeting.broadcast(buffer, root))
+            .unwrap_or_else(|| self.meet(call, async |tiers| tiers.broadcast(buffer, root).await))
     }
 
     /// Every rank's `mine`, which are equally long, in rank order.
     pub fn allgather_pod<T: Pod>(&self, mine: &[T]) -> Result<Vec<T>> {
-        self.ensure_intra("allgather")?;
-        self.meet("allgather", async |tiers| tiers.allgather_pod(mine).await)
+        self.gather_values("allgather", mine, Among::All, None)
     }
 
     /// The `mine` of each of [`neighbours`](Self::neighbours). Collective over them only.
     pub fn allgather_neighbours<T: Pod>(&self, mine: T) -> Result<Vec<T>> {
-        self.meet("allgather on this host", async |tiers| {
-            self.among_neighbours(tiers).allgather_pod(&[mine]).await
-        })
+        self.gather_values("allgather on this host", &[mine], Among::Neighbours, None)
+    }
+
+    /// The `mine` of each rank `among` some. Its messages have the `label` of a context and a tag, if one is given.
+    pub(in crate::comm) fn gather_values<T: Pod>(
+        &self,
+        call: &str,
+        mine: &[T],
+        among: Among,
+        label: Option<(u64, i32)>,
+    ) -> Result<Vec<T>> {
+        self.ensure_intra(call)?;
+        // This rank's are in place, wherever that is.
+        let mut values = mine.repeat(self.group_among(among).len() as usize);
+        let all = Blocks { all: data::of_mut(&mut values), each: size_of_val(mine) };
+        let by_tiers = async |tiers: Tiers<'_>| {
+            let tiers = if among == Among::All { tiers } else { self.among_neighbours(tiers) };
+            label
+                .map_or(tiers, |(context, tag)| tiers.labelled(context, tag))
+                .allgather(None, all)
+                .await
+        };
+        self.try_meeting(call, |it| it.allgather(all))
+            .unwrap_or_else(|| self.meet(call, by_tiers))?;
+        Ok(values)
     }
 
     /// Replaces each of `values` with its reduction over all ranks.
     pub fn allreduce_pod<T: Element>(&self, values: &mut [T], op: Op) -> Result<()> {
-        self.ensure_intra("allreduce")?;
-        self.meet("allreduce", async |tiers| tiers.allreduce_pod(values, op).await)
+        let values = data::of_elements(values);
+        self.reduce_valid(values, values, &Reduction::Predefined(op), None)
     }
 
-    blocking! {
-        /// Copies the root's `buffer` into every other rank's.
-        fn broadcast(&self, buffer: Buffer, root: u32) {
-            self.check_root(root)?;
-        } => valid(buffer), root
+    /// Leaves the reduction of every rank's input in `result`. `mine` is the base of a buffer like `result`.
+    ///
+    /// # Safety
+    /// The buffers are usable as their roles say, and otherwise unused, during the call.
+    #[inline]
+    pub unsafe fn allreduce(
+        &self,
+        mine: Option<*const u8>,
+        result: Buffer,
+        op: &Reduction,
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.reduce_valid(like(result, mine), valid(result), op, None) }
+    }
+
+    /// Leaves the reduction of every rank's input in the root's `result`, the base of a buffer like `mine`. A
+    /// root that works in place gives the base of `mine`.
+    ///
+    /// # Safety
+    /// As for [`allreduce`](Self::allreduce).
+    #[inline]
+    pub unsafe fn reduce(
+        &self,
+        mine: Buffer,
+        result: *mut u8,
+        op: &Reduction,
+        root: u32,
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.reduce_valid(valid(mine), like(mine, Some(result)), op, Some(root)) }
+    }
+
+    /// Without a `root`, every rank gets the result.
+    #[inline(always)]
+    fn reduce_valid(
+        &self,
+        mine: ValidBuffer<'_>,
+        result: ValidBuffer<'_>,
+        op: &Reduction,
+        root: Option<u32>,
+    ) -> Result<()> {
+        let call = if root.is_some() { "reduce" } else { "allreduce" };
+        self.ensure_intra(call)?;
+        root.map(|root| self.check_root(root)).transpose()?;
+        op.check(mine.raw().layout)?;
+        let sum = Sum::new(op, mine, root.is_none_or(|root| root == self.rank()).then_some(result));
+        let by_tiers = async |tiers: Tiers<'_>| match root {
+            Some(root) => tiers.reduce(mine, result, op, root).await,
+            None => tiers.allreduce(mine, result, op).await,
+        };
+        sum.and_then(|sum| self.try_meeting(call, |meeting| meeting.reduce(sum, root.is_none())))
+            .unwrap_or_else(|| self.meet(call, by_tiers))
     }
 
     blocking! {
         /// Collects every rank's `mine` in the root's blocks.
         fn gather(&self, mine: Option<Buffer>, first: Option<Buffer>, root: u32) {
             self.check_rooted(root, mine.is_some(), first.is_some())?;
-        } all => mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)), root
+        } team => mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)), root
     }
 
     blocking! {
         /// Collects every rank's `mine` in the root's blocks. Only the root needs `all`.
         fn gatherv(&self, mine: Option<Buffer>, all: &[Buffer], root: u32) {
             self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
-        } all => mine.map(|mine| valid(mine)), &each(all), root
+        } team => mine.map(|mine| valid(mine)), &each(all), root
     }
 
     blocking! {
         /// Deals the root's blocks out to every rank's `mine`.
         fn scatter(&self, first: Option<Buffer>, mine: Option<Buffer>, root: u32) {
             self.check_rooted(root, mine.is_some(), first.is_some())?;
-        } all => first.map(|first| blocks(self, first)), mine.map(|mine| valid(mine)), root
+        } team => first.map(|first| blocks(self, first)), mine.map(|mine| valid(mine)), root
     }
 
     blocking! {
         /// Deals the root's blocks out to every rank's `mine`. Only the root needs `all`.
         fn scatterv(&self, all: &[Buffer], mine: Option<Buffer>, root: u32) {
             self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
-        } all => &each(all), mine.map(|mine| valid(mine)), root
+        } team => &each(all), mine.map(|mine| valid(mine)), root
     }
 
     blocking! {
         /// Collects every rank's `mine` in every rank's blocks.
-        fn allgather(&self, mine: Option<Buffer>, first: Buffer) {} => mine.map(|mine| valid(mine)), blocks(self, first)
+        fn allgather(&self, mine: Option<Buffer>, first: Buffer) {} tiers => mine.map(|mine| valid(mine)), blocks(self, first)
     }
 
     blocking! {
         /// Collects every rank's `mine` in every rank's blocks.
         fn allgatherv(&self, mine: Option<Buffer>, all: &[Buffer]) {
             self.check_one_each(all.len())?;
-        } => mine.map(|mine| valid(mine)), &each(all)
+        } tiers => mine.map(|mine| valid(mine)), &each(all)
     }
 
     blocking! {
         /// Copies block `j` of rank `i`'s `send` to block `i` of rank `j`'s `recv`. Each is the
         /// first of its blocks.
-        fn alltoall(&self, send: Option<Buffer>, recv: Buffer) {} => send.map(|first| blocks(self, first)), blocks(self, recv)
+        fn alltoall(&self, send: Option<Buffer>, recv: Buffer) {} tiers => send.map(|first| blocks(self, first)), blocks(self, recv)
     }
 
     blocking! {
@@ -172,24 +269,7 @@ impl Comm {
         fn alltoallv(&self, send: Option<&[Buffer]>, recv: &[Buffer]) {
             self.check_one_each(recv.len())?;
             self.check_one_each(send.unwrap_or(recv).len())?;
-        } all => send.map(|send| each(send)).as_deref(), &each(recv)
-    }
-
-    blocking! {
-        /// Leaves the reduction of every rank's input in the root's `result`, the base of a buffer
-        /// like `mine`. A root that works in place gives the base of `mine`.
-        fn reduce(&self, mine: Buffer, result: *mut u8, op: &Reduction, root: u32) {
-            self.check_root(root)?;
-            op.check(mine.layout)?;
-        } => valid(mine), like(mine, Some(result)), op, root
-    }
-
-    blocking! {
-        /// Leaves the reduction of every rank's input in `result`. `mine` is the base of a buffer
-        /// like `result`.
-        fn allreduce(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction) {
-            op.check(result.layout)?;
-        } => like(result, mine), valid(result), op
+        } team => send.map(|send| each(send)).as_deref(), &each(recv)
     }
 
     blocking! {
@@ -203,7 +283,7 @@ impl Comm {
                 "elements {part:?} are not among the {} that are reduced",
                 mine.count
             );
-        } => valid(mine), part.clone(), valid(Buffer::new(result, part.len(), mine.layout)), op
+        } tiers => valid(mine), part.clone(), valid(Buffer::new(result, part.len(), mine.layout)), op
     }
 
     blocking! {
@@ -211,7 +291,7 @@ impl Comm {
         /// `mine` is the base of a buffer like `result`. An exclusive scan leaves rank 0's alone.
         fn scan(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction, inclusive: bool) {
             op.check(result.layout)?;
-        } all => like(result, mine), valid(result), op, inclusive
+        } team => like(result, mine), valid(result), op, inclusive
     }
 
     /// Starts a [`barrier`](Self::barrier).

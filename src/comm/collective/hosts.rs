@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::group::Group;
-use crate::progress::Node;
+use crate::progress::Runtime;
 
 pub(in crate::comm) enum Hosts {
     /// All are on one.
@@ -28,12 +28,12 @@ pub(in crate::comm) struct Spread {
 }
 
 impl Hosts {
-    pub fn new(node: &Node, group: &Group) -> Self {
-        if !node.spans_hosts() {
+    pub fn new(runtime: &Runtime, group: &Group) -> Self {
+        if !runtime.node().spans_hosts() {
             return Self::One;
         }
-        let Some(table) = node.hosts() else { return Self::Apart };
-        let (number, own) = (|member: u32| table[member as usize], table[node.rank as usize]);
+        let Some(table) = runtime.hosts() else { return Self::Apart };
+        let (number, own) = (|member: u32| table[member as usize], table[runtime.rank() as usize]);
         let (mut positions, mut leaders, mut runs) = (FxHashMap::default(), Vec::new(), 0);
         for (rank, member) in (0..).zip(group.iter()) {
             runs += usize::from(rank == 0 || number(group.member(rank - 1)) != number(member));
@@ -49,7 +49,7 @@ impl Hosts {
         }
         let near = Group::of(group.iter().filter(|&member| number(member) == own));
         Self::Several(Box::new(Spread {
-            position: near.rank_of(node.rank).expect("it is a member"),
+            position: near.rank_of(runtime.rank()).expect("it is a member"),
             near,
             leaders: Group::of(leaders.iter().map(|&rank| group.member(rank))),
             host: positions[&own],
@@ -62,7 +62,7 @@ impl Hosts {
 
 impl Spread {
     /// The position of the host of the member with this world rank.
-    pub fn host_of(&self, node: &Node, member: u32) -> u32 {
-        self.positions[&node.hosts().expect("the launcher has told")[member as usize]]
+    pub fn host_of(&self, runtime: &Runtime, member: u32) -> u32 {
+        self.positions[&runtime.hosts().expect("the launcher has told")[member as usize]]
     }
 }

@@ -3,13 +3,15 @@
 //! Data travels as its packed stream, a slot at a time. Every post is labelled with the length that its
 //! rank has given to the call. Ranks that disagree get an error, and stay in step for the next call.
 
+use std::fmt::Display;
 use std::ops::Range;
 
 use farside_datatype::{Op, Primitive};
 use farside_fabric::shm::SLOT;
 
 use super::data::{Blocks, is_same, share};
-use super::steps::Steps;
+use super::steps::{Seat, Steps};
+use super::{Reduction, Team};
 use crate::error::{Error, Result, error};
 use crate::memory::{HostBlock, ValidBuffer};
 
@@ -24,13 +26,26 @@ const DISAGREED: u64 = u64::MAX;
 /// A predefined reduction of every rank's `mine`. Ranks with a `result` get it.
 #[derive(Clone, Copy)]
 pub(super) struct Sum<'a> {
-    pub op: Op,
-    pub primitive: Primitive,
-    pub mine: ValidBuffer<'a>,
-    pub result: Option<ValidBuffer<'a>>,
+    op: Op,
+    primitive: Primitive,
+    mine: ValidBuffer<'a>,
+    result: Option<ValidBuffer<'a>>,
 }
 
-impl Sum<'_> {
+impl<'a> Sum<'a> {
+    /// The program's own operations need their layouts, which a slot does not keep.
+    #[inline(always)]
+    pub fn new(
+        op: &Reduction,
+        mine: ValidBuffer<'a>,
+        result: Option<ValidBuffer<'a>>,
+    ) -> Option<Self> {
+        let &Reduction::Predefined(op) = op else { return None };
+        // Only an empty layout has no primitive.
+        let primitive = mine.raw().layout.primitive().unwrap_or(Primitive::Byte);
+        Some(Self { op, primitive, mine, result })
+    }
+
     #[inline(always)]
     fn add(&self, to: ValidBuffer<'_>, position: usize, from: HostBlock) {
         if from.len() > 0 {
@@ -39,15 +54,19 @@ impl Sum<'_> {
     }
 }
 
-pub(super) struct Meeting<'a>(pub Steps<'a>);
+pub(in crate::comm) struct Meeting<'a>(Steps<'a>);
 
 /// `0..len` in pieces of `piece`. There is one even of nothing.
-fn pieces(len: usize, piece: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    (0..len.max(1)).step_by(piece).map(move |start| start..len.min(start + piece))
+#[inline(always)]
+fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
+    let next =
+        move |last: &Range<usize>| (last.end < len).then(|| last.end..len.min(last.end + piece));
+    std::iter::successors(Some(0..len.min(piece)), next)
 }
 
 /// Even a short broadcast has several pieces, so that its readers work beside the root.
-fn broadcast_pieces(len: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+#[inline(always)]
+fn broadcast_pieces(len: usize) -> impl Iterator<Item = Range<usize>> {
     pieces(len, (len / 4).clamp(16 << 10, SLOT / 2) & !63)
 }
 
@@ -60,8 +79,14 @@ fn disagreement(len: usize) -> Error {
     )
 }
 
-impl Meeting<'_> {
-    #[inline]
+impl<'a> Meeting<'a> {
+    /// Its waits go by the name `what`.
+    #[inline(always)]
+    pub fn new(team: Team<'a>, seat: &'a Seat, what: &'a dyn Display) -> Self {
+        Self(Steps::new(team, seat, what))
+    }
+
+    #[inline(always)]
     pub fn barrier(self) -> Result<()> {
         let (nothing, primitive) = (ValidBuffer::empty(), Primitive::Byte);
         self.reduce_whole(
@@ -70,6 +95,7 @@ impl Meeting<'_> {
         )
     }
 
+    #[inline(always)]
     pub fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         let (Self(mut steps), len) = (self, buffer.len());
         for piece in broadcast_pieces(len) {
@@ -79,7 +105,7 @@ impl Meeting<'_> {
             } else {
                 let theirs = steps.await_post(root)? as usize;
                 if theirs != len {
-                    steps.advance(broadcast_pieces(theirs).len() as u64);
+                    steps.advance(broadcast_pieces(theirs).count() as u64);
                     return Err(disagreement(len));
                 }
                 buffer.unpack(piece.start, steps.posted(root, piece.len()));
@@ -90,10 +116,10 @@ impl Meeting<'_> {
     }
 
     /// Either one rank wants the result, or it is `for_all`, who then get the same bits.
-    #[inline]
-    pub fn reduce(self, sum: Sum<'_>, for_all: bool) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn reduce(self, sum: Sum<'_>, for_all: bool) -> Result<()> {
         let (size, width) = (self.0.team.size(), self.group_width());
-        let posts_read = (width - 1 + size.div_ceil(width) - 1) as usize;
+        let posts_read = (width - 1 + ((size - 1) >> width.ilog2())) as usize;
         if sum.mine.len().saturating_mul(posts_read) <= WHOLE {
             self.reduce_whole(sum, for_all)
         } else {
@@ -128,7 +154,7 @@ impl Meeting<'_> {
         steps.post(label);
         let has_second_step = for_all && width > 1;
         if let Some(result) = sum.result.filter(|_| rank == first || !has_second_step) {
-            for member in (0..size).step_by(width as usize) {
+            for member in (0..=(size - 1) >> width.ilog2()).map(|group| group * width) {
                 match (steps.await_post(member)? == label, steps.posted(member, len)) {
                     (true, _) if label == DISAGREED => {}
                     (true, part) if member == 0 => result.unpack(0, part),
@@ -211,14 +237,14 @@ impl Meeting<'_> {
     }
 
     /// Gives every rank all the blocks, when each has its own in place.
-    pub fn allgather(self, all: Blocks<'_>) -> Result<()> {
+    pub(super) fn allgather(self, all: Blocks<'_>) -> Result<()> {
         let mine = all.one(self.0.team.rank());
         let write = |piece: Range<usize>, slot| mine.pack(piece.start, slot);
         self.exchange(all, SLOT / 2, 1, write)
     }
 
     /// `send` may be the very blocks of `recv`. This rank's own is left to the caller.
-    pub fn alltoall(self, send: Blocks<'_>, recv: Blocks<'_>) -> Result<()> {
+    pub(super) fn alltoall(self, send: Blocks<'_>, recv: Blocks<'_>) -> Result<()> {
         let (team, size) = (self.0.team, self.0.team.size() as usize);
         let write = |piece: Range<usize>, slot: HostBlock| {
             for member in team.others() {

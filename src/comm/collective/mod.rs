@@ -24,6 +24,7 @@ mod tiers;
 mod tree;
 
 pub(super) use hosts::Hosts;
+pub(super) use meeting::Meeting;
 pub use reduce::{Reduction, UserFunction};
 pub(super) use steps::Seat;
 pub(crate) use team::Team;

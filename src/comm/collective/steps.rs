@@ -20,6 +20,11 @@ pub(in crate::comm) struct Seat {
 }
 
 impl Seat {
+    #[inline(always)]
+    pub fn members(&self) -> u32 {
+        self.board.desks().len() as u32
+    }
+
     /// Seats the whole of `team`, or none of it if one member cannot be. Collective.
     pub async fn take(team: Team<'_>) -> Result<Option<Self>> {
         let (node, members) = (team.runtime().node(), team.size() as usize);

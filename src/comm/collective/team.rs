@@ -3,6 +3,8 @@
 //! A message names its sender by world rank, so teams drawn from one communicator can share its
 //! context. Messages between two ranks keep their order, so one tag serves a whole collective.
 
+use std::fmt::Display;
+
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
@@ -21,15 +23,33 @@ pub(crate) struct Team<'a> {
     rank: u32,
     context: u64,
     tag: i32,
+    /// The name of a call whose rounds wait in place, so that its future is ready when first polled.
+    blocking: Option<&'a dyn Display>,
 }
 
 impl<'a> Team<'a> {
     pub fn new(runtime: &'a Runtime, group: &'a Group, rank: u32, context: u64) -> Self {
-        Self { runtime, group, rank, context, tag: 0 }
+        Self { runtime, group, rank, context, tag: 0, blocking: None }
     }
 
     pub fn tagged(self, tag: i32) -> Self {
         Self { tag, ..self }
+    }
+
+    pub(super) fn in_context(self, context: u64) -> Self {
+        Self { context, ..self }
+    }
+
+    /// For a call that goes by the name `what`, and waits in place.
+    #[inline(always)]
+    pub fn blocking(self, what: &'a dyn Display) -> Self {
+        Self { blocking: Some(what), ..self }
+    }
+
+    /// That name.
+    #[inline(always)]
+    pub(super) fn call(&self) -> Option<&'a dyn Display> {
+        self.blocking
     }
 
     /// Some of its members, of which this one is `rank`.
@@ -151,8 +171,10 @@ impl Round<'_> {
         let envelope =
             Envelope { context: team.context, source: team.runtime.rank(), tag: team.tag };
         let to = team.group.member(to);
-        let request = team.runtime.send(to, envelope, data, SendMode::Standard);
-        self.add(request, None);
+        let (runtime, mode) = (team.runtime, SendMode::Standard);
+        if !data.as_host_block().is_some_and(|block| runtime.try_send(to, envelope, block, mode)) {
+            self.add(runtime.send(to, envelope, data, mode), None);
+        }
     }
 
     pub fn recv(&mut self, from: u32, into: ValidBuffer) {
@@ -162,8 +184,8 @@ impl Round<'_> {
             source: Some(team.group.member(from)),
             tag: Some(team.tag),
         };
-        let request = team.runtime.recv(pattern, into);
-        self.add(request, Some(into.len()));
+        let posted = into.as_host_block().and_then(|block| team.runtime.try_recv(pattern, block));
+        self.add(posted.map_or_else(|| team.runtime.recv(pattern, into), Ok), Some(into.len()));
     }
 
     fn add(&mut self, request: Result<Request>, expected: Option<usize>) {
@@ -183,7 +205,7 @@ impl Round<'_> {
             if self.failure.is_some() && transfer.expected.is_some() {
                 self.team.runtime.cancel(&transfer.request)?;
             }
-            if let Err(error) = transfer.finish().await {
+            if let Err(error) = transfer.finish(self.team).await {
                 self.fail(error);
             }
         }
@@ -193,8 +215,11 @@ impl Round<'_> {
 }
 
 impl Transfer {
-    async fn finish(self) -> Result<()> {
-        let status = self.request.await?;
+    async fn finish(self, team: Team<'_>) -> Result<()> {
+        let status = match team.blocking {
+            Some(what) => team.runtime.wait(what, &self.request)?,
+            None => self.request.await?,
+        };
         let expected = self.expected.unwrap_or(status.bytes);
         ensure!(
             status.bytes == expected,

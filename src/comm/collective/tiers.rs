@@ -3,16 +3,14 @@
 //! The ranks of a host work among themselves, and only their leader talks to other hosts. So the rounds
 //! between hosts, and the bytes that leave each, are those of a job with one rank on each.
 
-use std::fmt::Display;
 use std::ops::Range;
 
-use bytemuck::Pod;
-use farside_datatype::{Element, Op, Primitive};
+use farside_datatype::{Element, Op};
 
 use super::data::{self, Blocks, Scratch, copy};
 use super::hosts::{Hosts, Spread};
 use super::meeting::{Meeting, Sum};
-use super::steps::{Seat, Steps};
+use super::steps::Seat;
 use super::{Reduction, Team};
 use crate::error::Result;
 use crate::memory::ValidBuffer;
@@ -20,17 +18,17 @@ use crate::memory::ValidBuffer;
 /// One rank's view of a collective in progress. Ranks are those of `all`.
 #[derive(Clone, Copy)]
 pub(crate) struct Tiers<'a> {
-    pub all: Team<'a>,
+    pub(in crate::comm) all: Team<'a>,
     /// Unless one tier has them all.
     spread: Option<&'a Spread>,
     near: Near<'a>,
 }
 
-/// The lower tier. Only a blocking call has a seat, so a meeting waits in place, under the name of that call.
+/// The lower tier. Only a blocking call has a seat.
 #[derive(Clone, Copy)]
 struct Near<'a> {
     team: Team<'a>,
-    seat: Option<(&'a Seat, &'a dyn Display)>,
+    seat: Option<&'a Seat>,
 }
 
 impl<'a> Tiers<'a> {
@@ -53,15 +51,15 @@ impl<'a> Tiers<'a> {
     }
 
     #[inline(always)]
-    pub(in crate::comm) fn seated(mut self, seat: Option<&'a Seat>, what: &'a dyn Display) -> Self {
-        self.near.seat = seat.map(|seat| (seat, what));
+    pub(in crate::comm) fn seated(mut self, seat: Option<&'a Seat>) -> Self {
+        self.near.seat = seat;
         self
     }
 
     /// Has its messages carry this `context` and `tag`.
     pub(in crate::comm) fn labelled(mut self, context: u64, tag: i32) -> Self {
         for team in [&mut self.all, &mut self.near.team] {
-            *team = Team::new(team.runtime(), team.group(), team.rank(), context).tagged(tag);
+            *team = team.in_context(context).tagged(tag);
         }
         self
     }
@@ -79,7 +77,7 @@ impl<'a> Tiers<'a> {
     /// The position of the host of `root`, and its own there if that is this host.
     fn locate(&self, spread: &Spread, root: u32) -> (u32, Option<u32>) {
         let member = self.all.group().member(root);
-        (spread.host_of(self.all.runtime().node(), member), spread.near.rank_of(member))
+        (spread.host_of(self.all.runtime(), member), spread.near.rank_of(member))
     }
 
     /// The tiers that keep the order which `op` needs.
@@ -232,13 +230,6 @@ impl<'a> Tiers<'a> {
         meeting.alltoall(send, recv)
     }
 
-    pub async fn allgather_pod<T: Pod>(self, mine: &[T]) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); mine.len() * self.all.size() as usize];
-        let blocks = Blocks { all: data::of_mut(&mut all), each: size_of_val(mine) };
-        self.allgather(Some(data::of(mine)), blocks).await?;
-        Ok(all)
-    }
-
     pub async fn allreduce_pod<T: Element>(self, values: &mut [T], op: Op) -> Result<()> {
         let (values, op) = (data::of_elements(values), Reduction::Predefined(op));
         op.check(values.raw().layout)?;
@@ -249,21 +240,16 @@ impl<'a> Tiers<'a> {
 impl<'a> Near<'a> {
     #[inline(always)]
     fn meeting(self) -> Option<Meeting<'a>> {
-        self.seat.map(|(seat, what)| Meeting(Steps::new(self.team, seat, what)))
+        self.seat.zip(self.team.call()).map(|(seat, what)| Meeting::new(self.team, seat, what))
     }
 
-    /// The program's own operations need their layouts, which a slot does not keep.
-    #[inline(always)]
     fn meeting_for<'b>(
         self,
         op: &Reduction,
         mine: ValidBuffer<'b>,
         result: Option<ValidBuffer<'b>>,
     ) -> Option<(Meeting<'a>, Sum<'b>)> {
-        let &Reduction::Predefined(op) = op else { return None };
-        // Only an empty layout has no primitive.
-        let primitive = mine.raw().layout.primitive().unwrap_or(Primitive::Byte);
-        Some((self.meeting()?, Sum { op, primitive, mine, result }))
+        Sum::new(op, mine, result).and_then(|sum| Some((self.meeting()?, sum)))
     }
 
     async fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {

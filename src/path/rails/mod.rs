@@ -500,7 +500,7 @@ impl Outlet for Rails {
     fn ring(&mut self, mailbox: &Mailbox, doorbell: Doorbell) {
         match doorbell {
             Doorbell::Sleepers => mailbox.wake_sleepers(),
-            Doorbell::AnyThread => mailbox.summon(),
+            Doorbell::AnyThread => mailbox.announce(),
         }
     }
 

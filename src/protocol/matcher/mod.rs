@@ -40,6 +40,18 @@ struct Arrival {
 }
 
 impl Arrival {
+    /// That of a record which is a whole message.
+    #[inline(always)]
+    fn whole(peer: PeerId, head: ToMatcher, bytes: &[u8]) -> Option<Self> {
+        let ToMatcher::Eager { context, source, tag } = head else { return None };
+        Some(Self { peer, envelope: Envelope { context, source, tag }, len: bytes.len() })
+    }
+
+    #[inline(always)]
+    fn suits(&self, pattern: Pattern, sink: HostBlock) -> bool {
+        pattern.matches(&self.envelope) && self.len <= sink.len()
+    }
+
     #[inline(always)]
     fn status(&self) -> Status {
         let Envelope { source, tag, .. } = self.envelope;
@@ -221,11 +233,34 @@ impl Matcher {
         let delivery = match &body {
             Body::Here(bytes) if takes_at_once(sink, arrival.len) => {
                 sink.write(0, bytes);
-                self.finish(arrival, request.clone(), links)
+                self.finish(arrival, request.clone(), links);
+                Delivery::Done
             }
             _ => self.deliver(Claimed { arrival, body }, sink, request.clone(), links),
         };
         (request, delivery)
+    }
+
+    /// Whether it has neither receives nor messages.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty()
+    }
+
+    /// While it [is empty](Self::is_empty), takes a record if that is a whole message which matches `pattern` and
+    /// fits `sink`.
+    #[inline(always)]
+    pub fn receive_at_once(
+        &mut self,
+        (peer, head, bytes): (PeerId, ToMatcher, &[u8]),
+        pattern: Pattern,
+        sink: HostBlock,
+        links: &mut Links,
+    ) -> Option<Status> {
+        let arrival = Arrival::whole(peer, head, bytes).filter(|it| it.suits(pattern, sink))?;
+        sink.slice(0..bytes.len()).write(bytes);
+        self.return_credit(arrival, links);
+        Some(arrival.status())
     }
 
     /// Describes the first message that has arrived and matches `pattern`.
@@ -258,20 +293,21 @@ impl Matcher {
         bytes: &[u8],
         links: &mut Links,
     ) -> bool {
-        let ToMatcher::Eager { context, source, tag } = head else { return false };
-        let arrival =
-            Arrival { peer, envelope: Envelope { context, source, tag }, len: bytes.len() };
-        let takes_it = |Receive { pattern, sink, .. }: &Receive| {
-            pattern.matches(&arrival.envelope)
-                && matches!(sink, Sink::Block(it) if bytes.len() <= it.len())
+        let Some(arrival) = Arrival::whole(peer, head, bytes) else { return false };
+        let block = match self.posted.front() {
+            Some(&Receive { pattern, sink: Sink::Block(block), .. })
+                if arrival.suits(pattern, block) =>
+            {
+                block
+            }
+            _ => return false,
         };
-        let Some(Receive { sink: Sink::Block(sink), request, .. }) =
-            self.posted.take_front(takes_it)
-        else {
-            return false;
-        };
-        sink.slice(0..bytes.len()).write(bytes);
-        _ = self.finish(arrival, request, links);
+        block.slice(0..bytes.len()).write(bytes);
+        if let Some(Receive { request, sink, .. }) = self.posted.pop_front() {
+            // A block has nothing to drop.
+            std::mem::forget(sink);
+            self.finish(arrival, request, links);
+        }
         true
     }
 
@@ -280,7 +316,8 @@ impl Matcher {
         match receive {
             Some(Receive { sink, request, .. }) if takes_at_once(sink.get(), arrival.len) => {
                 sink.get().write(0, bytes);
-                self.finish(arrival, request, links)
+                self.finish(arrival, request, links);
+                Delivery::Done
             }
             _ => {
                 let body = Body::Here(SmallVec::from_slice(bytes));
@@ -371,7 +408,8 @@ impl Matcher {
         Ok(match slot.take_if(|it| it.filled == it.arrival.len) {
             None => Delivery::Done,
             Some(Partial { arrival, receive: Some(receive), bytes, .. }) if bytes.is_empty() => {
-                self.finish(arrival, receive.request, links)
+                self.finish(arrival, receive.request, links);
+                Delivery::Done
             }
             Some(Partial { arrival, receive, bytes, .. }) => {
                 let receive = receive.or_else(|| self.take_receive(arrival.envelope));
@@ -401,10 +439,9 @@ impl Matcher {
 
     /// All of an eager message is in the buffer of `request`.
     #[inline(always)]
-    fn finish(&mut self, arrival: Arrival, request: Request, links: &mut Links) -> Delivery {
+    fn finish(&mut self, arrival: Arrival, request: Request, links: &mut Links) {
         self.requests.complete(request, arrival.status());
         self.return_credit(arrival, links);
-        Delivery::Done
     }
 
     fn deliver(

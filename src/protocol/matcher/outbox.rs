@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::{CANCELLED, CREDIT, Envelope, OVERHEAD};
-use crate::link::{Links, PeerId, PerPeer};
+use crate::link::{Haste, Links, PeerId, PerPeer};
 use crate::memory::{HeldBuffer, HostBlock, ValidBuffer};
 use crate::part::Place;
 use crate::plan::{ALWAYS_EAGER, UNBATCHED_SENDS, is_eager_message};
@@ -261,7 +261,7 @@ fn send_whole(
     if waits && 2 * (MAX_HEAD + len) <= links[peer].batch_limit() {
         links.write(peer, head, len, false, fill);
     } else {
-        links.write_now(peer, head, len, fill);
+        links.write_now(peer, head, len, Haste::None, fill);
     }
 }
 
@@ -273,6 +273,8 @@ fn send_fragments(peer: PeerId, begin: ToMatcher, data: ValidBuffer<'_>, links: 
     let fragment = len.div_ceil(len.div_ceil(longest)).next_multiple_of(64).min(longest);
     for start in (0..len).step_by(fragment) {
         let head = if start == 0 { begin } else { ToMatcher::Continue {} };
-        links.write_now(peer, head, fragment.min(len - start), |to| data.read(start, to));
+        links.write_now(peer, head, fragment.min(len - start), Haste::None, |to| {
+            data.read(start, to)
+        });
     }
 }

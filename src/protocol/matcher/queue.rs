@@ -78,11 +78,17 @@ impl<T: Keyed<N>, const N: usize> Queue<T, N> {
         }
     }
 
-    /// Removes the oldest item of all if it is `wanted`, unless some are filed.
+    /// The oldest item of all, unless some are filed.
     #[inline(always)]
-    pub fn take_front(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let is_it = self.filed.is_empty() && wanted(self.unfiled.front()?);
-        if is_it { self.unfiled.pop_front() } else { None }
+    pub fn front(&self) -> Option<&T> {
+        self.unfiled.front().filter(|_| self.filed.is_empty())
+    }
+
+    /// Removes [that](Self::front).
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<T> {
+        debug_assert!(self.filed.is_empty());
+        self.unfiled.pop_front()
     }
 
     #[inline(always)]

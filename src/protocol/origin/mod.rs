@@ -15,6 +15,7 @@ use crate::wire::{Malformed, OpId, ToOrigin};
 use crate::{Error, Path, Stats};
 
 mod burst;
+mod habit;
 mod operations;
 mod target;
 #[cfg(test)]
@@ -137,7 +138,8 @@ impl Origin {
         let mut target = self.target(id, links);
         let Some(fetch) = target.write_block(op, offset) else { return false };
         // Behind a lock request, each operation must be measured against what may be parked.
-        if let (false, &spec) = (target.awaits_grant(), target.spec())
+        if let (false, true, &spec) =
+            (target.awaits_grant(), target.link().has_batch(), target.spec())
             && let Some((ended, traffic)) = self.bursts.begin(id, spec, op, fetch, links)
         {
             self.targets[ended.0 as usize].add_traffic(Path::ActiveMessage, traffic);

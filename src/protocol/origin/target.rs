@@ -8,9 +8,10 @@ use std::ops::{Deref, DerefMut};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::habit::FlushHabit;
 use super::operations::{Completion, Generations, Operation, Sink};
 use super::{Descriptor, RemoteId, RoomWait, TargetId, TargetSpec, Ticket, WindowTargets};
-use crate::link::{Link, Links, PeerId};
+use crate::link::{Haste, Link, Links, PeerId};
 use crate::part::gate::Demand;
 use crate::part::{LockKind, SmallOp, Verb};
 use crate::plan::{LaneCosts, Route};
@@ -92,6 +93,7 @@ pub struct TargetState {
     atomic_streams_ended: u64,
     /// The kernel's copies since the last flush.
     copies: u32,
+    habit: FlushHabit,
     fault: Option<Error>,
     traffic: [Traffic; Path::ALL.len()],
     rdma_out: u64,
@@ -118,6 +120,7 @@ impl TargetState {
             atomic_streams: 0,
             atomic_streams_ended: 0,
             copies: 0,
+            habit: FlushHabit::default(),
             fault: None,
             traffic: Default::default(),
             rdma_out: 0,
@@ -508,14 +511,28 @@ impl<'a> TargetMut<'a> {
             window: self.spec.window,
             offset: offset as isize,
         };
-        self.links.write(
-            peer,
-            head,
-            source.len(),
-            self.is_passive || fetches,
-            #[inline(always)]
-            |sent| source.read(sent),
-        );
+        if self.habit.note_record() && self.is_passive && self.link().ring().is_some() {
+            let haste = if fetches { Haste::Urgent } else { Haste::Awaited };
+            self.links.write_now(
+                peer,
+                head,
+                source.len(),
+                haste,
+                #[inline(always)]
+                |sent| source.read(sent),
+            );
+        } else {
+            let urgent = self.is_passive || fetches;
+            self.links.write(
+                peer,
+                head,
+                source.len(),
+                urgent,
+                #[inline(always)]
+                |sent| source.read(sent),
+            );
+        }
+        self.state.habit.note_batch(self.links[peer].batched());
         self.note_record(fetches, len);
         Some(reply.unwrap_or(OpId(0)))
     }
@@ -610,6 +627,9 @@ impl<'a> TargetMut<'a> {
     #[inline]
     pub fn begin_flush(&mut self, goal: Completeness) -> Flush {
         self.copies = 0;
+        if goal == Completeness::Remote || !self.generations.is_empty() {
+            self.note_flush();
+        }
         let generation = self.generations.close();
         let landing = if goal > Completeness::Local { self.landing.close() } else { 0 };
         let mark =
@@ -624,7 +644,13 @@ impl<'a> TargetMut<'a> {
     #[inline]
     pub fn skip_flush(&mut self) -> Result<()> {
         self.copies = 0;
+        self.note_flush();
         self.check_fault()
+    }
+
+    #[inline(always)]
+    fn note_flush(&mut self) {
+        self.state.habit.note_flush(self.links[self.state.spec.peer].batched());
     }
 
     /// Whether `flush` is over.

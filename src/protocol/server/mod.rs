@@ -180,6 +180,7 @@ impl Server {
             }
             ToServer::Describe { window } => {
                 let descriptor = &self.served(window)?.part.exposure.descriptor;
+                let descriptor = &serde_json::to_vec(descriptor).expect("it is plain data");
                 links.send_in_pieces(
                     peer,
                     ToOrigin::Descriptor { window, total: descriptor.len() as u32 },

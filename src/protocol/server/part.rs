@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::lock_queue::LockQueue;
 use crate::link::{Links, PeerId};
 use crate::part::{AttachedBlocks, Blocks, Control, Part, Place, Regions};
-use crate::protocol::{Handled, Outcome, Slow, check_reply, reply};
+use crate::protocol::{Descriptor, Handled, Outcome, Slow, check_reply, reply};
 use crate::storage::Need;
 use crate::wire::{Malformed, OFFSET, OpId, ToOrigin, ToServer};
 
@@ -24,8 +24,7 @@ pub type Declare = Arc<dyn Fn(Range<usize>, Need) + Send + Sync>;
 pub struct Exposure {
     pub part: Part,
     pub is_dynamic: bool,
-    /// The encoded [`Descriptor`](crate::protocol::Descriptor).
-    pub descriptor: Box<[u8]>,
+    pub descriptor: Descriptor,
     /// The window's ranks on this host, in order. The first is the host's leader.
     pub neighbours: Arc<[Neighbour]>,
     /// The job ranks of that leader, and of the rank through which it reaches the parent host.

@@ -34,7 +34,7 @@ impl Rig {
             Exposure {
                 part,
                 is_dynamic,
-                descriptor: [].into(),
+                descriptor: crate::protocol::Descriptor { extent: part.extent(), keys: [].into() },
                 neighbours,
                 leader: 0,
                 parent: None,

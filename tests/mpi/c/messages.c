@@ -145,6 +145,45 @@ static void failures_reach_the_handler_of_the_request(void) {
     MPI_Comm_free(&lenient);
 }
 
+/* Each length lies beside a limit: of a cell, a batch, a fragment or an eager message. */
+static void a_burst_of_any_lengths_keeps_its_order(void) {
+    static const int lengths[] = {0, 1, 80, 81, 960, 961, 2048, 16384, 16385, 32769, 131072, 131073, 300001};
+    enum { SENDS = 6 * LENGTH(lengths), ROOM = 300001 };
+    char *sent = malloc(ROOM + SENDS), *got = malloc((size_t)ROOM * SENDS);
+    MPI_Request requests[2 * SENDS];
+    MPI_Status statuses[2 * SENDS];
+    for (int i = 0; i < ROOM + SENDS; i++) sent[i] = (char)(i * 7 + i / 251);
+    for (int late = 0; late < 2; late++) {
+        for (int pass = 0; pass < 2; pass++) {
+            for (int i = 0; i < SENDS; i++) {
+                int length = lengths[i * 5 % LENGTH(lengths)];
+                if (pass == late) MPI_Irecv(got + (size_t)i * ROOM, ROOM, MPI_CHAR, previous, MPI_ANY_TAG, ring, &requests[i]);
+                else MPI_Isend(sent + i, length, MPI_CHAR, next, i, ring, &requests[SENDS + i]);
+            }
+            MPI_Barrier(ring);
+        }
+        MPI_Waitall(2 * SENDS, requests, statuses);
+        for (int i = 0, length; i < SENDS; i++) {
+            MPI_Get_count(&statuses[i], MPI_CHAR, &length);
+            CHECK(statuses[i].MPI_TAG == i && length == lengths[i * 5 % LENGTH(lengths)]);
+            CHECK(!memcmp(got + (size_t)i * ROOM, sent + i, length));
+        }
+    }
+    free(sent), free(got);
+}
+
+static void unexpected_messages_are_received_in_reverse_order(void) {
+    enum { SENDS = 20000 };
+    static MPI_Request requests[SENDS];
+    static int tags[SENDS];
+    for (int i = 0; i < SENDS; i++) tags[i] = i, MPI_Isend(&tags[i], 1, MPI_INT, next, i, ring, &requests[i]);
+    for (int i = SENDS - 1, got; i >= 0; i--) {
+        MPI_Recv(&got, 1, MPI_INT, i % 2 ? previous : MPI_ANY_SOURCE, i, ring, MPI_STATUS_IGNORE);
+        CHECK(got == i);
+    }
+    MPI_Waitall(SENDS, requests, MPI_STATUSES_IGNORE);
+}
+
 int main(void) {
     begin();
     probes_describe_what_receives_get();
@@ -152,6 +191,8 @@ int main(void) {
     requests_complete_one_some_or_all();
     a_send_is_cancelled_or_delivered_never_both();
     nobody_sends_nothing();
+    a_burst_of_any_lengths_keeps_its_order();
+    unexpected_messages_are_received_in_reverse_order();
     failures_reach_the_handler_of_the_request();
     return end();
 }

@@ -126,8 +126,8 @@ impl Bootstrap for Client {
         &self.neighbours
     }
 
-    fn hosts(&self) -> Option<Arc<[u32]>> {
-        Some(Arc::clone(&self.hosts))
+    fn hosts(&self) -> Result<Option<Arc<[u32]>>> {
+        Ok(Some(Arc::clone(&self.hosts)))
     }
 
     fn application(&self) -> u32 {

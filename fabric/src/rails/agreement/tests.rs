@@ -30,8 +30,8 @@ impl Bootstrap for Rank<'_> {
         std::slice::from_ref(&self.rank)
     }
 
-    fn hosts(&self) -> Option<std::sync::Arc<[u32]>> {
-        None
+    fn hosts(&self) -> Result<Option<std::sync::Arc<[u32]>>> {
+        Ok(None)
     }
 
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {

@@ -128,7 +128,14 @@ impl Heap {
         let (mut state, align) = (self.state(), align.max(grain));
         let fits = |spare: &Range<usize>| spare.len() == size && spare.start & (align - 1) == 0;
         let bytes = match state.spares.iter().rposition(fits) {
-            Some(index) if contents == Contents::Any => state.spares.remove(index),
+            Some(index) if contents == Contents::Any || size < PAGED => {
+                let spare = state.spares.remove(index);
+                if contents == Contents::Zeros {
+                    // SAFETY: the block has not been handed out yet.
+                    unsafe { state.segment_at(spare.start).clear(spare.clone()) };
+                }
+                spare
+            }
             _ => state.take(size, align, contents).map_err(|cause| failed(&cause))?,
         };
         Ok(Block { heap: Arc::clone(self), bytes, align })
