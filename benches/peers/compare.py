@@ -1,9 +1,8 @@
 #!/usr/bin/env python3
 """Times cells.c and workload.c, or sweep.c, on Farside and its peers in one run, and prints Farside's lead.
 
-The lead of a cell is the fastest peer's time divided by Farside's. Farside, MPICH and Intel MPI run
-the very same binary. Between hosts all use the same builds of libfabric and UCX, so Intel MPI, which
-brings its own, runs on one host only.
+The lead of a cell is the fastest peer's time divided by Farside's. Farside and MPICH run the very
+same binary, and all use the same builds of libfabric and UCX.
 """
 
 import argparse
@@ -86,10 +85,6 @@ class Contender:
     cells: str = ""
 
 
-def has_intel(peers: Path) -> bool:
-    return (peers / "intel/bin/mpiexec").exists()
-
-
 def contenders(place: Placement, peers: Path, prefix: Path | None, build: Path) -> list[Contender]:
     """Each peer appears once for every setting that may be its best in this placement."""
     net, ranks = place.networked, str(place.ranks)
@@ -129,13 +124,7 @@ def contenders(place: Placement, peers: Path, prefix: Path | None, build: Path) 
     ours = [farside("farside")] if prefix else []
     if prefix and net:
         ours.append(farside("farside-ucx", FARSIDE_FABRIC="ucx"))
-    intel = peers / "intel"
-    intel_env = {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0", "I_MPI_ROOT": str(intel),
-                 "LD_LIBRARY_PATH": f"{intel}/lib", "PATH": f"{intel}/bin:{os.environ['PATH']}"}
-    on_one_host = [] if net or not has_intel(peers) else [
-        Contender("intel", [f"{intel}/bin/mpiexec", "-n", ranks], shapes | intel_env, build / "cells-abi"),
-    ]
-    return ours + on_one_host + [
+    return ours + [
         mpich("mpich-ofi", CH4_NETMOD="ofi"),
         mpich("mpich-ucx", CH4_NETMOD="ucx"),
         mpich("mpich-async", "busy/", CH4_NETMOD="ofi", ASYNC_PROGRESS="1"),
@@ -246,9 +235,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    peers = Path(subprocess.check_output([str(SCRIPTS / "install-peers"), "--intel"], text=True).strip())
-    if not has_intel(peers):
-        print("Intel MPI is not installed, so the leads on one host are over MPICH and Open MPI only.")
+    peers = Path(subprocess.check_output([str(SCRIPTS / "install-peers")], text=True).strip())
     if args.ranks > (cores := len(os.sched_getaffinity(0))):
         print(f"{args.ranks} ranks share {cores} cores, so the times show how each library waits, not how fast it is.")
 
