@@ -260,8 +260,7 @@ impl Window {
             tracing::debug!(%cause, "neighbours will send messages to a region");
         }
         drop(editor);
-        withdrawals.into_iter().for_each(|mut it| yield_until(|| it.has_ended()));
-        Ok(())
+        withdrawals.into_iter().try_for_each(|mut it| self.yield_until(|| it.has_ended()))
     }
 
     /// Removes what was attached at `base`. No operation touches it once this returns.
@@ -273,12 +272,20 @@ impl Window {
         drop(engine);
         let withdrawal = had_bytes.then(|| editor.withdraw(base.addr())).flatten();
         drop(editor);
-        withdrawal.into_iter().for_each(|mut it| yield_until(|| it.has_ended()));
+        withdrawal.into_iter().try_for_each(|mut it| self.yield_until(|| it.has_ended()))?;
         if let Some(recall) = recall {
             let what = self.targets.describe("detach", || format!("the end of RDMA on {base:p}"));
             self.runtime().wait(&what, &recall)?;
         }
-        yield_until(|| users.have_ended());
+        self.yield_until(|| users.have_ended())
+    }
+
+    /// Waits for a copy or a registration that another thread or a neighbour is making just now.
+    fn yield_until(&self, mut has_ended: impl FnMut() -> bool) -> Result<()> {
+        while !has_ended() {
+            self.runtime().node().health()?;
+            std::thread::yield_now();
+        }
         Ok(())
     }
 
@@ -411,13 +418,6 @@ impl Window {
     #[inline]
     fn close_all(&self, state: &mut EpochState, closed: impl FnMut(TargetId)) {
         state.take_opened().filter_map(|rank| self.close(rank)).for_each(closed);
-    }
-}
-
-/// Waits for a copy or a registration that another thread or a neighbour is making just now.
-fn yield_until(mut has_ended: impl FnMut() -> bool) {
-    while !has_ended() {
-        std::thread::yield_now();
     }
 }
 
