@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::ops::Range;
 
 use farside::raw;
 
@@ -98,22 +97,22 @@ pub unsafe fn exscan(
     Ok(unsafe { comm.scan(mine, result.buffer(), &op.on(datatype)?, false) }?)
 }
 
-/// Reduces `total` elements, of which this rank gets `part`.
+/// Reduces the elements of all ranks' parts. Each begins at its `start`, as would one more.
 unsafe fn scatter(
     send: *const c_void,
     recv: *mut c_void,
-    total: usize,
-    part: Range<usize>,
+    start: impl Fn(u32) -> usize,
     datatype: Datatype,
     op: Op,
     comm: &raw::Comm,
 ) -> Result {
     let mine = Block::new(
         if send == IN_PLACE { recv } else { send },
-        Count::exactly(total, "the sum of the counts")?,
+        Count::exactly(start(comm.size()), "the sum of the counts")?,
         datatype,
     )?;
-    datatype.at(recv, part.len())?;
+    let part = |rank| start(rank)..start(rank + 1);
+    datatype.at(recv, part(comm.rank()).len())?;
     // SAFETY: the caller's promise.
     Ok(unsafe { comm.reduce_scatter(mine.buffer(), part, recv.cast(), &op.on(datatype)?) }?)
 }
@@ -127,17 +126,14 @@ pub unsafe fn reduce_scatter(
     comm: Comm,
 ) -> Result {
     let comm = comm.raw()?;
-    let (mut total, mut part) = (0_usize, 0..0);
     // SAFETY: the caller's promise.
-    for (rank, count) in (0..).zip(unsafe { array(counts, comm.size() as usize, "recvcounts") }?) {
-        let start = total;
-        total = total.saturating_add(count.count("a count")?);
-        if rank == comm.rank() {
-            part = start..total;
-        }
+    let counts = unsafe { array(counts, comm.size() as usize, "recvcounts") }?;
+    let mut starts = vec![0_usize];
+    for (rank, count) in counts.iter().enumerate() {
+        starts.push(starts[rank].saturating_add(count.count("a count")?));
     }
     // SAFETY: the caller's promise.
-    unsafe { scatter(send, recv, total, part, datatype, op, &comm) }
+    unsafe { scatter(send, recv, |rank| starts[rank as usize], datatype, op, &comm) }
 }
 
 pub unsafe fn reduce_scatter_block(
@@ -149,19 +145,8 @@ pub unsafe fn reduce_scatter_block(
     comm: Comm,
 ) -> Result {
     let (comm, count) = (comm.raw()?, count.count("recvcount")?);
-    let before = |rank: u32| count.saturating_mul(rank as usize);
     // SAFETY: the caller's promise.
-    unsafe {
-        scatter(
-            send,
-            recv,
-            before(comm.size()),
-            before(comm.rank())..before(comm.rank() + 1),
-            datatype,
-            op,
-            &comm,
-        )
-    }
+    unsafe { scatter(send, recv, |rank| count.saturating_mul(rank as usize), datatype, op, &comm) }
 }
 
 pub unsafe fn reduce_local(

@@ -124,9 +124,7 @@ impl Comm {
         source: Option<u32>,
         tag: Option<i32>,
     ) -> Option<(Pattern, HostBlock)> {
-        let is_valid =
-            source.is_none_or(|it| it < self.peers().len()) && tag.is_none_or(|it| it >= 0);
-        if !is_valid || self.runtime().deferred_lock().note_call() {
+        if !self.can_match(source, tag) || self.runtime().deferred_lock().note_call() {
             return None;
         }
         // SAFETY: as the caller promises.
@@ -169,6 +167,12 @@ impl Comm {
             found.is_some()
         })?;
         Ok(found.expect("the wait ends when a message is found"))
+    }
+
+    /// Whether a receive may have this source and tag.
+    #[inline(always)]
+    pub fn can_match(&self, source: Option<u32>, tag: Option<i32>) -> bool {
+        source.is_none_or(|it| it < self.peers().len()) && tag.is_none_or(|it| it >= 0)
     }
 
     /// What a receive with this source and tag matches, if both are valid.

@@ -226,6 +226,28 @@ impl Comm {
         self.runtime().block_on(&what, algorithm(tiers))
     }
 
+    /// Runs a blocking collective as one `meeting` if it can, and otherwise in `tiers`.
+    #[inline(always)]
+    fn run(
+        &self,
+        call: &str,
+        meeting: impl FnOnce(Meeting<'_>) -> Result<()>,
+        tiers: impl AsyncFnOnce(Tiers<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.try_meeting(call, meeting).unwrap_or_else(|| self.meet(call, tiers))
+    }
+
+    /// Runs a blocking collective that has no use for shared memory.
+    #[inline(always)]
+    pub(crate) fn by_messages(
+        &self,
+        call: &str,
+        algorithm: impl AsyncFnOnce(Team<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let what = Call(call, self);
+        self.runtime().block_on(&what, algorithm(self.team().blocking(&what)))
+    }
+
     /// Runs a blocking collective as one meeting, if all members have their seats at one board.
     #[inline(always)]
     fn try_meeting(

@@ -349,6 +349,16 @@ impl Engine {
         self.outbox.is_eager(peer, len, mode, &self.links)
     }
 
+    /// See [`Outbox::lacks_room`](crate::protocol::Outbox::lacks_room).
+    pub fn lacks_room(&mut self, peer: PeerId, len: usize, mode: SendMode) -> bool {
+        self.outbox.lacks_room(peer, len, mode, &self.links)
+    }
+
+    /// See [`Outbox::is_behind`](crate::protocol::Outbox::is_behind).
+    pub fn is_behind(&mut self, peer: PeerId) -> &mut bool {
+        self.outbox.is_behind(peer)
+    }
+
     /// Sends a message that [is eager](Self::is_eager), from the host.
     pub fn send(
         &mut self,

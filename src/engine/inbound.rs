@@ -56,7 +56,10 @@ impl Engine {
             inbox.pop();
             self.flush_links();
             // The peer would run out of requests while this rank read all its replies.
-            if is_long && !self.streams.is_idle(peer) {
+            let starves = || !self.streams.is_idle(peer);
+            // A long letter that asks for no receipt is a message. The next may have no receive yet.
+            let runs_ahead = || !Stamp(stamp).is_awaited() && !self.matcher.has_receives();
+            if is_long && (starves() || runs_ahead()) {
                 break;
             }
         }

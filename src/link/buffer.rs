@@ -78,7 +78,8 @@ impl Pool {
         let (spares, least) =
             if size <= SMALL { (&mut self.small, SMALL) } else { (&mut self.large, LARGE) };
         let spare = spares.pop().filter(|spare| spare.len() >= size);
-        let mut bytes = spare.unwrap_or_else(|| vec![0; size.next_multiple_of(least)]);
+        let mut bytes =
+            spare.unwrap_or_else(|| vec![0; size.max(2 * buffer.len).next_multiple_of(least)]);
         bytes[..buffer.len].copy_from_slice(buffer.bytes());
         let len = buffer.len;
         self.recycle(std::mem::replace(buffer, FrameBuffer { bytes, len }));

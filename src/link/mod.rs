@@ -294,6 +294,28 @@ impl Links {
         fill(head.write(self.links[peer.index()].append(len, urgent, &mut self.pool), len));
     }
 
+    /// As [`write`](Self::write), into a batch that grows to the link's [`burst_limit`](Link::burst_limit).
+    #[inline(always)]
+    pub fn write_in_burst(
+        &mut self,
+        peer: PeerId,
+        head: impl Head,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        let len = head.size() + payload;
+        if !self[peer].has_batch() || self[peer].batched() + len > self[peer].burst_limit() {
+            self.begin_batch(peer);
+        }
+        fill(head.write(self.links[peer.index()].append(len, false, &mut self.pool), len));
+    }
+
+    #[inline(never)]
+    fn begin_batch(&mut self, peer: PeerId) {
+        self.seal(peer, false);
+        self.activate(peer);
+    }
+
     /// As [`write`](Self::write), for a record that leaves at once.
     #[inline(always)]
     pub fn write_now(

@@ -39,6 +39,11 @@ impl Stamp {
     pub fn seat(self) -> usize {
         (self.0 & !AWAITED) as usize
     }
+
+    /// Whether it asks for a receipt.
+    pub fn is_awaited(self) -> bool {
+        self.0 & AWAITED != 0
+    }
 }
 
 /// One process's mailbox, and its position among the ranks of its host.
@@ -139,7 +144,7 @@ impl RingLink {
     #[inline(always)]
     pub fn ring_after_letter(&mut self, presses: bool) {
         let bell = self.mailbox().bell();
-        if bell.may_have_sleepers() || (presses && !bell.is_polled()) {
+        if bell.may_have_sleepers() || (presses && !bell.is_ringing()) {
             self.ring(if presses { Doorbell::AnyThread } else { Doorbell::Sleepers });
         }
     }
@@ -185,7 +190,7 @@ impl RingLink {
     #[inline(always)]
     pub fn begin_letter(&mut self, stamp: Stamp, len: usize) {
         self.has_lone_record = len < TWO_REQUESTS;
-        self.owes_receipt = stamp.0 & AWAITED != 0;
+        self.owes_receipt = stamp.is_awaited();
     }
 
     /// Whether that letter asks for one answer at most, so that none needs to wait for another.

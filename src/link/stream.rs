@@ -88,6 +88,22 @@ impl Link {
         self.batch_limit
     }
 
+    /// The size at which a batch of point-to-point messages leaves. Where software carries the rail, a frame
+    /// costs as much as tens of kilobytes.
+    #[inline(always)]
+    pub fn burst_limit(&self) -> usize {
+        match self.channel() {
+            Some(channel) if channel.costs().emulated => self.chunk(0).min(self.capacity),
+            _ => self.batch_limit,
+        }
+    }
+
+    /// Whether `len` more bytes would need no copy into a backlog.
+    #[inline(always)]
+    pub fn takes_at_once(&self, len: usize) -> bool {
+        self.ring().is_none_or(|ring| ring.has_room(len))
+    }
+
     /// The number of the frame that holds the last record.
     #[inline(always)]
     pub fn mark(&self) -> u64 {

@@ -35,11 +35,12 @@ const DENSE_IF_ASSISTED: usize = 32 << 10;
 /// So many nonblocking sends to one peer between two waits leave at once. More are a burst, whose sender
 /// will soon wait, and share frames.
 pub(crate) const UNBATCHED_SENDS: u64 = 4;
-/// A message of up to so many bytes is sent before its receive is known. So is one of a chunk over rails: a
-/// longer one gains more by being striped than its offer costs.
+/// A message of up to so many bytes is sent before its receive is known.
 pub(crate) const ALWAYS_EAGER: usize = 32 << 10;
 /// The same for a neighbour whose ring has room. The offer of a longer one saves a copy if its receive is late.
-const EAGER_ON_HOST: usize = 128 << 10;
+pub(crate) const EAGER_ON_HOST: usize = 256 << 10;
+/// The same where software emulates RDMA. An offer costs three more messages there, and saves two copies.
+const EAGER_CHUNKS_IF_EMULATED: usize = 3;
 
 /// How a transfer's bytes travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -286,11 +287,11 @@ pub(crate) fn is_assisted_though_mapped(demand: &Demand) -> bool {
         && demand.memory == Memory::Host
 }
 
-/// Whether a point-to-point message of `len` bytes is sent before its receive is known: over rails that
-/// would cut it into pieces of `chunk`, or else to a neighbour. If not, its receiver fetches it.
+/// The most bytes of a point-to-point message that are sent before its receive is known, over rails that would cut
+/// it into pieces of `chunk`. A longer one is fetched by its receiver.
 #[inline]
-pub(crate) fn is_eager_message(len: usize, chunk: Option<usize>) -> bool {
-    len <= chunk.map_or(EAGER_ON_HOST, |chunk| ALWAYS_EAGER.max(chunk))
+pub(crate) fn eager_over_rails(costs: LaneCosts, chunk: usize) -> usize {
+    if costs.emulated { EAGER_CHUNKS_IF_EMULATED * chunk } else { chunk }
 }
 
 #[cfg(test)]

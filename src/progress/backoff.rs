@@ -25,6 +25,8 @@ pub struct Patience {
     /// The watch of each, which takes under a microsecond: until the first look at the clock, and from then on.
     pub eager: Watch,
     calm: Watch,
+    /// The steps in vain that a call takes which must not wait. A neighbour reads a long letter meanwhile.
+    pub idle_steps: usize,
     /// The time before each yield, which would otherwise delay the answer.
     spin: Duration,
     /// The time from the last sign of life to the first sleep.
@@ -40,6 +42,7 @@ impl Patience {
         turns: 1,
         eager: Watch::NONE,
         calm: Watch::NONE,
+        idle_steps: 0,
         spin: Duration::ZERO,
         yielding: Duration::from_micros(200),
         holding: Duration::ZERO,
@@ -48,6 +51,7 @@ impl Patience {
         turns: 4,
         eager: Watch { looks: 512, pauses: false },
         calm: Watch { looks: 32, pauses: true },
+        idle_steps: 256,
         spin: Duration::from_micros(10),
         yielding: Duration::from_millis(2),
         holding: Duration::from_millis(100),
@@ -56,6 +60,7 @@ impl Patience {
     pub const MANY_HOSTS: Self = Self {
         eager: Watch::NONE,
         calm: Watch::NONE,
+        idle_steps: 0,
         spin: Duration::from_micros(60),
         ..Self::ONE_HOST
     };

@@ -9,6 +9,7 @@ use farside_fabric::shm::{Block, Share};
 
 use super::{Locked, Runtime};
 use crate::error::{Error, Result, error};
+use crate::link::BULK;
 use crate::memory::{AllocRequest, Allocation, HostBlock, Residence, ValidBuffer};
 use crate::path::Role;
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
@@ -35,10 +36,21 @@ impl Runtime {
     ) -> bool {
         let mut held = self.hold_engine();
         let must_settle = held.engine.try_send(rank, envelope, block, mode);
-        if must_settle == Some(true) {
-            drop(Locked::from(held));
+        if must_settle.is_some_and(|must| must || block.len() >= BULK) {
+            self.end_send(Locked::from(held), block.len());
         }
         must_settle.is_some()
+    }
+
+    /// Two neighbours that send each other many long messages must read as they write, or only one ring would flow.
+    #[inline(never)]
+    fn end_send(&self, mut engine: Locked<'_>, len: usize) {
+        let reads =
+            len >= BULK && engine.matcher().has_receives() && self.node().inbox.has_letter();
+        drop(engine);
+        if reads {
+            self.step_briefly(false, |_| true);
+        }
     }
 
     /// The fast path of a receive.
@@ -58,6 +70,14 @@ impl Runtime {
         let data = checked(data)?;
         let mut engine = self.engine();
         let peer = engine.peer(rank)?;
+        if engine.lacks_room(peer, data.len(), mode) {
+            let is_patient = !*engine.is_behind(peer);
+            drop(engine);
+            let has_room =
+                self.step_briefly(is_patient, |it| !it.lacks_room(peer, data.len(), mode));
+            engine = self.engine();
+            *engine.is_behind(peer) = !has_room;
+        }
         let packs = data.needs_driver() && engine.is_eager(peer, data.len(), mode);
         let mut packed = packs.then(|| engine.unlocked(|| data.to_vec(0..data.len())));
         if packs == data.needs_driver() && engine.is_eager(peer, data.len(), mode) {
@@ -66,6 +86,7 @@ impl Runtime {
             // SAFETY: an eager send is complete when it returns.
             let packed = packed.map(|it| unsafe { ValidBuffer::new(it) }.residing(Residence::Host));
             engine.send(peer, envelope, packed.unwrap_or(data), mode);
+            self.end_send(engine, data.len());
             return Ok(Request::DONE);
         }
         let is_read = engine.would_be_read(peer, data);

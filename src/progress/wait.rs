@@ -194,6 +194,31 @@ impl Runtime {
         )
     }
 
+    /// Takes a few steps, and returns whether a condition on the engine has come true. Unless it `is_patient`, it
+    /// stops at the first that brings nothing. It polls no task, so a task may call it.
+    #[inline(never)]
+    pub(super) fn step_briefly(
+        &self,
+        is_patient: bool,
+        mut done: impl FnMut(&mut Engine) -> bool,
+    ) -> bool {
+        let (inbox, mut idle) = (&self.node().inbox, 0);
+        let most_idle = if is_patient { self.patience().idle_steps } else { 0 };
+        for _ in 0..TEST_STEPS + most_idle {
+            let mut engine = self.engine();
+            let (worked, done) = (self.step_engine(&mut engine), done(&mut engine));
+            drop(engine);
+            if worked && inbox.bell().may_have_sleepers() {
+                inbox.wake_sleepers();
+            }
+            idle += usize::from(!worked);
+            if done || idle > most_idle {
+                return done;
+            }
+        }
+        false
+    }
+
     /// The fast path of a receive whose caller will wait. If it is the only one, and the next letter comes soon
     /// and is a short message for it, that is taken straight from the ring: with no request, and no queue.
     #[inline(always)]
@@ -271,7 +296,8 @@ impl Runtime {
                 Pollers::Program => self.0.tasks.program.push(task),
                 Pollers::Any => {
                     self.0.tasks.any.push(task);
-                    self.node().inbox.wake_progress_thread();
+                    let _locked = self.hold_engine();
+                    self.node().wakeups.rouse(self.node());
                 }
             }
         }
@@ -332,7 +358,8 @@ impl Runtime {
     ) -> bool {
         let (inbox, mut worked) = (&*self.node().inbox, self.step_engine(&mut engine));
         let mut is_done = done(&mut engine);
-        let is_at_rest = !(is_done || engine.settle() || engine.is_busy());
+        let feeds_task = worked && !self.0.tasks.any.is_empty();
+        let is_at_rest = !(is_done || feeds_task || engine.settle() || engine.is_busy());
         for _ in 0..if is_at_rest { self.patience().eager.looks } else { 0 } {
             let has_letter = inbox.has_letter();
             worked |= has_letter && engine.read_inbox();

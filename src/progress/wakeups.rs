@@ -132,9 +132,9 @@ impl Wakeups {
         self.tick_due.load(Relaxed) && self.tick_due.swap(false, Relaxed)
     }
 
-    /// Makes sure that the progress thread gets up within a tick.
+    /// Makes sure that the progress thread gets up within a tick. The caller has locked the engine.
     #[inline(always)]
-    fn rouse(&self, signals: &impl Signals) {
+    pub fn rouse(&self, signals: &impl Signals) {
         self.used.store(true, Relaxed);
         if self.dozing.load(Relaxed) && self.dozing.swap(false, Relaxed) {
             // With rails, that thread must look at them soon anyway, and a late waking was seen to
@@ -144,7 +144,8 @@ impl Wakeups {
     }
 
     /// Runs a `wait`, during which neighbours leave their letters to this thread. So that none is
-    /// stranded, it may take one more `step` afterwards.
+    /// stranded whose writer has rung, it may take one more `step` afterwards. The others stay in the ring, where a
+    /// later receive finds them with no copy.
     #[inline(always)]
     pub fn attend<R>(
         &self,
@@ -155,7 +156,7 @@ impl Wakeups {
         signals.bell().start_polling();
         let result = wait();
         signals.bell().stop_polling();
-        if signals.has_letter() {
+        if signals.has_letter() && signals.bell().take_ring() {
             step();
             if signals.has_letter() {
                 signals.summon();

@@ -63,7 +63,8 @@ impl<'a> Call<'a> {
 #[inline(always)]
 fn in_context(demand: Demand, target: &TargetMut<'_>, local: Option<&LocalTarget>) -> Demand {
     let wakes_target = local.is_some_and(|local| {
-        target.is_passive()
+        !demand.verb.is_atomic()
+            && target.is_passive()
             && target.copies() < UNBATCHED
             && !target.link().has_batch()
             && !local.mailbox().is_attended_soon(target.copies() == 0)

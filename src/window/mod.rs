@@ -360,7 +360,7 @@ impl Window {
     pub fn free(&self) -> Result<()> {
         self.quiesce()?;
         let comm = self.comm();
-        comm.block_on("free of a window", comm.tiers(comm.team()).barrier())?;
+        comm.by_messages("free of a window", async |team| comm.tiers(team).barrier().await)?;
         // SAFETY: every rank has ended its epochs and quiesced.
         unsafe { self.release() };
         self.persist()

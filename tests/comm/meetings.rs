@@ -28,7 +28,7 @@ fn play(comm: &Comm, rng: &mut fastrand::Rng) {
     let result = Array::blank(len, stride);
     // SAFETY: the arrays outlive the calls, and hold all their blocks.
     unsafe {
-        match rng.u8(..6) {
+        match rng.u8(..10) {
             0 => comm.barrier().unwrap(),
             1 => {
                 comm.broadcast(mine.whole(), root).unwrap();
@@ -50,6 +50,42 @@ fn play(comm: &Comm, rng: &mut fastrand::Rng) {
                 let expected = Vec::from_iter((0..size).flat_map(|rank| numbers(rank, each)));
                 assert!(result.values()[..expected.len()] == expected);
             }
+            5 => {
+                let own = (rank != root || !in_place).then(|| result.part(0, each));
+                comm.scatter((rank == root).then(|| mine.part(0, each)), own, root).unwrap();
+                let expected =
+                    own.map(|_| numbers(root, len)[rank as usize * each..][..each].to_vec());
+                assert!(result.values()[..each] == expected.unwrap_or(vec![GAP; each]));
+            }
+            6 => {
+                comm.gather(
+                    Some(mine.part(0, each)),
+                    (rank == root).then(|| result.part(0, each)),
+                    root,
+                )
+                .unwrap();
+                let expected = Vec::from_iter((0..size).flat_map(|rank| numbers(rank, each)));
+                assert!(rank != root || result.values()[..expected.len()] == expected);
+            }
+            kind @ (7 | 8) => {
+                let mut ends = Vec::from_iter((0..=size).map(|_| rng.usize(..=len)));
+                ends.sort_unstable();
+                let blocks =
+                    Vec::from_iter(ends.windows(2).map(|it| result.part(it[0], it[1] - it[0])));
+                let own = Some(mine.part(0, blocks[rank as usize].count));
+                if kind == 7 {
+                    comm.gatherv(own, &blocks, root)
+                } else {
+                    comm.allgatherv(own, &blocks)
+                }
+                .unwrap();
+                let mut expected = vec![GAP; ends[0]];
+                expected.extend(
+                    (0..).zip(&blocks).flat_map(|(rank, block)| numbers(rank, block.count)),
+                );
+                expected.resize(len, GAP);
+                assert!(result.values() == expected || (kind == 7 && rank != root));
+            }
             _ => {
                 let result = if in_place { &mine } else { &result };
                 comm.alltoall((!in_place).then(|| mine.part(0, each)), result.part(0, each))
@@ -67,7 +103,7 @@ fn any_sequence_of_collectives_gives_the_right_results() {
     for (seed, hosts) in (0..).zip([&[2][..], &[3], &[8], &[9], &[19], &[10, 1, 3]]) {
         on_hosts(hosts, |comm| {
             let rng = &mut fastrand::Rng::with_seed(seed);
-            (0..600 / comm.size()).for_each(|_| play(comm, rng));
+            (0..1000 / comm.size()).for_each(|_| play(comm, rng));
         });
     }
 }
@@ -121,6 +157,24 @@ fn ranks_that_disagree_on_a_length_get_errors_and_go_on() {
                 );
                 let expected = (values.len() != len(0)).then_some(ErrorClass::Truncate);
                 assert_eq!(failed(comm.broadcast_pod(&mut values, 0)), expected);
+                let (all, own) =
+                    (Array::blank(size as usize * values.len(), 1), Array::blank(values.len(), 1));
+                let (first, is_root) = (all.part(0, values.len()), comm.rank() == 0);
+                let blocks = Vec::from_iter(
+                    (0..size as usize).map(|at| all.part(at * values.len(), values.len())),
+                );
+                // SAFETY: the arrays outlive the calls, and hold all their blocks.
+                unsafe {
+                    assert_eq!(
+                        failed(comm.scatter(is_root.then_some(first), Some(own.whole()), 0)),
+                        expected
+                    );
+                    assert_eq!(
+                        failed(comm.gather(Some(own.whole()), is_root.then_some(first), 0)),
+                        is_root.then_some(ErrorClass::Truncate)
+                    );
+                    assert_eq!(failed(comm.allgatherv(None, &blocks)), Some(ErrorClass::Truncate));
+                }
                 play(comm, rng);
             }
         });

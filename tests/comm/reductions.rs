@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use farside::raw::{Comm, Reduction};
+use farside::raw::{Comm, Reduction, Simulation};
 use farside::{ErrorClass, Op};
 
 use crate::{Array, GAP, at_every_size, numbers, roots};
@@ -27,6 +27,10 @@ struct Case {
 
 impl Case {
     fn all() -> impl Iterator<Item = Self> {
+        Self::of_lengths([0, 3, 2053])
+    }
+
+    fn of_lengths(lengths: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Self> {
         let composition = Reduction::User(Arc::new(|left, right, count| {
             let (left, right) = (left.cast::<u64>(), right.cast::<u64>());
             for i in (0..count).map(|i| STRIDE * i + STRIDE - 1) {
@@ -34,7 +38,7 @@ impl Case {
                 unsafe { *right.add(i) = compose(*left.add(i), *right.add(i)) };
             }
         }));
-        [0, 3, 2053].into_iter().flat_map(move |len| {
+        lengths.into_iter().flat_map(move |len| {
             let case = |op, plain| Self { op, plain, len };
             [
                 case(Reduction::Predefined(Op::Sum), u64::wrapping_add as _),
@@ -115,15 +119,43 @@ fn scans_cover_the_lower_ranks() {
 }
 
 #[test]
+fn long_reductions_are_shared_out_among_any_number_of_hosts() {
+    for hosts in [&[0, 1][..], &[0, 1, 2], &[0, 1, 2, 3, 4, 5], &[0, 0, 1, 2, 3, 3], &[0; 9]] {
+        Simulation::new(hosts.to_vec()).run(|runtime, _| {
+            let comm = &Comm::world(&runtime);
+            for case in Case::of_lengths([30_011]) {
+                let (mine, result) = (case.input(comm), case.blank());
+                let expected = case.over(0..comm.size());
+                // The first part is empty, and the others grow.
+                let start = |rank: u32| {
+                    case.len * (rank * rank.saturating_sub(1)) as usize
+                        / (comm.size() * (comm.size() - 1)) as usize
+                };
+                let (part, scattered) = (|rank| start(rank)..start(rank + 1), case.blank());
+                // SAFETY: the arrays are alike, and outlive the calls.
+                unsafe {
+                    comm.allreduce(Some(mine.base), result.whole(), &case.op).unwrap();
+                    comm.reduce_scatter(mine.whole(), part, scattered.base, &case.op).unwrap();
+                }
+                assert!(result.values() == expected);
+                let mut expected = expected[part(comm.rank())].to_vec();
+                expected.resize(case.len, GAP);
+                assert!(scattered.values() == expected);
+            }
+        });
+    }
+}
+
+#[test]
 fn reduce_scatter_gives_each_rank_its_part() {
     at_every_size(|comm| {
         for case in Case::all() {
             let start = |rank: u32| case.len * rank as usize / comm.size() as usize;
-            let part = start(comm.rank())..start(comm.rank() + 1);
+            let part = |rank| start(rank)..start(rank + 1);
             let mine = case.input(comm);
             // SAFETY: the array outlives the call.
-            unsafe { comm.reduce_scatter(mine.whole(), part.clone(), mine.base, &case.op) }
-                .unwrap();
+            unsafe { comm.reduce_scatter(mine.whole(), part, mine.base, &case.op) }.unwrap();
+            let part = part(comm.rank());
             assert_eq!(mine.values()[..part.len()], case.over(0..comm.size())[part]);
         }
     });

@@ -20,13 +20,10 @@ fn send_burst(world: &Comm, next: impl FnOnce()) {
     let mut words = Vec::from_iter(0..64_u64);
     world.barrier().unwrap();
     for (tag, word) in (0..).zip(words.chunks_mut(1)) {
-        // SAFETY: each word outlives its request.
         if world.rank() == 0 {
-            assert!(
-                unsafe { world.send(bytes_of(word), 1, tag, SendMode::Nonblocking) }
-                    .unwrap()
-                    .is_complete()
-            );
+            // SAFETY: each word outlives its request.
+            let request = unsafe { world.send(bytes_of(word), 1, tag, SendMode::Nonblocking) };
+            assert!(request.unwrap().is_complete());
         } else {
             word[0] = u64::MAX;
             // SAFETY: as above.

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use loom::sync::atomic::AtomicBool;
-use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use loom::sync::atomic::{AtomicBool, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
@@ -221,6 +221,16 @@ fn neighbour_writes(process: &Process) {
     process.summon();
 }
 
+/// As a link does, after an earlier letter has left the bell rung.
+fn neighbour_rings_only_if_it_must(process: &Process) {
+    process.summon();
+    process.letter.store(true, Release);
+    fence(SeqCst);
+    if !process.bell.is_ringing() {
+        process.summon();
+    }
+}
+
 fn another_host_sends(process: &Process) {
     process.system_call(|kernel| kernel.message = true);
 }
@@ -258,6 +268,26 @@ fn a_letter_is_read_whoever_polls_or_leaves() {
     for has_rails in [false, true] {
         check(2, has_rails, &[polls_once_and_computes, neighbour_writes], 1);
     }
+}
+
+#[test]
+fn a_letter_is_read_although_its_writer_has_found_the_bell_ringing() {
+    check(2, false, &[polls_once_and_computes, neighbour_rings_only_if_it_must], 1);
+}
+
+#[test]
+fn a_letter_that_nobody_has_rung_for_stays_in_the_ring() {
+    model(0, || {
+        let process = Process::new(false, 0);
+        process.wakeups.attend(
+            &process,
+            || process.letter.store(true, Release),
+            || _ = process.turn(),
+        );
+        assert!(process.has_letter() && !process.system_call(|kernel| kernel.doorbell));
+        process.wakeups.attend(&process, || process.summon(), || _ = process.turn());
+        assert!(!process.has_letter());
+    });
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Decides whom a neighbour must wake after it has left work for this process.
 //!
 //! An application thread that polls needs no waking. One that sleeps is woken directly. Only if
-//! there is neither does the progress thread get up. Whoever stops polling or sleeping looks for
-//! work once more afterwards, so work that a neighbour left to it is never stranded.
+//! there is neither does the progress thread get up. Whoever stops polling or sleeping asks afterwards
+//! whether the bell was rung, so work that a neighbour left to it is never stranded.
 
 use crossbeam_utils::CachePadded;
 
@@ -36,6 +36,8 @@ pub struct Bell {
     sleepers: AtomicU32,
     /// Set while the progress thread wants to be woken.
     armed: AtomicU32,
+    /// Set by a ring, until an application thread sees to it.
+    rung: AtomicU32,
 }
 
 impl Bell {
@@ -44,7 +46,7 @@ impl Bell {
         self.pollers.fetch_add(1, Relaxed);
     }
 
-    /// An application thread stops polling. It must then look for work once more.
+    /// An application thread stops polling. If there is work, it must then [take the ring](Self::take_ring).
     pub fn stop_polling(&self) {
         self.pollers.fetch_sub(1, SeqCst);
         if !UPDATES_ARE_FENCES {
@@ -55,6 +57,23 @@ impl Bell {
     /// Whether an application thread is polling.
     pub fn is_polled(&self) -> bool {
         self.pollers.load(Relaxed) != 0
+    }
+
+    /// Whether work that was left before a fence needs no [ring](Self::ring), since a thread that polls will take one.
+    #[inline(always)]
+    pub fn is_ringing(&self) -> bool {
+        self.is_polled() && self.rung.load(Relaxed) != 0
+    }
+
+    /// Returns whether it has been rung. If so, the caller must do all the work, or ring again.
+    #[inline(always)]
+    pub fn take_ring(&self) -> bool {
+        let is_rung = self.rung.load(Relaxed) != 0;
+        if is_rung {
+            self.rung.store(0, Relaxed);
+            fence(SeqCst);
+        }
+        is_rung
     }
 
     /// Whether an application thread is inside a wait, awake or not.
@@ -108,6 +127,10 @@ impl Bell {
     /// Returns whom to wake for work that must be done even if the application is computing.
     #[inline]
     pub fn ring(&self) -> Wake {
+        fence(SeqCst);
+        if self.rung.load(Relaxed) == 0 {
+            self.rung.store(1, Relaxed);
+        }
         if self.take_sleepers() {
             Wake::Sleepers
         } else if !self.is_polled() && self.is_armed() && self.armed.swap(0, Relaxed) != 0 {

@@ -11,6 +11,7 @@ use farside::raw::{self, Receipt, SendMode};
 use crate::abi::*;
 use crate::argument::{Integer, Out};
 use crate::errhandler::Scope;
+use crate::error::Result;
 use crate::exports::shortcut;
 use crate::handle::Handle;
 use crate::request::{Purpose, Started};
@@ -43,6 +44,24 @@ fn started(request: raw::Request, (from, tag, comm): (c_int, c_int, Comm)) -> St
     Started::new(request, Purpose::Receive { from, tag }, Scope::Comm(comm))
 }
 
+#[inline(always)]
+unsafe fn try_recv_at_once(
+    into: (*mut c_void, impl Integer, Datatype),
+    ends: (c_int, c_int, Comm),
+    status: *mut Status,
+) -> Option<Result> {
+    // SAFETY: the caller's promise.
+    let ((comm, len, from, tag), status) = (receive(into, ends)?, unsafe { Out::optional(status) });
+    // SAFETY: the caller's promise.
+    Some(match unsafe { comm.try_recv_at_once(into.0.cast(), len, from, tag) }? {
+        Receipt::Posted(request) => started(request, ends).wait(status),
+        Receipt::Received(outcome) => {
+            crate::status::report(status, outcome);
+            Ok(())
+        }
+    })
+}
+
 /// Defines each shortcut from an expression that gives the call's result, unless it has done nothing.
 macro_rules! shortcuts {
     ($($name:ident $function:literal ($buffer:ident: $address:ty, $ends:ident $(, $last:ident: $type:ty)?) $attempt:block)+) => {$(
@@ -72,17 +91,30 @@ shortcuts! {
         Some(Started::new(raw::Request::DONE, Purpose::Send { to, tag }, Scope::Comm(comm)).hand_over(request))
     }
     recv "MPI_Recv" (into: *mut c_void, ends, status: *mut Status) {
-        let ((comm, len, from, tag), status) = (receive(into, ends)?, Out::optional(status));
-        Some(match comm.try_recv_at_once(into.0.cast(), len, from, tag)? {
-            Receipt::Posted(request) => started(request, ends).wait(status),
-            Receipt::Received(outcome) => {
-                crate::status::report(status, outcome);
-                Ok(())
-            }
-        })
+        try_recv_at_once(into, ends, status)
     }
     irecv "MPI_Irecv" (into: *mut c_void, ends, request: *mut Request) {
         let ((comm, len, from, tag), request) = (receive(into, ends)?, Out::optional(request)?);
         Some(started(comm.try_recv(into.0.cast(), len, from, tag)?, ends).hand_over(request))
     }
+}
+
+/// Sends only once the receive is known to be valid.
+#[inline(always)]
+#[allow(clippy::too_many_arguments, reason = "those of MPI")]
+#[rustfmt::skip]
+pub unsafe fn sendrecv<N: Integer>(
+    data: *const c_void, send_count: N, send_type: Datatype, to: c_int, send_tag: c_int,
+    into: *mut c_void, count: N, datatype: Datatype, from: c_int, tag: c_int, comm: Comm, status: *mut Status,
+    general: impl Fn(*const c_void, N, Datatype, c_int, c_int, *mut c_void, N, Datatype, c_int, c_int, Comm, *mut Status) -> c_int,
+) -> c_int {
+    let (buffer, ends) = ((into, count, datatype), (from, tag, comm));
+    // SAFETY: the caller's promise.
+    shortcut("MPI_Sendrecv", Scope::Comm(comm), #[inline(always)] || unsafe {
+        receive(buffer, ends).filter(|&(comm, _, from, tag)| comm.can_match(from, tag))?;
+        try_send((data, send_count, send_type), (to, send_tag, comm), SendMode::Standard)?;
+        try_recv_at_once(buffer, ends, status)
+            .or_else(|| Some(super::recv(into, count, datatype, from, tag, comm, Out::optional(status))))
+    })
+    .unwrap_or_else(|| general(data, send_count, send_type, to, send_tag, into, count, datatype, from, tag, comm, status))
 }

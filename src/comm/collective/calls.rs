@@ -16,6 +16,7 @@ use std::task::{Context, Poll};
 
 use bytemuck::Pod;
 use farside_datatype::{Buffer, Element, Op};
+use smallvec::SmallVec;
 
 use super::data::Blocks;
 use super::meeting::Sum;
@@ -33,7 +34,7 @@ unsafe fn valid(buffer: Buffer<'_>) -> ValidBuffer<'_> {
     unsafe { ValidBuffer::new(buffer) }
 }
 
-unsafe fn each<'a>(buffers: &[Buffer<'a>]) -> Vec<ValidBuffer<'a>> {
+unsafe fn each<'a>(buffers: &[Buffer<'a>]) -> SmallVec<[ValidBuffer<'a>; 8]> {
     // SAFETY: see above.
     buffers.iter().map(|&buffer| unsafe { valid(buffer) }).collect()
 }
@@ -63,26 +64,20 @@ impl Reduction {
     }
 }
 
-/// Declares a blocking collective that checks its arguments, and hands those after the arrow to the method of its
-/// name: of the `tiers`, or of the `team` of all ranks.
+/// Declares a blocking collective within a communicator, whose body knows its name as `call`.
 macro_rules! blocking {
-    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) $checks:block $way:ident => $($given:expr),*) => {
+    ($(#[$doc:meta])* fn $name:ident(&$comm:ident, $($argument:ident: $type:ty),*) |$call:ident| $body:block) => {
         $(#[$doc])*
         ///
         /// # Safety
         /// The buffers are usable as their roles say, and otherwise unused, during the call.
+        #[inline]
         pub unsafe fn $name(&$comm, $($argument: $type),*) -> Result<()> {
-            $comm.ensure_intra(stringify!($name))?;
-            $checks
+            let $call = stringify!($name);
+            $comm.ensure_intra($call)?;
             // SAFETY: the caller keeps the buffers until the algorithm has ended.
-            unsafe { blocking!($way, $comm, $name($($given),*)) }
+            unsafe { $body }
         }
-    };
-    (tiers, $comm:ident, $name:ident $given:tt) => {
-        $comm.meet(stringify!($name), async |tiers| tiers.$name $given.await)
-    };
-    (team, $comm:ident, $name:ident $given:tt) => {
-        $comm.block_on(stringify!($name), $comm.team().$name $given)
     };
 }
 
@@ -92,12 +87,12 @@ impl Comm {
         if self.is_inter() {
             return self.block_on("barrier", self.barrier_across());
         }
-        self.try_meeting(
+        self.run(
             "barrier",
             #[inline(always)]
             |meeting| meeting.barrier(),
+            async |tiers| tiers.barrier().await,
         )
-        .unwrap_or_else(|| self.meet("barrier", async |tiers| tiers.barrier().await))
     }
 
     /// Gives every rank the root's `values`.
@@ -120,8 +115,11 @@ impl Comm {
         let call = "broadcast";
         self.ensure_intra(call)?;
         self.check_root(root)?;
-        self.try_meeting(call, |meeting| meeting.broadcast(buffer, root))
-            .unwrap_or_else(|| self.meet(call, async |tiers| tiers.broadcast(buffer, root).await))
+        self.run(
+            call,
+            |meeting| meeting.broadcast(buffer, root),
+            async |tiers| tiers.broadcast(buffer, root).await,
+        )
     }
 
     /// Every rank's `mine`, which are equally long, in rank order.
@@ -153,8 +151,7 @@ impl Comm {
                 .allgather(None, all)
                 .await
         };
-        self.try_meeting(call, |it| it.allgather(all))
-            .unwrap_or_else(|| self.meet(call, by_tiers))?;
+        self.run(call, |meeting| meeting.allgather(None, all), by_tiers)?;
         Ok(values)
     }
 
@@ -220,78 +217,97 @@ impl Comm {
 
     blocking! {
         /// Collects every rank's `mine` in the root's blocks.
-        fn gather(&self, mine: Option<Buffer>, first: Option<Buffer>, root: u32) {
+        fn gather(&self, mine: Option<Buffer>, first: Option<Buffer>, root: u32) |call| {
             self.check_rooted(root, mine.is_some(), first.is_some())?;
-        } team => mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)), root
+            let (mine, all) = (mine.map(|mine| valid(mine)), first.map(|first| blocks(self, first)));
+            let block = |rank| all.expect("the root has its blocks").one(rank);
+            self.run(call, |it| it.gather(mine, block, root), async |it| it.all.gather(mine, all, root).await)
+        }
     }
 
     blocking! {
         /// Collects every rank's `mine` in the root's blocks. Only the root needs `all`.
-        fn gatherv(&self, mine: Option<Buffer>, all: &[Buffer], root: u32) {
+        fn gatherv(&self, mine: Option<Buffer>, all: &[Buffer], root: u32) |call| {
             self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
-        } team => mine.map(|mine| valid(mine)), &each(all), root
+            let (mine, all) = (mine.map(|mine| valid(mine)), each(all));
+            let block = |rank| all[rank as usize];
+            self.run(call, |it| it.gather(mine, block, root), async |it| it.all.gatherv(mine, &all, root).await)
+        }
     }
 
     blocking! {
         /// Deals the root's blocks out to every rank's `mine`.
-        fn scatter(&self, first: Option<Buffer>, mine: Option<Buffer>, root: u32) {
+        fn scatter(&self, first: Option<Buffer>, mine: Option<Buffer>, root: u32) |call| {
             self.check_rooted(root, mine.is_some(), first.is_some())?;
-        } team => first.map(|first| blocks(self, first)), mine.map(|mine| valid(mine)), root
+            let all = first.filter(|_| self.rank() == root).map(|first| blocks(self, first));
+            let mine = mine.map(|mine| valid(mine));
+            self.run(call, |it| it.scatter(all, mine, root), async |it| it.all.scatter(all, mine, root).await)
+        }
     }
 
     blocking! {
         /// Deals the root's blocks out to every rank's `mine`. Only the root needs `all`.
-        fn scatterv(&self, all: &[Buffer], mine: Option<Buffer>, root: u32) {
+        fn scatterv(&self, all: &[Buffer], mine: Option<Buffer>, root: u32) |call| {
             self.check_rooted(root, mine.is_some(), all.len() == self.size() as usize)?;
-        } team => &each(all), mine.map(|mine| valid(mine)), root
+            let (all, mine) = (each(all), mine.map(|mine| valid(mine)));
+            self.by_messages(call, async |team| team.scatterv(&all, mine, root).await)
+        }
     }
 
     blocking! {
         /// Collects every rank's `mine` in every rank's blocks.
-        fn allgather(&self, mine: Option<Buffer>, first: Buffer) {} tiers => mine.map(|mine| valid(mine)), blocks(self, first)
+        fn allgather(&self, mine: Option<Buffer>, first: Buffer) |call| {
+            let (mine, all) = (mine.map(|mine| valid(mine)), blocks(self, first));
+            self.run(call, |it| it.allgather(mine, all), async |it| it.allgather(mine, all).await)
+        }
     }
 
     blocking! {
         /// Collects every rank's `mine` in every rank's blocks.
-        fn allgatherv(&self, mine: Option<Buffer>, all: &[Buffer]) {
+        fn allgatherv(&self, mine: Option<Buffer>, all: &[Buffer]) |call| {
             self.check_one_each(all.len())?;
-        } tiers => mine.map(|mine| valid(mine)), &each(all)
+            let (mine, all) = (mine.map(|mine| valid(mine)), each(all));
+            self.run(call, |it| it.allgatherv(mine, &all), async |it| it.allgatherv(mine, &all).await)
+        }
     }
 
     blocking! {
         /// Copies block `j` of rank `i`'s `send` to block `i` of rank `j`'s `recv`. Each is the
         /// first of its blocks.
-        fn alltoall(&self, send: Option<Buffer>, recv: Buffer) {} tiers => send.map(|first| blocks(self, first)), blocks(self, recv)
+        fn alltoall(&self, send: Option<Buffer>, recv: Buffer) |call| {
+            let (send, recv) = (send.map(|first| blocks(self, first)), blocks(self, recv));
+            self.run(call, |it| it.alltoall(send.unwrap_or(recv), recv), async |it| it.all.alltoall(send, recv).await)
+        }
     }
 
     blocking! {
         /// Copies block `j` of rank `i`'s `send` to block `i` of rank `j`'s `recv`.
-        fn alltoallv(&self, send: Option<&[Buffer]>, recv: &[Buffer]) {
+        fn alltoallv(&self, send: Option<&[Buffer]>, recv: &[Buffer]) |call| {
             self.check_one_each(recv.len())?;
             self.check_one_each(send.unwrap_or(recv).len())?;
-        } team => send.map(|send| each(send)).as_deref(), &each(recv)
+            let (send, recv) = (send.map(|send| each(send)), each(recv));
+            self.by_messages(call, async |team| team.alltoallv(send.as_deref(), &recv).await)
+        }
     }
 
     blocking! {
-        /// Reduces every rank's `mine`, and leaves its elements `part` at `result`, which is the
-        /// base of `mine` for a rank that works in place.
-        fn reduce_scatter(&self, mine: Buffer, part: Range<usize>, result: *mut u8, op: &Reduction) {
+        /// Reduces every rank's `mine`, and leaves each rank's `part` of the elements at its `result`, which is the
+        /// base of `mine` for a rank that works in place. The parts follow each other, from the first element to the last.
+        fn reduce_scatter(&self, mine: Buffer, part: impl Fn(u32) -> Range<usize>, result: *mut u8, op: &Reduction) |call| {
             op.check(mine.layout)?;
-            ensure!(
-                part.start <= part.end && part.end <= mine.count,
-                Count,
-                "elements {part:?} are not among the {} that are reduced",
-                mine.count
-            );
-        } tiers => valid(mine), part.clone(), valid(Buffer::new(result, part.len(), mine.layout)), op
+            let (mine, result) = (valid(mine), valid(Buffer::new(result, part(self.rank()).len(), mine.layout)));
+            self.meet(call, async |tiers| tiers.reduce_scatter(mine, part, result, op).await)
+        }
     }
 
     blocking! {
         /// Leaves in `result` the reduction over the lower ranks, and over this one if `inclusive`.
         /// `mine` is the base of a buffer like `result`. An exclusive scan leaves rank 0's alone.
-        fn scan(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction, inclusive: bool) {
+        fn scan(&self, mine: Option<*const u8>, result: Buffer, op: &Reduction, inclusive: bool) |call| {
             op.check(result.layout)?;
-        } team => like(result, mine), valid(result), op, inclusive
+            let (mine, result) = (like(result, mine), valid(result));
+            self.by_messages(call, async |team| team.scan(mine, result, op, inclusive).await)
+        }
     }
 
     /// Starts a [`barrier`](Self::barrier).

@@ -81,8 +81,9 @@ pub(super) fn is_same(one: ValidBuffer, other: ValidBuffer) -> bool {
     one == other
 }
 
-/// Copies a rank's data to itself, unless it is already there.
-pub(super) fn copy(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
+/// Refuses a rank's data that does not fill its own block.
+#[inline(always)]
+pub(super) fn check_lengths(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
     ensure!(
         to.len() == from.len(),
         Truncate,
@@ -90,10 +91,21 @@ pub(super) fn copy(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
         from.len(),
         to.len()
     );
-    if to.len() > 0 && !is_same(to, from) {
-        to.copy_from(from, 0..to.len());
-    }
     Ok(())
+}
+
+/// Copies a rank's data to itself, unless it is already there.
+#[inline]
+pub(super) fn copy(to: ValidBuffer, from: ValidBuffer) -> Result<()> {
+    check_lengths(to, from).map(|()| copy_part(to, from, 0..to.len()))
+}
+
+/// The same for the packed bytes `part`.
+#[inline(always)]
+pub(super) fn copy_part(to: ValidBuffer, from: ValidBuffer, part: Range<usize>) {
+    if !part.is_empty() && !is_same(to, from) {
+        to.copy_from(from, part);
+    }
 }
 
 /// A buffer in memory of its own, which holds anything and is aligned for any C type.

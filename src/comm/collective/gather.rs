@@ -88,11 +88,7 @@ impl Team<'_> {
             Some(mine) => copy(all[root as usize], mine)?,
             None => {}
         }
-        let mut round = self.round();
-        for rank in self.others() {
-            round.recv(rank, all[rank as usize]);
-        }
-        round.finish().await
+        self.recv_each(self.others().map(|rank| (rank, all[rank as usize]))).await
     }
 
     /// Only the root knows the blocks' sizes, so each comes straight from it.
@@ -123,11 +119,9 @@ impl Team<'_> {
         root: u32,
         part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
     ) -> Result<()> {
-        let (node, mut round) = (Node::new(self.rank(), self.size(), root), self.round());
-        for child in &node.children {
-            round.recv(child.start, part(child.clone()));
-        }
-        round.finish().await?;
+        let node = Node::new(self.rank(), self.size(), root);
+        self.recv_each(node.children.iter().map(|child| (child.start, part(child.clone()))))
+            .await?;
         match node.parent {
             Some(parent) => self.send(parent, part(node.subtree)).await,
             None => Ok(()),

@@ -18,14 +18,12 @@ mod gather;
 mod hosts;
 mod meeting;
 mod reduce;
-mod steps;
 mod team;
 mod tiers;
 mod tree;
 
 pub(super) use hosts::Hosts;
-pub(super) use meeting::Meeting;
+pub(super) use meeting::{Meeting, Seat};
 pub use reduce::{Reduction, UserFunction};
-pub(super) use steps::Seat;
 pub(crate) use team::Team;
 pub(crate) use tiers::Tiers;

@@ -1,6 +1,6 @@
 //! Reductions and scans, by messages.
 //!
-//! Every algorithm combines runs of consecutive ranks only, the lower on the left, so an operation
+//! The program's own operations combine runs of consecutive ranks only, the lower on the left, so they
 //! need not commute. All ranks of an allreduce get the same bits, floating-point sums included.
 //!
 //! All of a call's buffers have the same layout, which the
@@ -13,14 +13,18 @@ use std::sync::Arc;
 use farside_datatype::{Layout, Op};
 
 use super::Team;
-use super::data::{Scratch, copy, share};
+use super::data::{Scratch, copy, is_same, share};
 use super::tree::Node;
 use crate::error::{Result, ensure};
 use crate::memory::{self, ValidBuffer};
 use crate::progress::Pollers;
 
-/// From this many bytes, each rank of an allreduce reduces only its own share of the elements.
-const LARGE_ALLREDUCE: usize = 16 << 10;
+/// A round costs about as much as sending so many bytes, over tcp and over an RDMA NIC alike.
+const ROUND: usize = 24 << 10;
+/// Reducing so many bytes costs about as much as sending one.
+const REDUCED_PER_SENT: usize = 4;
+/// From this many bytes for each rank, a reduction's parts go straight to their ranks.
+const PAIRWISE: usize = 2 << 10;
 
 /// An application's operation: `(left, right, count)` replaces each of `count` elements at
 /// `right` with `left ∘ right`.
@@ -124,6 +128,13 @@ impl Cube {
         (0..self.size.ilog2()).map(|bit| 1 << bit)
     }
 
+    /// Whether the bytes that shares of `len` spare each corner outweigh their second round in each dimension.
+    fn gains_by_halving(self, len: usize) -> bool {
+        let (rounds, others) = (self.size.ilog2() as usize, len - len / self.size as usize);
+        let whole = len.saturating_mul(rounds);
+        whole.saturating_sub(2 * others) + (whole - others) / REDUCED_PER_SENT >= rounds * ROUND
+    }
+
     /// The team rank across `dimension`, and whether it is the lower of the two.
     fn across(self, dimension: u32) -> (u32, bool) {
         let corner = self.corner ^ dimension;
@@ -190,7 +201,7 @@ impl Team<'_> {
             self.recv(rank - 1, spare).await?;
             op.combine(spare, result);
         }
-        if result.len() >= LARGE_ALLREDUCE && result.count() >= cube.size as usize {
+        if cube.gains_by_halving(result.len()) && result.count() >= cube.size as usize {
             self.reduce_shares(cube, result, spare, op).await?;
         } else {
             self.reduce_whole(cube, result, spare, op).await?;
@@ -244,6 +255,34 @@ impl Team<'_> {
             self.exchange(peer, part(result, ours), peer, part(result, theirs)).await?;
         }
         Ok(())
+    }
+
+    pub(super) fn suits_pairwise(self, mine: ValidBuffer<'_>, op: &Reduction) -> bool {
+        let size = self.size() as usize;
+        matches!(op, Reduction::Predefined(_)) && size > 1 && mine.len() >= size * PAIRWISE
+    }
+
+    /// Leaves in `result`, which may begin where the first does, the reduction of the `part` that each rank has for this one.
+    /// The operation commutes.
+    pub(super) async fn reduce_pairwise<'b>(
+        self,
+        part: impl Fn(u32) -> ValidBuffer<'b>,
+        result: ValidBuffer<'_>,
+        op: &Reduction,
+    ) -> Result<()> {
+        let staging = (
+            Scratch::like(result)?,
+            is_same(result, part(0)).then(|| Scratch::like(result)).transpose()?,
+        );
+        let (incoming, sum) = (staging.0.get(), staging.1.as_ref().map_or(result, Scratch::get));
+        for distance in 1..self.size() {
+            let (to, from) = (self.after(distance), self.before(distance));
+            let (into, term) =
+                if distance == 1 { (sum, part(self.rank())) } else { (incoming, incoming) };
+            self.exchange(to, part(to), from, into).await?;
+            op.combine(term, sum);
+        }
+        copy(result, sum)
     }
 
     /// Leaves in `result` the reduction over the lower ranks, and over this one if `inclusive`.

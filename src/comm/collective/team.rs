@@ -125,6 +125,16 @@ impl<'a> Team<'a> {
         round.finish().await
     }
 
+    /// Receives from each rank into its buffer.
+    pub(super) async fn recv_each<'b>(
+        self,
+        each: impl IntoIterator<Item = (u32, ValidBuffer<'b>)>,
+    ) -> Result<()> {
+        let mut round = self.round();
+        each.into_iter().for_each(|(from, into)| round.recv(from, into));
+        round.finish().await
+    }
+
     pub(super) async fn exchange(
         self,
         to: u32,

@@ -9,8 +9,7 @@ use farside_datatype::{Element, Op};
 
 use super::data::{self, Blocks, Scratch, copy};
 use super::hosts::{Hosts, Spread};
-use super::meeting::{Meeting, Sum};
-use super::steps::Seat;
+use super::meeting::{Meeting, Seat, Sum};
 use super::{Reduction, Team};
 use crate::error::Result;
 use crate::memory::ValidBuffer;
@@ -164,17 +163,20 @@ impl<'a> Tiers<'a> {
         near.broadcast(result, 0).await
     }
 
-    /// Leaves at `result` the elements `part` of the reduction of all ranks' `mine`.
+    /// Leaves at `result` this rank's `part` of the elements of the reduction of all ranks' `mine`.
     pub async fn reduce_scatter(
         self,
         mine: ValidBuffer<'_>,
-        part: Range<usize>,
+        part: impl Fn(u32) -> Range<usize>,
         result: ValidBuffer<'_>,
         op: &Reduction,
     ) -> Result<()> {
+        if self.spread.is_none() && self.all.suits_pairwise(mine, op) {
+            return self.all.reduce_pairwise(|rank| mine.elements(part(rank)), result, op).await;
+        }
         let sum = Scratch::like(mine)?;
         self.allreduce(mine, sum.get(), op).await?;
-        copy(result, sum.get().elements(part))
+        copy(result, sum.get().elements(part(self.all.rank())))
     }
 
     pub(super) async fn allgather(
@@ -182,13 +184,13 @@ impl<'a> Tiers<'a> {
         mine: Option<ValidBuffer<'_>>,
         all: Blocks<'_>,
     ) -> Result<()> {
+        if let Some(meeting) = self.near.meeting().filter(|_| self.spread.is_none()) {
+            return meeting.allgather(mine, all);
+        }
         if let Some(mine) = mine {
             copy(all.one(self.all.rank()), mine)?;
         }
-        match self.near.meeting().filter(|_| self.spread.is_none()) {
-            Some(meeting) => meeting.allgather(all),
-            None => self.share_parts(|ranks| all.of(ranks)).await,
-        }
+        self.share_parts(|ranks| all.of(ranks)).await
     }
 
     pub async fn allgatherv(
@@ -219,15 +221,6 @@ impl<'a> Tiers<'a> {
             leaders.spread(|hosts| part(ranks(hosts)), None).await?;
         }
         self.near.broadcast(part(0..self.all.size()), 0).await
-    }
-
-    pub(super) async fn alltoall(self, send: Option<Blocks<'_>>, recv: Blocks<'_>) -> Result<()> {
-        let Some(meeting) = self.near.meeting().filter(|_| self.spread.is_none()) else {
-            return self.all.alltoall(send, recv).await;
-        };
-        let (send, rank) = (send.unwrap_or(recv), self.all.rank());
-        copy(recv.one(rank), send.one(rank))?;
-        meeting.alltoall(send, recv)
     }
 
     pub async fn allreduce_pod<T: Element>(self, values: &mut [T], op: Op) -> Result<()> {

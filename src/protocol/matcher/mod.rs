@@ -241,6 +241,12 @@ impl Matcher {
         (request, delivery)
     }
 
+    /// Whether a receive waits for its message.
+    #[inline(always)]
+    pub fn has_receives(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
     /// Whether it has neither receives nor messages.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {

@@ -10,10 +10,10 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::{CANCELLED, CREDIT, Envelope, OVERHEAD};
-use crate::link::{Haste, Links, PeerId, PerPeer};
+use crate::link::{Haste, Link, Links, PeerId, PerPeer};
 use crate::memory::{HeldBuffer, HostBlock, ValidBuffer};
 use crate::part::Place;
-use crate::plan::{ALWAYS_EAGER, UNBATCHED_SENDS, is_eager_message};
+use crate::plan::{ALWAYS_EAGER, EAGER_ON_HOST, UNBATCHED_SENDS, eager_over_rails};
 use crate::protocol::{Handled, LayoutCache, Outcome, Request, Slow, Status, check_reply, reply};
 use crate::wire::{MAX_HEAD, Malformed, OpId, SendId, ToMatcher, ToOutbox};
 
@@ -48,6 +48,8 @@ struct Offer {
 struct Receiver {
     /// The eager bytes that it may be holding.
     spent: usize,
+    /// Whether it had no room for the last message that has asked, and has returned no credit since.
+    is_behind: bool,
     /// The nonblocking sends to it in the burst with this number.
     sends: u64,
     burst: u64,
@@ -92,12 +94,21 @@ impl Outbox {
     pub fn is_eager(&mut self, peer: PeerId, len: usize, mode: SendMode, links: &Links) -> bool {
         let link = &links[peer];
         self.receivers.entry(peer).may_hold(len, mode)
-            && match link.ring() {
-                Some(ring) => {
-                    is_eager_message(len, None) && (len <= ALWAYS_EAGER || ring.has_room(len))
-                }
-                None => is_eager_message(len, Some(link.chunk(len))) && len <= link.longest_whole(),
-            }
+            && len <= longest_eager(link, len)
+            && (len <= ALWAYS_EAGER || link.takes_at_once(len))
+    }
+
+    /// Whether it would cost less once the receiver has caught up.
+    pub fn lacks_room(&mut self, peer: PeerId, len: usize, mode: SendMode, links: &Links) -> bool {
+        let link = &links[peer];
+        !(self.receivers.entry(peer).may_hold(len, mode) && link.takes_at_once(len))
+            && mode != SendMode::Synchronous
+            && len <= longest_eager(link, len)
+    }
+
+    /// Whether a wait for room has been in vain.
+    pub fn is_behind(&mut self, peer: PeerId) -> &mut bool {
+        &mut self.receivers.entry(peer).is_behind
     }
 
     /// Sends a message that [is eager](Self::is_eager). `data` is on the host.
@@ -134,8 +145,9 @@ impl Outbox {
         mode: SendMode,
         links: &mut Links,
     ) -> bool {
-        let len = block.len();
-        let is_short = len <= ALWAYS_EAGER && len <= links[peer].longest_whole();
+        let (len, link) = (block.len(), &links[peer]);
+        let is_short =
+            len <= ALWAYS_EAGER && len <= link.longest_whole() && link.takes_at_once(len);
         let receiver = self.receivers.get_mut(peer).filter(|it| is_short && it.may_hold(len, mode));
         let Some(receiver) = receiver else { return false };
         let waits = receiver.take(len, mode, self.burst);
@@ -201,8 +213,8 @@ impl Outbox {
             ToOutbox::Taken { send } => self.end_offer(peer, send, Status::default())?,
             ToOutbox::Withdrawn { send } => self.end_offer(peer, send, CANCELLED)?,
             ToOutbox::Credit { bytes } => {
-                let spent = &mut self.receivers.entry(peer).spent;
-                *spent = spent.saturating_sub(bytes as usize);
+                let Receiver { spent, is_behind, .. } = self.receivers.entry(peer);
+                (*spent, *is_behind) = (spent.saturating_sub(bytes as usize), false);
             }
         }
         Ok(None)
@@ -248,6 +260,17 @@ impl Outbox {
     }
 }
 
+/// The most bytes that may travel at once, if a message has about `len`.
+fn longest_eager(link: &Link, len: usize) -> usize {
+    match link.channel() {
+        Some(channel) => eager_over_rails(
+            channel.costs(),
+            link.chunk(len).max(ALWAYS_EAGER).min(link.longest_whole()),
+        ),
+        None => EAGER_ON_HOST,
+    }
+}
+
 /// Sends a message of `len` bytes, which `fill` writes. If it `waits`, it does so only where another could join it.
 #[inline(always)]
 fn send_whole(
@@ -258,14 +281,14 @@ fn send_whole(
     fill: impl FnOnce(&mut [u8]),
 ) {
     let head = ToMatcher::Eager { context, source, tag };
-    if waits && 2 * (MAX_HEAD + len) <= links[peer].batch_limit() {
-        links.write(peer, head, len, false, fill);
+    if waits && 2 * (MAX_HEAD + len) <= links[peer].burst_limit() {
+        links.write_in_burst(peer, head, len, fill);
     } else {
         links.write_now(peer, head, len, Haste::None, fill);
     }
 }
 
-/// Sends `data` in several letters, so that a neighbour copies one out while the next is copied in.
+/// Sends `data` in several frames, so that its receiver copies one out while the next is copied in.
 #[inline(never)]
 fn send_fragments(peer: PeerId, begin: ToMatcher, data: ValidBuffer<'_>, links: &mut Links) {
     let (len, link) = (data.len(), &links[peer]);

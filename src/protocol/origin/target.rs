@@ -511,7 +511,11 @@ impl<'a> TargetMut<'a> {
             window: self.spec.window,
             offset: offset as isize,
         };
-        if self.habit.note_record() && self.is_passive && self.link().ring().is_some() {
+        // A neighbour that must be woken is left to the flush, which can serve its letters meanwhile.
+        if self.habit.note_record()
+            && self.is_passive
+            && self.link().ring().is_some_and(|ring| ring.mailbox().bell().is_attended())
+        {
             let haste = if fetches { Haste::Urgent } else { Haste::Awaited };
             self.links.write_now(
                 peer,

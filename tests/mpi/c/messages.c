@@ -147,8 +147,8 @@ static void failures_reach_the_handler_of_the_request(void) {
 
 /* Each length lies beside a limit: of a cell, a batch, a fragment or an eager message. */
 static void a_burst_of_any_lengths_keeps_its_order(void) {
-    static const int lengths[] = {0, 1, 80, 81, 960, 961, 2048, 16384, 16385, 32769, 131072, 131073, 300001};
-    enum { SENDS = 6 * LENGTH(lengths), ROOM = 300001 };
+    static const int lengths[] = {0, 1, 80, 81, 960, 961, 2048, 16384, 16385, 32769, 131073, 262144, 262145, 374784, 400001, 62000};
+    enum { SENDS = 6 * LENGTH(lengths), ROOM = 400001 };
     char *sent = malloc(ROOM + SENDS), *got = malloc((size_t)ROOM * SENDS);
     MPI_Request requests[2 * SENDS];
     MPI_Status statuses[2 * SENDS];
@@ -172,6 +172,22 @@ static void a_burst_of_any_lengths_keeps_its_order(void) {
     free(sent), free(got);
 }
 
+/* The sender runs ahead of its credit and of the ring, while each receive takes one message. */
+static void blocking_receives_follow_a_sender_that_runs_ahead(void) {
+    enum { SENDS = 3000, ROOM = 40000 };
+    static char sent[ROOM + SENDS], got[ROOM];
+    static MPI_Request requests[SENDS];
+    for (int i = 0; i < ROOM + SENDS; i++) sent[i] = (char)(i * 7 + i / 251);
+    for (int i = 0; i < SENDS; i++) MPI_Isend(sent + i, i * 977 % ROOM >> i % 12, MPI_CHAR, next, i, ring, &requests[i]);
+    for (int i = 0, length; i < SENDS; i++) {
+        MPI_Status status;
+        MPI_Recv(got, ROOM, MPI_CHAR, previous, MPI_ANY_TAG, ring, &status);
+        MPI_Get_count(&status, MPI_CHAR, &length);
+        CHECK(status.MPI_TAG == i && length == i * 977 % ROOM >> i % 12 && !memcmp(got, sent + i, length));
+    }
+    MPI_Waitall(SENDS, requests, MPI_STATUSES_IGNORE);
+}
+
 static void unexpected_messages_are_received_in_reverse_order(void) {
     enum { SENDS = 20000 };
     static MPI_Request requests[SENDS];
@@ -192,6 +208,7 @@ int main(void) {
     a_send_is_cancelled_or_delivered_never_both();
     nobody_sends_nothing();
     a_burst_of_any_lengths_keeps_its_order();
+    blocking_receives_follow_a_sender_that_runs_ahead();
     unexpected_messages_are_received_in_reverse_order();
     failures_reach_the_handler_of_the_request();
     return end();

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use farside_datatype::Op;
 use farside_fabric::shm::{Board, Desk, Share};
 
-use super::{Team, Tiers, data};
+use crate::comm::collective::{Team, Tiers, data};
 use crate::error::{Result, error};
 use crate::memory::HostBlock;
 
@@ -57,7 +57,7 @@ pub(super) struct Steps<'a> {
     pub team: Team<'a>,
     seat: &'a Seat,
     own: &'a Desk,
-    what: &'a dyn Display,
+    pub what: &'a dyn Display,
     /// The step that this rank is in.
     step: u64,
     /// Whether its desk has changed since it last looked for sleepers. Looking only before a wait, and at the

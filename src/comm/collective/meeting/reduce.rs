@@ -1,18 +1,12 @@
-//! Blocking collectives among the ranks of one host, in shared memory.
-//!
-//! Data travels as its packed stream, a slot at a time. Every post is labelled with the length that its
-//! rank has given to the call. Ranks that disagree get an error, and stay in step for the next call.
-
-use std::fmt::Display;
-use std::ops::Range;
+//! Barriers and predefined reductions in shared memory.
 
 use farside_datatype::{Op, Primitive};
 use farside_fabric::shm::SLOT;
 
-use super::data::{Blocks, is_same, share};
-use super::steps::{Seat, Steps};
-use super::{Reduction, Team};
-use crate::error::{Error, Result, error};
+use super::{Meeting, disagreement, pieces};
+use crate::comm::Reduction;
+use crate::comm::collective::data::{is_same, share};
+use crate::error::Result;
 use crate::memory::{HostBlock, ValidBuffer};
 
 /// Up to so many ranks each read every other's post. More form groups, of at least this size.
@@ -25,7 +19,7 @@ const DISAGREED: u64 = u64::MAX;
 
 /// A predefined reduction of every rank's `mine`. Ranks with a `result` get it.
 #[derive(Clone, Copy)]
-pub(super) struct Sum<'a> {
+pub(in crate::comm) struct Sum<'a> {
     op: Op,
     primitive: Primitive,
     mine: ValidBuffer<'a>,
@@ -54,38 +48,7 @@ impl<'a> Sum<'a> {
     }
 }
 
-pub(in crate::comm) struct Meeting<'a>(Steps<'a>);
-
-/// `0..len` in pieces of `piece`. There is one even of nothing.
-#[inline(always)]
-fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
-    let next =
-        move |last: &Range<usize>| (last.end < len).then(|| last.end..len.min(last.end + piece));
-    std::iter::successors(Some(0..len.min(piece)), next)
-}
-
-/// Even a short broadcast has several pieces, so that its readers work beside the root.
-#[inline(always)]
-fn broadcast_pieces(len: usize) -> impl Iterator<Item = Range<usize>> {
-    pieces(len, (len / 4).clamp(16 << 10, SLOT / 2) & !63)
-}
-
-#[cold]
-fn disagreement(len: usize) -> Error {
-    error!(
-        Truncate,
-        "a collective has {len} bytes on this rank and another number on a neighbour; all ranks must describe \
-         the same amounts of data"
-    )
-}
-
-impl<'a> Meeting<'a> {
-    /// Its waits go by the name `what`.
-    #[inline(always)]
-    pub fn new(team: Team<'a>, seat: &'a Seat, what: &'a dyn Display) -> Self {
-        Self(Steps::new(team, seat, what))
-    }
-
+impl Meeting<'_> {
     #[inline(always)]
     pub fn barrier(self) -> Result<()> {
         let (nothing, primitive) = (ValidBuffer::empty(), Primitive::Byte);
@@ -95,29 +58,9 @@ impl<'a> Meeting<'a> {
         )
     }
 
-    #[inline(always)]
-    pub fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
-        let (Self(mut steps), len) = (self, buffer.len());
-        for piece in broadcast_pieces(len) {
-            if steps.team.rank() == root {
-                buffer.pack(piece.start, steps.claim(0, piece.len())?);
-                steps.post(len as u64);
-            } else {
-                let theirs = steps.await_post(root)? as usize;
-                if theirs != len {
-                    steps.advance(broadcast_pieces(theirs).count() as u64);
-                    return Err(disagreement(len));
-                }
-                buffer.unpack(piece.start, steps.posted(root, piece.len()));
-            }
-            steps.advance(1);
-        }
-        Ok(())
-    }
-
     /// Either one rank wants the result, or it is `for_all`, who then get the same bits.
     #[inline(always)]
-    pub(super) fn reduce(self, sum: Sum<'_>, for_all: bool) -> Result<()> {
+    pub fn reduce(self, sum: Sum<'_>, for_all: bool) -> Result<()> {
         let (size, width) = (self.0.team.size(), self.group_width());
         let posts_read = (width - 1 + ((size - 1) >> width.ilog2())) as usize;
         if sum.mine.len().saturating_mul(posts_read) <= WHOLE {
@@ -231,54 +174,6 @@ impl<'a> Meeting<'a> {
                     result.unpack(piece.start + part.start, steps.posted(member, part.len()));
                 }
             }
-            steps.advance(1);
-        }
-        Ok(())
-    }
-
-    /// Gives every rank all the blocks, when each has its own in place.
-    pub(super) fn allgather(self, all: Blocks<'_>) -> Result<()> {
-        let mine = all.one(self.0.team.rank());
-        let write = |piece: Range<usize>, slot| mine.pack(piece.start, slot);
-        self.exchange(all, SLOT / 2, 1, write)
-    }
-
-    /// `send` may be the very blocks of `recv`. This rank's own is left to the caller.
-    pub(super) fn alltoall(self, send: Blocks<'_>, recv: Blocks<'_>) -> Result<()> {
-        let (team, size) = (self.0.team, self.0.team.size() as usize);
-        let write = |piece: Range<usize>, slot: HostBlock| {
-            for member in team.others() {
-                let start = member as usize * piece.len();
-                send.one(member).pack(piece.start, slot.slice(start..start + piece.len()));
-            }
-        };
-        self.exchange(recv, 1 << (SLOT / size).max(1).ilog2(), size, write)
-    }
-
-    /// For each `piece` of a block, has `write` fill a slot with so many `copies` of that length. Of each
-    /// other rank's, this one takes the only copy, or else its own.
-    fn exchange(
-        self,
-        recv: Blocks<'_>,
-        piece: usize,
-        copies: usize,
-        write: impl Fn(Range<usize>, HostBlock),
-    ) -> Result<()> {
-        let Self(mut steps) = self;
-        let (team, len) = (steps.team, recv.one(0).len());
-        for piece in pieces(len, piece) {
-            write(piece.clone(), steps.claim(0, copies * piece.len())?);
-            steps.post(len as u64);
-            let start = team.rank() as usize % copies * piece.len();
-            for member in team.others() {
-                if steps.await_post(member)? != len as u64 {
-                    steps.advance(1);
-                    return Err(disagreement(len));
-                }
-                let slot = steps.posted(member, copies * piece.len());
-                recv.one(member).unpack(piece.start, slot.slice(start..start + piece.len()));
-            }
-            steps.note_all_reached(0);
             steps.advance(1);
         }
         Ok(())
