@@ -1,4 +1,4 @@
-//! What a program asks of the runtime besides waiting: messages between ranks of the job, and memory.
+//! What a program asks of the runtime besides waiting: messages between ranks of the job, tasks and memory.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -7,12 +7,21 @@ use std::sync::Arc;
 use farside_datatype::Buffer;
 use farside_fabric::shm::{Block, Share};
 
-use super::{Locked, Runtime};
+use super::tasks::{Task, poll};
+use super::{AbortOnPanic, Locked, Pollers, Runtime};
 use crate::error::{Error, Result, error};
 use crate::link::BULK;
 use crate::memory::{AllocRequest, Allocation, HostBlock, Residence, ValidBuffer};
 use crate::path::Role;
 use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
+
+/// What has come of a receive whose caller will wait.
+pub enum Receipt {
+    /// It is complete.
+    Received(Status),
+    /// It is pending.
+    Posted(Request),
+}
 
 #[inline(always)]
 fn checked(buffer: ValidBuffer<'_>) -> Result<ValidBuffer<'_>> {
@@ -57,6 +66,33 @@ impl Runtime {
     #[inline(always)]
     pub(crate) fn try_recv(&self, pattern: Pattern, sink: HostBlock) -> Option<Request> {
         self.hold_engine().engine.matcher().try_post(pattern, sink)
+    }
+
+    /// The fast path of a receive whose caller will wait. If it is the only one, and the next letter comes soon
+    /// and is a short message for it, that is taken straight from the ring: with no request, and no queue.
+    #[inline(always)]
+    pub(crate) fn try_recv_at_once(&self, pattern: Pattern, sink: HostBlock) -> Option<Receipt> {
+        let (node, looks) = (self.node(), self.patience().eager.looks);
+        if looks == 0 || self.owes_step() {
+            return self.try_recv(pattern, sink).map(Receipt::Posted);
+        }
+        self.attend(
+            #[inline(always)]
+            || {
+                let mut held = self.hold_engine();
+                let engine = &mut *held.engine;
+                if engine.awaits_no_message()
+                    && (0..looks).any(|_| node.inbox.has_letter())
+                    && let Some(status) = engine.take_lone_message(pattern, sink)
+                {
+                    if engine.settle() || engine.is_busy() {
+                        drop(Locked::from(held));
+                    }
+                    return Some(Receipt::Received(status));
+                }
+                engine.matcher().try_post(pattern, sink).map(Receipt::Posted)
+            },
+        )
     }
 
     /// Starts to send `data` to `rank`, which is one of the job.
@@ -132,6 +168,36 @@ impl Runtime {
         self.engine().cancel(request);
         self.node().inbox.wake_sleepers();
         Ok(())
+    }
+
+    /// Starts `future`, and has every later wait and test poll it, on the thread that calls them.
+    pub fn spawn(&self, future: impl Future<Output = Result<()>> + Send + 'static) -> Request {
+        self.spawn_for(Pollers::Program, future)
+    }
+
+    /// As [`spawn`](Self::spawn), and with [`Pollers::Any`] it goes on while the program computes.
+    pub(crate) fn spawn_for(
+        &self,
+        pollers: Pollers,
+        future: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Request {
+        let request = Request::pending();
+        let outcome = request.clone();
+        let mut task: Task =
+            Box::pin(async move { outcome.complete(future.await.map(|()| Status::default())) });
+        if let Err(error) = self.await_deferred_lock() {
+            request.complete(Err(error));
+        } else if self.abort_on_panic(|| poll(task.as_mut())).is_none() {
+            match pollers {
+                Pollers::Program => self.0.tasks.program.push(task),
+                Pollers::Any => {
+                    self.0.tasks.any.push(task);
+                    let _locked = self.hold_engine();
+                    self.node().wakeups.rouse(self.node());
+                }
+            }
+        }
+        request
     }
 
     /// Allocates zeroed memory over which a window is mapped by its neighbours.

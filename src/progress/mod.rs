@@ -29,6 +29,7 @@ mod wait;
 mod wakeups;
 
 use allocations::Allocations;
+pub use calls::Receipt;
 pub(crate) use deferred::DeferredLock;
 use locked::EngineLock;
 pub(crate) use locked::{Held, Locked};
@@ -38,7 +39,6 @@ pub(crate) use tasks::Pollers;
 use tasks::Tasks;
 pub(crate) use unwind::AbortOnPanic;
 pub(crate) use wait::Described;
-pub use wait::Receipt;
 
 /// One rank's runtime. Clones share it.
 #[derive(Clone)]

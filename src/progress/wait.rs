@@ -7,27 +7,18 @@ use std::fmt::Display;
 use farside_fabric::bootstrap::Report;
 
 use super::backoff::{Patience, Pause, WaitBackoff, Watch};
-use super::tasks::{Task, poll};
+use super::tasks::poll;
 use super::wakeups::Turn;
-use super::{AbortOnPanic, Locked, Pollers, Runtime};
+use super::{AbortOnPanic, Locked, Runtime};
 use crate::Result;
 use crate::engine::Engine;
-use crate::memory::HostBlock;
 use crate::mutex::lock;
-use crate::protocol::{Pattern, Request, Status};
+use crate::protocol::{Request, Status};
 
 /// The steps that one test call takes while messages keep arriving.
 const TEST_STEPS: usize = 32;
 /// Sleeps double from one tick to so many, so that a condition on the clock is met in proportion.
 const LONGEST_SLEEP: u32 = 128;
-
-/// What has come of a receive whose caller will wait.
-pub enum Receipt {
-    /// It is complete.
-    Received(Status),
-    /// It is pending.
-    Posted(Request),
-}
 
 impl Runtime {
     /// One step of progress, unless another thread is taking one. Returns whether anything happened.
@@ -117,7 +108,7 @@ impl Runtime {
     /// Whether even a wait that is already over must take a step. No other thread will poll the
     /// program's tasks, and every one of its waits may be of that kind.
     #[inline(always)]
-    fn owes_step(&self) -> bool {
+    pub(super) fn owes_step(&self) -> bool {
         self.node().wakeups.is_busy() || !self.0.tasks.program.is_empty()
     }
 
@@ -219,33 +210,6 @@ impl Runtime {
         false
     }
 
-    /// The fast path of a receive whose caller will wait. If it is the only one, and the next letter comes soon
-    /// and is a short message for it, that is taken straight from the ring: with no request, and no queue.
-    #[inline(always)]
-    pub(crate) fn try_recv_at_once(&self, pattern: Pattern, sink: HostBlock) -> Option<Receipt> {
-        let (node, looks) = (self.node(), self.patience().eager.looks);
-        if looks == 0 || self.owes_step() {
-            return self.try_recv(pattern, sink).map(Receipt::Posted);
-        }
-        self.attend(
-            #[inline(always)]
-            || {
-                let mut held = self.hold_engine();
-                let engine = &mut *held.engine;
-                if engine.awaits_no_message()
-                    && (0..looks).any(|_| node.inbox.has_letter())
-                    && let Some(status) = engine.take_lone_message(pattern, sink)
-                {
-                    if engine.settle() || engine.is_busy() {
-                        drop(Locked::from(held));
-                    }
-                    return Some(Receipt::Received(status));
-                }
-                engine.matcher().try_post(pattern, sink).map(Receipt::Posted)
-            },
-        )
-    }
-
     /// Waits for `request`.
     pub fn wait(&self, what: &dyn Display, request: &Request) -> Result<Status> {
         self.wait_for_requests(what, || request.is_complete())?;
@@ -274,39 +238,9 @@ impl Runtime {
         output.expect("the wait ends with an output")
     }
 
-    /// Starts `future`, and has every later wait and test poll it, on the thread that calls them.
-    pub fn spawn(&self, future: impl Future<Output = Result<()>> + Send + 'static) -> Request {
-        self.spawn_for(Pollers::Program, future)
-    }
-
-    /// As [`spawn`](Self::spawn), and with [`Pollers::Any`] it goes on while the program computes.
-    pub(crate) fn spawn_for(
-        &self,
-        pollers: Pollers,
-        future: impl Future<Output = Result<()>> + Send + 'static,
-    ) -> Request {
-        let request = Request::pending();
-        let outcome = request.clone();
-        let mut task: Task =
-            Box::pin(async move { outcome.complete(future.await.map(|()| Status::default())) });
-        if let Err(error) = self.await_deferred_lock() {
-            request.complete(Err(error));
-        } else if self.abort_on_panic(|| poll(task.as_mut())).is_none() {
-            match pollers {
-                Pollers::Program => self.0.tasks.program.push(task),
-                Pollers::Any => {
-                    self.0.tasks.any.push(task);
-                    let _locked = self.hold_engine();
-                    self.node().wakeups.rouse(self.node());
-                }
-            }
-        }
-        request
-    }
-
     /// Runs a `wait`, during which neighbours leave their letters to this thread.
     #[inline(always)]
-    fn attend<R>(&self, wait: impl FnOnce() -> R) -> R {
+    pub(super) fn attend<R>(&self, wait: impl FnOnce() -> R) -> R {
         let node = self.node();
         self.abort_on_panic(
             #[inline(always)]
@@ -323,7 +257,7 @@ impl Runtime {
     }
 
     #[inline(always)]
-    fn patience(&self) -> &'static Patience {
+    pub(super) fn patience(&self) -> &'static Patience {
         match (self.node().crowded, self.node().spans_hosts()) {
             (true, _) => &Patience::CROWDED,
             (false, false) => &Patience::ONE_HOST,
