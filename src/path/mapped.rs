@@ -133,30 +133,44 @@ impl LocalTarget {
                 .then(|| self.count(op.size()))
                 .is_some();
         }
+        thread_token() == self.maker && self.try_short(op, residence, self.makers_counter())
+    }
+
+    /// As a `LEAF` call of [`try_block`](Self::try_block), for a thread that has not made the window.
+    #[inline(always)]
+    pub fn try_as_guest(&self, op: BlockOp, residence: Residence) -> bool {
+        self.guests_counter().is_some_and(|counter| self.try_short(op, residence, counter))
+    }
+
+    #[inline(always)]
+    fn try_short(&self, op: BlockOp, residence: Residence, counter: &Counter) -> bool {
         let is_easy = op.size().wrapping_sub(1) < INLINE_LIMIT && !device::in_use();
-        let Some(counter) = is_easy.then(|| self.counter()).flatten() else { return false };
-        self.part()
-            .apply_block::<true>(op, residence)
-            .then(|| counter.add_alone(op.size()))
-            .is_some()
+        let applied = is_easy && self.part().apply_block::<true>(op, residence);
+        if applied {
+            counter.add_alone(op.size());
+        }
+        applied
     }
 
     /// Counts an operation that this thread has carried out itself, or has had the kernel carry out.
     #[inline(always)]
     pub fn count(&self, len: usize) {
-        match self.counter() {
-            Some(counter) => counter.add_alone(len),
-            None => self.tally.count_in_any_row(self.index, len),
+        if thread_token() == self.maker {
+            self.makers_counter().add_alone(len);
+        } else {
+            self.tally.count_in_any_row(self.index, len);
         }
     }
 
-    /// This thread's own, if that is at hand.
     #[inline(always)]
-    fn counter(&self) -> Option<&Counter> {
-        if thread_token() == self.maker {
-            // SAFETY: `self.tally` keeps the counter alive.
-            return Some(unsafe { &*self.counter });
-        }
+    fn makers_counter(&self) -> &Counter {
+        // SAFETY: `self.tally` keeps the counter alive.
+        unsafe { &*self.counter }
+    }
+
+    /// This thread's own, if that is in the first row that it tries.
+    #[inline(always)]
+    fn guests_counter(&self) -> Option<&Counter> {
         let (owner, row) = self.tally.others.get()?[first_row()].get()?;
         row.get(self.index).filter(|_| *owner == thread_token())
     }
@@ -255,7 +269,7 @@ impl Tally {
         }
     }
 
-    #[cold]
+    #[inline(never)]
     fn count_in_any_row(&self, index: usize, len: usize) {
         let first = first_row();
         let rows = self.others.get_or_init(|| Box::new([const { OnceLock::new() }; ROWS + 1]));

@@ -11,6 +11,7 @@ use farside_fabric::shm::{Contents, Heap, Mailbox, Process, Share};
 
 use super::backing::Backing;
 use super::device::{self, Offer};
+use super::epochs::Epochs;
 use super::hints::Options;
 use super::migrate::Migration;
 use super::targets::{Targets, Terms};
@@ -312,17 +313,17 @@ impl Draft {
             backing.keep(slots);
         }
         expose(&targets, &backing, flavor)?;
+        let serves_neighbours = cards.len() > 1
+            && !card.memory.is_some()
+            && (card.size > 0 || flavor == Flavor::Dynamic);
         Ok(Window {
             targets,
-            epochs: Default::default(),
+            epochs: Epochs::new(serves_neighbours),
             backing,
             migration,
             residence: if options.asserts_host() { Residence::Host } else { Residence::Any },
             most_small: 0,
             injects: false,
-            serves_neighbours: cards.len() > 1
-                && !card.memory.is_some()
-                && (card.size > 0 || flavor == Flavor::Dynamic),
             stored_to: (flavor == Flavor::Shared).into(),
             flavor,
             options,

@@ -100,8 +100,6 @@ pub struct Window {
     most_small: u32,
     /// Whether short puts to other hosts are injected.
     injects: bool,
-    /// Whether neighbours may reach this rank's part by message.
-    serves_neighbours: bool,
     /// Whether the user may load and store neighbours' parts, so that `start` must wait for their posts.
     stored_to: AtomicBool,
     flavor: Flavor,

@@ -84,6 +84,14 @@ impl Window {
             .is_some_and(|local| local.try_block::<LEAF>(op, self.residence))
     }
 
+    /// As a `LEAF` call of [`try_mapped`](Self::try_mapped), which serves only the thread that made the window.
+    #[inline(always)]
+    pub fn try_mapped_as_guest(&self, rank: u32, op: BlockOp) -> bool {
+        self.targets
+            .open_and_mapped(rank)
+            .is_some_and(|local| local.try_as_guest(op, self.residence))
+    }
+
     /// The fast path to any other target. Returns whether it has started `op`.
     ///
     /// A `LEAF` call takes only a few bytes, which can join the last record to that target.

@@ -175,9 +175,7 @@ impl Window {
 
     #[inline(always)]
     fn is_flushed_at_once(&self, rank: u32) -> bool {
-        self.targets.open_and_mapped(rank).is_some()
-            && self.epochs.is_passive()
-            && !self.serves_neighbours
+        self.targets.open_and_mapped(rank).is_some() && self.epochs.flushes_at_once()
     }
 
     #[inline(never)]

@@ -19,13 +19,18 @@ use crate::errhandler::Scope;
 use crate::error::Result;
 use crate::handle::{Handle, handle};
 
+/// With its handle it takes a power of two of bytes, which makes it quick to find.
 pub struct WindowObject {
     window: Window,
-    // The predefined attributes, whose addresses the program keeps.
+    predefined: Box<Predefined>,
+    notes: NotesCell<Win>,
+}
+
+/// The predefined attributes, whose addresses the program keeps.
+struct Predefined {
     size: Aint,
     unit: c_int,
     flavor: c_int,
-    notes: NotesCell<Win>,
 }
 
 handle!(Win => WindowObject, WIN_NULL, ERR_WIN, "window");
@@ -40,9 +45,9 @@ impl Annotated for Win {
     fn predefined_attribute(object: &WindowObject, key: c_int) -> Option<Option<*mut c_void>> {
         let value: *const c_void = match key {
             WIN_BASE => object.window.base().cast(),
-            WIN_SIZE => ptr::from_ref(&object.size).cast(),
-            WIN_DISP_UNIT => ptr::from_ref(&object.unit).cast(),
-            WIN_CREATE_FLAVOR => ptr::from_ref(&object.flavor).cast(),
+            WIN_SIZE => ptr::from_ref(&object.predefined.size).cast(),
+            WIN_DISP_UNIT => ptr::from_ref(&object.predefined.unit).cast(),
+            WIN_CREATE_FLAVOR => ptr::from_ref(&object.predefined.flavor).cast(),
             WIN_MODEL => ptr::from_ref::<c_int>(&WIN_UNIFIED).cast(),
             _ => return None,
         };
@@ -65,7 +70,11 @@ impl Win {
             Flavor::Dynamic => WIN_FLAVOR_DYNAMIC,
         };
         let (size, unit) = (window.size() as Aint, c_int::or_undefined(window.unit()));
-        Self::new(WindowObject { window, size, unit, flavor, notes: NotesCell::new() })
+        Self::new(WindowObject {
+            window,
+            predefined: Box::new(Predefined { size, unit, flavor }),
+            notes: NotesCell::new(),
+        })
     }
 }
 

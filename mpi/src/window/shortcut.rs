@@ -46,7 +46,7 @@ unsafe fn block<F: Function>(
     Some(unsafe { BlockOp::new(verb, address, address, displacement, len) })
 }
 
-/// The attempts after the first: to join a record, and then both fast paths in full.
+/// The attempts after the first: to join a record, to store from another thread, and then both fast paths in full.
 #[inline(never)]
 unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
     address: *mut u8,
@@ -68,7 +68,10 @@ unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
             Some(op) if matches!(op.verb(), Verb::Accumulate(how) if !how.op.fits(how.primitive)) => {
                 false
             }
-            Some(op) if LEAF => window.try_unmapped::<true>(rank as u32, op),
+            Some(op) if LEAF => {
+                window.try_unmapped::<true>(rank as u32, op)
+                    || window.try_mapped_as_guest(rank as u32, op)
+            }
             Some(op) => count.wide() > 0 && window.try_block(rank as u32, op),
             None => false,
         },

@@ -23,9 +23,17 @@ pub struct Epochs {
     state: SpinMutex<EpochState, spin::relax::Yield>,
     /// Whether a passive-target epoch is open.
     is_passive: AtomicBool,
+    /// Whether neighbours may reach this rank's part by message, so that each flush reads their letters.
+    serves_neighbours: bool,
+    /// The first without the second, in one load.
+    flushes_at_once: AtomicBool,
 }
 
 impl Epochs {
+    pub fn new(serves_neighbours: bool) -> Self {
+        Self { serves_neighbours, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn state(&self) -> SpinMutexGuard<'_, EpochState> {
         self.state.lock()
@@ -44,6 +52,13 @@ impl Epochs {
     #[inline(always)]
     pub fn set_passive(&self, is_passive: bool) {
         self.is_passive.store(is_passive, Relaxed);
+        self.flushes_at_once.store(is_passive && !self.serves_neighbours, Relaxed);
+    }
+
+    /// Whether the flush of a mapped target is only a fence.
+    #[inline(always)]
+    pub fn flushes_at_once(&self) -> bool {
+        self.flushes_at_once.load(Relaxed)
     }
 
     /// Waits for whatever the epoch needs before `call` may go to `rank`, and opens that target.
