@@ -17,7 +17,7 @@ use crate::{Error, Path, Stats};
 mod burst;
 mod habit;
 mod operations;
-mod target;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod ticket;
@@ -25,8 +25,8 @@ mod ticket;
 use burst::Bursts;
 use operations::Operation;
 pub use operations::{Completion, Sink};
-use target::TargetState;
-pub use target::{Completeness, Flush, TargetMut};
+use targets::TargetState;
+pub use targets::{Completeness, Flush, TargetMut};
 pub use ticket::{RoomWait, Ticket, TransferQueue};
 
 /// One rank of one window, as this origin names it.
