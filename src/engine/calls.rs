@@ -367,10 +367,11 @@ impl Engine {
         data: ValidBuffer<'_>,
         mode: SendMode,
     ) {
+        self.matcher.add_credit(peer, &mut self.links);
         self.outbox.send(peer, envelope, data, mode, &mut self.links);
     }
 
-    /// The fast path of a [short](crate::protocol::Outbox::try_send) message to a `rank` that has been met. If it takes
+    /// The fast path of a [short](crate::protocol::Outbox::is_short) message to a `rank` that has been met. If it takes
     /// `block`, it returns whether that has left anything to [settle](Self::settle).
     #[inline(always)]
     pub fn try_send(
@@ -381,8 +382,10 @@ impl Engine {
         mode: SendMode,
     ) -> Option<bool> {
         let (peer, active) = (self.links.find(rank)?, self.links.active().len());
-        let is_sent = self.outbox.try_send(peer, envelope, block, mode, &mut self.links);
-        is_sent.then(|| self.links.has_news() || self.links.active().len() != active)
+        self.outbox.is_short(peer, block.len(), mode, &self.links).then_some(())?;
+        self.matcher.add_credit(peer, &mut self.links);
+        self.outbox.send_short(peer, envelope, block, mode, &mut self.links);
+        Some(self.links.has_news() || self.links.active().len() != active)
     }
 
     /// The path of a get from `peer`, where there are rails to it.

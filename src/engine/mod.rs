@@ -196,10 +196,28 @@ impl Engine {
         while let Some(&peer) = self.links.active().get(index) {
             worked |= self.links.transmit(peer, &mut self.rails) | self.advance_transfers(peer);
             self.links.seal(peer, false);
-            if self.is_idle(peer) { self.links.deactivate(index) } else { index += 1 }
+            index += usize::from(!self.dismiss(index));
         }
         self.flush_links();
         worked
+    }
+
+    /// Takes the peer at `index` off the active list, unless a step could do something for it. Returns whether it did.
+    ///
+    /// A peer that merely owes an acknowledgement is left to the ticks. Otherwise each step would visit it,
+    /// and each wait that is already over would poll the rails.
+    #[inline(always)]
+    fn dismiss(&mut self, index: usize) -> bool {
+        let peer = self.links.active()[index];
+        let link = &self.links[peer];
+        if link.has_output() || !self.streams.is_idle(peer) || self.rdma.has_transfers(peer) {
+            return false;
+        }
+        match link.ring().is_some() && self.rdma.is_idle(peer) {
+            true => self.links.deactivate(index),
+            false => self.links.park(index),
+        }
+        true
     }
 
     /// Issues as much of the transfers to `peer` as there is room for. Returns whether there was any.
@@ -253,7 +271,6 @@ impl Engine {
     }
 
     /// Whether `peer` needs neither progress nor ticks.
-    #[inline(always)]
     fn is_idle(&self, peer: PeerId) -> bool {
         self.links[peer].is_idle()
             && self.streams.is_idle(peer)
@@ -266,6 +283,11 @@ impl Engine {
     pub fn tick(&mut self, now: Duration) {
         self.server.tick();
         self.rails.tick();
+        while let Some(peer) = self.links.unpark() {
+            if !self.is_idle(peer) {
+                self.links.activate(peer);
+            }
+        }
         let mut is_unanswered = false;
         for index in 0..self.links.active().len() {
             let peer = self.links.active()[index];
@@ -326,17 +348,26 @@ impl Engine {
     /// Spares the next wait a step, if a call has left its peer with nothing to do.
     #[inline(never)]
     fn release_last_peer(&mut self) {
-        let last = self.links.active().len() - 1;
-        if self.is_idle(self.links.active()[last]) {
-            self.links.deactivate(last);
-        }
+        self.dismiss(self.links.active().len() - 1);
     }
 
     /// Whether there is work that no incoming message will trigger.
     #[inline(always)]
     pub fn is_busy(&self) -> bool {
+        self.needs_step() || self.needs_tick()
+    }
+
+    /// Whether some of that cannot wait for a tick.
+    #[inline(always)]
+    pub fn needs_step(&self) -> bool {
         (!self.links.active().is_empty() || self.server.is_busy() || self.is_suspended())
             && !self.has_failed()
+    }
+
+    /// Whether some peer is left to the next tick.
+    #[inline(always)]
+    pub fn needs_tick(&self) -> bool {
+        !self.links.parked().is_empty() && !self.has_failed()
     }
 
     /// Whether it cannot receive until some thread has returned from an errand.
@@ -374,7 +405,8 @@ impl Engine {
     /// Whether everything that this rank has sent is sure to be applied.
     pub fn is_drained(&self) -> bool {
         let is_drained = |&peer| self.links[peer].is_drained() && !self.rdma.has_transfers(peer);
-        !self.origin.has_operations() && self.links.active().iter().all(is_drained)
+        let mut peers = self.links.active().iter().chain(self.links.parked());
+        !self.origin.has_operations() && peers.all(is_drained)
     }
 
     /// Tells of the lanes that are still out. From now on, one that fails is no news.

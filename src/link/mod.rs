@@ -145,6 +145,11 @@ impl PeerSet {
         *self.contains.entry(peer) = false;
         peer
     }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<PeerId> {
+        self.list.pop().inspect(|&peer| *self.contains.entry(peer) = false)
+    }
 }
 
 /// This rank's links.
@@ -154,8 +159,10 @@ pub struct Links {
     by_rank: FxHashMap<u32, PeerId>,
     /// Some of those, by the low bits of their ranks. Neighbours come first, since only they feel the hashing.
     at_hand: [(u32, PeerId); AT_HAND],
-    /// The peers that progress must look after, and those with something new for the outlet.
+    /// The peers that each step of progress must look after, those that only ticks must, and those with
+    /// something new for the outlet.
     active: PeerSet,
+    parked: PeerSet,
     ready: PeerSet,
     pool: Pool,
     /// The bytes in all unacknowledged frames on rails.
@@ -182,7 +189,7 @@ impl IndexMut<PeerId> for Links {
 
 impl Links {
     pub fn new(config: LinkConfig) -> Self {
-        let (links, by_rank, active, ready, pool) = Default::default();
+        let (links, by_rank, active, parked, ready, pool) = Default::default();
         Self {
             links,
             config,
@@ -190,6 +197,7 @@ impl Links {
             // No entry has a rank that leads to it.
             at_hand: std::array::from_fn(|index| (index as u32 + 1, PeerId(0))),
             active,
+            parked,
             ready,
             pool,
             held: 0,
@@ -277,6 +285,23 @@ impl Links {
         self.active.swap_remove(index);
     }
 
+    /// As [`deactivate`](Self::deactivate), for a peer that the next tick must look at.
+    #[inline(always)]
+    pub fn park(&mut self, index: usize) {
+        self.parked.insert(self.active.swap_remove(index));
+    }
+
+    /// Some of them may be active again.
+    #[inline(always)]
+    pub fn parked(&self) -> &[PeerId] {
+        &self.parked.list
+    }
+
+    /// Takes out one of the [parked](Self::parked) peers.
+    pub fn unpark(&mut self) -> Option<PeerId> {
+        self.parked.pop()
+    }
+
     /// Whether [`flush`](Self::flush) has anything to do.
     #[inline(always)]
     pub fn has_news(&self) -> bool {
@@ -286,8 +311,7 @@ impl Links {
     /// Gives `outlet` what has become ready since the last call.
     #[inline(never)]
     pub fn flush(&mut self, outlet: &mut impl Outlet) {
-        while let Some(last) = self.ready.list.len().checked_sub(1) {
-            let peer = self.ready.swap_remove(last);
+        while let Some(peer) = self.ready.pop() {
             self.transmit(peer, outlet);
         }
     }

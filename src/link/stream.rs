@@ -158,6 +158,16 @@ impl Link {
         self.channel().map_or(self.is_idle(), |channel| !self.has_batch() && channel.is_drained())
     }
 
+    /// Whether anything waits to be sent.
+    #[inline(always)]
+    pub fn has_output(&self) -> bool {
+        self.has_batch()
+            || match &self.carrier {
+                Carrier::Ring(ring) => ring.is_backed_up(),
+                Carrier::Rails(channel) => channel.has_output(),
+            }
+    }
+
     /// Whether it needs neither progress nor ticks.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {

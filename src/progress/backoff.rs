@@ -25,6 +25,8 @@ pub struct Patience {
     /// The watch of each, which takes under a microsecond: until the first look at the clock, and from then on.
     pub eager: Watch,
     calm: Watch,
+    /// The polls of the rails for which a wait keeps the engine, unless another thread wants it.
+    pub polls: u32,
     /// The steps in vain that a call takes which must not wait. A neighbour reads a long letter meanwhile.
     pub idle_steps: usize,
     /// The time before each yield, which would otherwise delay the answer.
@@ -42,6 +44,7 @@ impl Patience {
         turns: 1,
         eager: Watch::NONE,
         calm: Watch::NONE,
+        polls: 0,
         idle_steps: 0,
         spin: Duration::ZERO,
         yielding: Duration::from_micros(200),
@@ -51,6 +54,7 @@ impl Patience {
         turns: 4,
         eager: Watch { looks: 512, pauses: false },
         calm: Watch { looks: 32, pauses: true },
+        polls: 0,
         idle_steps: 256,
         spin: Duration::from_micros(10),
         yielding: Duration::from_millis(2),
@@ -60,6 +64,7 @@ impl Patience {
     pub const MANY_HOSTS: Self = Self {
         eager: Watch::NONE,
         calm: Watch::NONE,
+        polls: 128,
         idle_steps: 0,
         spin: Duration::from_micros(60),
         ..Self::ONE_HOST

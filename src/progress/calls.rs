@@ -85,7 +85,7 @@ impl Runtime {
                     && (0..looks).any(|_| node.inbox.has_letter())
                     && let Some(status) = engine.take_lone_message(pattern, sink)
                 {
-                    if engine.settle() || engine.is_busy() {
+                    if engine.settle() || engine.needs_step() {
                         drop(Locked::from(held));
                     }
                     return Some(Receipt::Received(status));

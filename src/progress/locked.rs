@@ -26,6 +26,8 @@ const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 pub struct EngineLock {
     engine: SpinMutex<Engine>,
     has_sleepers: AtomicU32,
+    /// Whether a thread has found it locked, since a waiter last asked.
+    is_wanted: AtomicBool,
     is_poisoned: AtomicBool,
     node: Arc<Node>,
 }
@@ -35,6 +37,7 @@ impl EngineLock {
         Self {
             engine: SpinMutex::new(engine),
             has_sleepers: 0.into(),
+            is_wanted: false.into(),
             is_poisoned: false.into(),
             node,
         }
@@ -73,8 +76,15 @@ impl EngineLock {
         }
     }
 
+    /// Whether a thread that would keep the lock for long should give way.
+    #[inline(always)]
+    pub fn take_demand(&self) -> bool {
+        self.is_wanted.load(Relaxed) && self.is_wanted.swap(false, Relaxed)
+    }
+
     #[cold]
     fn await_unlock(&self) {
+        self.is_wanted.store(true, Relaxed);
         let stays_locked =
             || (0..SPINS).inspect(|_| std::hint::spin_loop()).all(|_| self.engine.is_locked());
         if stays_locked() {
@@ -209,7 +219,11 @@ impl Locked<'_> {
 
     #[inline(always)]
     fn leave(&mut self) {
-        self.lock.node.wakeups.leave_engine(self.is_busy(), &*self.lock.node);
+        let node = self.lock.node();
+        node.wakeups.leave_engine(self.needs_step(), node);
+        if self.needs_tick() {
+            node.wakeups.rouse(node);
+        }
         self.held = None;
     }
 

@@ -17,6 +17,8 @@ use crate::protocol::{Request, Status};
 
 /// The steps that one test call takes while messages keep arriving.
 const TEST_STEPS: usize = 32;
+/// After so many polls in vain, a look at the clock is unlikely to delay the answer.
+const SNOOZING_POLL: u32 = 2;
 /// Sleeps double from one tick to so many, so that a condition on the clock is met in proportion.
 const LONGEST_SLEEP: u32 = 128;
 
@@ -30,7 +32,7 @@ impl Runtime {
     #[inline(always)]
     fn is_step_due(&self) -> bool {
         let node = self.node();
-        node.spans_hosts() || node.wakeups.is_busy() || node.inbox.has_letter()
+        node.spans_hosts() || node.wakeups.needs_step() || node.inbox.has_letter()
     }
 
     #[inline(never)]
@@ -109,7 +111,7 @@ impl Runtime {
     /// program's tasks, and every one of its waits may be of that kind.
     #[inline(always)]
     pub(super) fn owes_step(&self) -> bool {
-        self.node().wakeups.is_busy() || !self.0.tasks.program.is_empty()
+        self.node().wakeups.needs_step() || !self.0.tasks.program.is_empty()
     }
 
     /// Runs `work`, which waits for itself, after the step that any wait would owe.
@@ -293,12 +295,23 @@ impl Runtime {
         let (inbox, mut worked) = (&*self.node().inbox, self.step_engine(&mut engine));
         let mut is_done = done(&mut engine);
         let feeds_task = worked && !self.0.tasks.any.is_empty();
-        let is_at_rest = !(is_done || feeds_task || engine.settle() || engine.is_busy());
+        let is_at_rest = !(is_done || feeds_task || engine.settle() || engine.needs_step());
         for _ in 0..if is_at_rest { self.patience().eager.looks } else { 0 } {
             let has_letter = inbox.has_letter();
             worked |= has_letter && engine.read_inbox();
             is_done = (has_letter || !BY_LETTER) && done(&mut engine);
             if is_done || has_letter {
+                break;
+            }
+        }
+        for poll in 0..if is_at_rest { self.patience().polls } else { 0 } {
+            if poll == SNOOZING_POLL {
+                self.node().wakeups.snooze(self.node().now(), self.node());
+            }
+            let has_news = engine.progress();
+            worked |= has_news;
+            is_done = (has_news || !BY_LETTER) && done(&mut engine);
+            if is_done || has_news || self.0.engine.take_demand() {
                 break;
             }
         }

@@ -76,8 +76,8 @@ pub struct Wakeups {
     tick: Duration,
     /// The timer runs on for so many ticks after the last use, to spare the next use a system call.
     linger: u32,
-    /// These three are written under the engine's lock. The engine has work that no incoming message
-    /// will trigger; it has been used since the progress thread's last step; that thread has no timer.
+    /// These three are written under the engine's lock. The engine has work that cannot wait for
+    /// a message or a tick; it has been used since the progress thread's last step; that thread has no timer.
     busy: AtomicBool,
     used: AtomicBool,
     dozing: AtomicBool,
@@ -107,17 +107,17 @@ impl Wakeups {
         }
     }
 
-    /// Whether the engine was busy when it was last unlocked.
+    /// Whether the engine needed a step when it was last unlocked.
     #[inline(always)]
-    pub fn is_busy(&self) -> bool {
+    pub fn needs_step(&self) -> bool {
         self.busy.load(Relaxed)
     }
 
     /// A thread is about to unlock the engine.
     #[inline(always)]
-    pub fn leave_engine(&self, is_busy: bool, signals: &impl Signals) {
-        self.busy.store(is_busy, Relaxed);
-        if is_busy {
+    pub fn leave_engine(&self, needs_step: bool, signals: &impl Signals) {
+        self.busy.store(needs_step, Relaxed);
+        if needs_step {
             self.rouse(signals);
         }
     }
@@ -256,7 +256,7 @@ impl Wakeups {
         signals: &impl Signals,
     ) -> Duration {
         self.tick_due.store(true, Relaxed);
-        if !signals.has_rails() && !self.is_busy() {
+        if !signals.has_rails() && !self.needs_step() {
             *linger = linger.saturating_sub(1);
         }
         if rung {

@@ -208,11 +208,11 @@ impl Window {
         if !self.targets.are_all_mapped()
             && let mut held = self.runtime().hold_engine()
             && let Some(id) = held.engine.find_target(self.targets.id(), rank)
-            && let (is_busy, mut target) = (held.engine.is_busy(), held.engine.target(id))
+            && let (needs_step, mut target) = (held.engine.needs_step(), held.engine.target(id))
             && target.is_open()
             && target.is_passive()
         {
-            if target.is_complete() && !is_busy {
+            if target.is_complete() && !needs_step {
                 dynamic.into_iter().for_each(DynamicTarget::note_complete);
                 return target.skip_flush();
             }

@@ -29,6 +29,8 @@ use queue::{Keyed, Queue};
 
 /// The eager bytes that a receiver may have to hold for one sender.
 const CREDIT: usize = 1 << 20;
+/// The least credit that is returned with a message.
+const RIDING_CREDIT: usize = CREDIT / 16;
 /// What a held message costs beyond its bytes.
 const OVERHEAD: usize = 128;
 
@@ -435,9 +437,25 @@ impl Matcher {
         let owed = &mut self.senders.entry(peer).owed;
         *owed += len + OVERHEAD;
         if *owed >= CREDIT / 4 {
-            links.send(peer, ToOutbox::Credit { bytes: std::mem::take(owed) as u32 }, false);
+            send_credit(peer, owed, links);
         }
     }
+
+    /// A message to `peer` is about to be written. Over the rails it takes the credit along, which would
+    /// otherwise soon cost a frame of its own.
+    #[inline(always)]
+    pub fn add_credit(&mut self, peer: PeerId, links: &mut Links) {
+        if links[peer].channel().is_some()
+            && let Some(Sender { owed: owed @ RIDING_CREDIT.., .. }) = self.senders.get_mut(peer)
+        {
+            send_credit(peer, owed, links);
+        }
+    }
+}
+
+#[inline(never)]
+fn send_credit(peer: PeerId, owed: &mut usize, links: &mut Links) {
+    links.send(peer, ToOutbox::Credit { bytes: std::mem::take(owed) as u32 }, false);
 }
 
 /// Whether `len` bytes can be written to `sink` under the engine's lock, and all of them.

@@ -135,31 +135,35 @@ impl Outbox {
         );
     }
 
-    /// Sends `block` if it is eager on any link, and one record on this one. Returns whether it did.
+    /// Whether a message of `len` bytes is eager on any link, and one record on this one.
     #[inline(always)]
-    pub fn try_send(
+    pub fn is_short(&self, peer: PeerId, len: usize, mode: SendMode, links: &Links) -> bool {
+        let link = &links[peer];
+        len <= ALWAYS_EAGER
+            && len <= link.longest_whole()
+            && link.takes_at_once(len)
+            && self.receivers.get(peer).is_some_and(|it| it.may_hold(len, mode))
+    }
+
+    /// Sends a `block` that [is short](Self::is_short).
+    #[inline(always)]
+    pub fn send_short(
         &mut self,
         peer: PeerId,
         envelope: Envelope,
         block: HostBlock,
         mode: SendMode,
         links: &mut Links,
-    ) -> bool {
-        let (len, link) = (block.len(), &links[peer]);
-        let is_short =
-            len <= ALWAYS_EAGER && len <= link.longest_whole() && link.takes_at_once(len);
-        let receiver = self.receivers.get_mut(peer).filter(|it| is_short && it.may_hold(len, mode));
-        let Some(receiver) = receiver else { return false };
-        let waits = receiver.take(len, mode, self.burst);
+    ) {
+        let waits = self.receivers.entry(peer).take(block.len(), mode, self.burst);
         send_whole(
             peer,
             envelope,
-            (len, waits),
+            (block.len(), waits),
             links,
             #[inline(always)]
             |to| block.read(to),
         );
-        true
     }
 
     /// Offers `data`, for RDMA too if it is `registered`. Its layout then [fits](crate::protocol::fits_cache).
