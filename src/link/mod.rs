@@ -373,9 +373,19 @@ impl Links {
     ) -> Result<bool, Malformed> {
         let channel = self[peer].channel_mut().ok_or(Malformed("from this host"))?;
         let in_turn = channel.receive(rail, header, records)?;
-        self.activate(peer);
-        self.ready.insert(peer);
+        self.look_after(peer);
         Ok(in_turn)
+    }
+
+    /// Something has come from a peer on another host. Only an answer, if one is due, needs a step.
+    #[inline(always)]
+    fn look_after(&mut self, peer: PeerId) {
+        if self[peer].has_output() {
+            self.activate(peer);
+            self.ready.insert(peer);
+        } else {
+            self.parked.insert(peer);
+        }
     }
 
     /// Takes a neighbour's letter, whose records are always next in the stream.
@@ -390,16 +400,19 @@ impl Links {
     /// the replies, which carry the acknowledgement.
     #[inline(always)]
     pub fn end_frame(&mut self, peer: PeerId) -> Option<Vec<u8>> {
-        let (next, has_news) = match &mut self.links[peer.index()].carrier {
-            Carrier::Ring(ring) => (None, ring.end_letter()),
+        let next = match &mut self.links[peer.index()].carrier {
+            Carrier::Ring(ring) => {
+                if ring.end_letter() {
+                    self.ready.insert(peer);
+                }
+                None
+            }
             Carrier::Rails(channel) => {
-                self.active.insert(peer);
-                (channel.end_frame(), true)
+                let next = channel.end_frame();
+                self.look_after(peer);
+                next
             }
         };
-        if has_news {
-            self.ready.insert(peer);
-        }
         if next.is_none() {
             self.seal(peer, false);
         }

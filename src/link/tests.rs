@@ -112,9 +112,9 @@ fn a_full_ring_holds_letters_back_and_keeps_their_order() {
 
 /// A handler may finish its frame long after the peer was last looked after.
 #[test]
-fn the_end_of_a_frame_has_progress_look_after_its_acknowledgement() {
+fn the_end_of_a_frame_has_the_ticks_look_after_its_acknowledgement() {
     let (mut star, [peer]) = Star::new(256);
     star.links.deactivate(0);
     star.links.end_frame(peer);
-    assert_eq!(star.links.active(), [peer]);
+    assert_eq!(star.links.parked(), [peer]);
 }

@@ -13,53 +13,54 @@ const SMALL_BLOCK: usize = 256;
 
 impl Team<'_> {
     pub(super) async fn alltoall<'b>(
-        self,
+        &self,
         send: Option<Blocks<'b>>,
         recv: Blocks<'b>,
     ) -> Result<()> {
-        let each =
-            |blocks: Blocks<'b>| (0..self.size()).map(|rank| blocks.one(rank)).collect::<Vec<_>>();
-        if recv.one(0).len() <= SMALL_BLOCK && self.size() >= 8 {
-            self.forward_blocks(send.unwrap_or(recv), recv).await
-        } else {
-            self.alltoallv(send.map(each).as_deref(), &each(recv)).await
+        match send {
+            _ if recv.one(0).len() <= SMALL_BLOCK && self.size() >= 8 => {
+                self.forward_blocks(send.unwrap_or(recv), recv).await
+            }
+            Some(send) => self.exchange_blocks(|rank| send.one(rank), |rank| recv.one(rank)).await,
+            None => {
+                self.alltoallv(None, &Vec::from_iter((0..self.size()).map(|it| recv.one(it)))).await
+            }
         }
     }
 
     pub(super) async fn alltoallv(
-        self,
+        &self,
         send: Option<&[ValidBuffer<'_>]>,
         recv: &[ValidBuffer<'_>],
     ) -> Result<()> {
+        let into = |rank| recv[rank as usize];
         if let Some(send) = send {
-            return self.exchange_blocks(send, recv).await;
+            return self.exchange_blocks(|rank| send[rank as usize], into).await;
         }
         let (staging, offsets) = Scratch::for_blocks(recv)?;
-        let packed = staging.get();
-        let saved: Vec<ValidBuffer> =
-            (offsets.windows(2)).map(|ends| packed.elements(ends[0]..ends[1])).collect();
-        for (&to, &from) in saved.iter().zip(recv) {
-            copy(to, from)?;
-        }
-        self.exchange_blocks(&saved, recv).await
+        let saved =
+            |rank| staging.get().elements(offsets[rank as usize]..offsets[rank as usize + 1]);
+        (0..self.size()).try_for_each(|rank| copy(saved(rank), into(rank)))?;
+        self.exchange_blocks(saved, into).await
     }
 
     /// Sends each block that is not empty straight to its rank.
-    async fn exchange_blocks(
-        self,
-        send: &[ValidBuffer<'_>],
-        recv: &[ValidBuffer<'_>],
+    async fn exchange_blocks<'s, 'r>(
+        &self,
+        send: impl Fn(u32) -> ValidBuffer<'s>,
+        recv: impl Fn(u32) -> ValidBuffer<'r>,
     ) -> Result<()> {
-        copy(recv[self.rank() as usize], send[self.rank() as usize])?;
+        copy(recv(self.rank()), send(self.rank()))?;
         for first in (1..self.size()).step_by(FAN_OUT) {
             let mut round = self.round();
             for distance in (first..self.size()).take(FAN_OUT) {
                 let (to, from) = (self.after(distance), self.before(distance));
-                if recv[from as usize].len() > 0 {
-                    round.recv(from, recv[from as usize]);
+                let (data, into) = (send(to), recv(from));
+                if into.len() > 0 {
+                    round.recv(from, into);
                 }
-                if send[to as usize].len() > 0 {
-                    round.send(to, send[to as usize]);
+                if data.len() > 0 {
+                    round.send(to, data);
                 }
             }
             round.finish().await?;
@@ -69,7 +70,7 @@ impl Team<'_> {
 
     /// Bruck's algorithm. Slot `i` holds a block that travels `i` ranks in all, and it hops in
     /// the round of each bit that is set in `i`.
-    async fn forward_blocks(self, send: Blocks<'_>, recv: Blocks<'_>) -> Result<()> {
+    async fn forward_blocks(&self, send: Blocks<'_>, recv: Blocks<'_>) -> Result<()> {
         let (size, each) = (self.size(), recv.one(0).len());
         // After the slots come two boxes, for the at most `size / 2` blocks that hop in a round.
         let staging = Scratch::new(2 * size as usize * each)?;

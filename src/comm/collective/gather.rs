@@ -21,11 +21,11 @@ const LARGE_BROADCAST: usize = 64 << 10;
 pub(super) const FAN_OUT: usize = 32;
 
 impl Team<'_> {
-    pub async fn broadcast_pod<T: Pod>(self, values: &mut [T], root: u32) -> Result<()> {
+    pub async fn broadcast_pod<T: Pod>(&self, values: &mut [T], root: u32) -> Result<()> {
         self.broadcast(data::of_mut(values), root).await
     }
 
-    pub(super) async fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+    pub(super) async fn broadcast(&self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         let node = Node::new(self.rank(), self.size(), root);
         let len = buffer.len();
         if len < LARGE_BROADCAST || self.size() <= 4 {
@@ -47,7 +47,7 @@ impl Team<'_> {
     }
 
     pub(super) async fn gather(
-        self,
+        &self,
         mine: Option<ValidBuffer<'_>>,
         all: Option<Blocks<'_>>,
         root: u32,
@@ -63,7 +63,7 @@ impl Team<'_> {
     }
 
     pub(super) async fn scatter(
-        self,
+        &self,
         all: Option<Blocks<'_>>,
         mine: Option<ValidBuffer<'_>>,
         root: u32,
@@ -78,7 +78,7 @@ impl Team<'_> {
 
     /// Only the root knows the blocks' sizes, so each goes straight to it.
     pub(super) async fn gatherv(
-        self,
+        &self,
         mine: Option<ValidBuffer<'_>>,
         all: &[ValidBuffer<'_>],
         root: u32,
@@ -93,7 +93,7 @@ impl Team<'_> {
 
     /// Only the root knows the blocks' sizes, so each comes straight from it.
     pub(super) async fn scatterv(
-        self,
+        &self,
         all: &[ValidBuffer<'_>],
         mine: Option<ValidBuffer<'_>>,
         root: u32,
@@ -115,7 +115,7 @@ impl Team<'_> {
 
     /// Receives the part of each child's subtree, and sends on that of this rank's own.
     pub(super) async fn ascend<'b>(
-        self,
+        &self,
         root: u32,
         part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
     ) -> Result<()> {
@@ -130,7 +130,7 @@ impl Team<'_> {
 
     /// Receives the part of this node's subtree, and sends each child the part of its own.
     async fn descend<'b>(
-        self,
+        &self,
         node: &Node,
         part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
     ) -> Result<()> {
@@ -150,7 +150,7 @@ impl Team<'_> {
     /// This is Bruck's algorithm without its rotation: ⌈log₂ P⌉ rounds at any P, in which each
     /// rank receives each part once, straight into place.
     pub(super) async fn spread<'b>(
-        self,
+        &self,
         part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
         complete: Option<u32>,
     ) -> Result<()> {

@@ -6,7 +6,7 @@
 //! All of a call's buffers have the same layout, which the
 //! reduction has accepted. An input may be the very same buffer as the result.
 
-use std::mem::swap;
+use std::mem::replace;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -117,7 +117,7 @@ struct Cube {
 }
 
 impl Cube {
-    fn new(team: Team) -> Self {
+    fn new(team: &Team) -> Self {
         let size = 1 << team.size().ilog2();
         let pairs = team.size() - size;
         let corner = team.rank() - pairs.min(team.rank().div_ceil(2));
@@ -153,10 +153,44 @@ impl Cube {
     }
 }
 
+/// A reduction so far. It begins as the program's input, which is only read, and moves on to one of two buffers.
+#[derive(Clone, Copy)]
+struct Partial<'a> {
+    now: ValidBuffer<'a>,
+    result: ValidBuffer<'a>,
+    spare: ValidBuffer<'a>,
+}
+
+impl<'a> Partial<'a> {
+    /// Where the next term is received, which comes from `lower` ranks or from higher ones.
+    fn inbox(&self, lower: bool) -> ValidBuffer<'a> {
+        let needs_result = is_same(self.now, self.result) || (lower && self.is_input());
+        if needs_result { self.spare } else { self.result }
+    }
+
+    fn is_input(&self) -> bool {
+        !is_same(self.now, self.result) && !is_same(self.now, self.spare)
+    }
+
+    /// Combines it with the term in that [`inbox`](Self::inbox).
+    fn absorb(&mut self, op: &Reduction, lower: bool) -> Result<()> {
+        let term = self.inbox(lower);
+        if !lower {
+            op.combine(replace(&mut self.now, term), term);
+            return Ok(());
+        }
+        if self.is_input() {
+            copy(self.result, replace(&mut self.now, self.result))?;
+        }
+        op.combine(term, self.now);
+        Ok(())
+    }
+}
+
 impl Team<'_> {
     /// Leaves the reduction of all ranks' `mine` in the root's `result`.
     pub(super) async fn reduce(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
         op: &Reduction,
@@ -180,7 +214,7 @@ impl Team<'_> {
     }
 
     pub(super) async fn allreduce(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
         op: &Reduction,
@@ -191,20 +225,19 @@ impl Team<'_> {
             self.send(rank + 1, mine).await?;
             return self.recv(rank + 1, result).await;
         }
-        copy(result, mine)?;
         if self.size() == 1 {
-            return Ok(());
+            return copy(result, mine);
         }
         let staging = Scratch::like(result)?;
-        let spare = staging.get();
+        let mut sum = Partial { now: mine, result, spare: staging.get() };
         if paired {
-            self.recv(rank - 1, spare).await?;
-            op.combine(spare, result);
+            self.recv(rank - 1, sum.inbox(true)).await?;
+            sum.absorb(op, true)?;
         }
         if cube.gains_by_halving(result.len()) && result.count() >= cube.size as usize {
-            self.reduce_shares(cube, result, spare, op).await?;
+            self.reduce_shares(cube, sum, op).await?;
         } else {
-            self.reduce_whole(cube, result, spare, op).await?;
+            self.reduce_whole(cube, sum, op).await?;
         }
         if paired {
             self.send(rank - 1, result).await?;
@@ -213,46 +246,39 @@ impl Team<'_> {
     }
 
     /// Recursive doubling. Both corners of an edge compute the same expression.
-    async fn reduce_whole<'b>(
-        self,
-        cube: Cube,
-        result: ValidBuffer<'b>,
-        mut spare: ValidBuffer<'b>,
-        op: &Reduction,
-    ) -> Result<()> {
-        let mut sum = result;
+    async fn reduce_whole(&self, cube: Cube, mut sum: Partial<'_>, op: &Reduction) -> Result<()> {
         for dimension in cube.dimensions() {
             let (peer, lower) = cube.across(dimension);
-            self.exchange(peer, sum, peer, spare).await?;
-            if !lower {
-                swap(&mut sum, &mut spare);
-            }
-            op.combine(spare, sum);
+            self.exchange(peer, sum.now, peer, sum.inbox(lower)).await?;
+            sum.absorb(op, lower)?;
         }
-        copy(result, sum)
+        copy(sum.result, sum.now)
     }
 
     /// Rabenseifner's algorithm: halve until each corner has one share reduced, then double back.
     /// Each rank sends the data about twice, at any size of team.
-    async fn reduce_shares<'b>(
-        self,
-        cube: Cube,
-        result: ValidBuffer<'b>,
-        spare: ValidBuffer<'b>,
-        op: &Reduction,
-    ) -> Result<()> {
-        let part = |buffer: ValidBuffer<'b>, shares| {
-            buffer.elements(share(result.count(), shares, cube.size))
+    async fn reduce_shares<'b>(&self, cube: Cube, sum: Partial<'b>, op: &Reduction) -> Result<()> {
+        let Partial { mut now, result, spare } = sum;
+        let part = |buffer: ValidBuffer<'b>, shares: &Range<u32>| {
+            buffer.elements(share(result.count(), shares.clone(), cube.size))
         };
         for dimension in cube.dimensions() {
             let ((peer, lower), (ours, theirs)) = (cube.across(dimension), cube.halves(dimension));
-            let incoming = part(spare, ours.clone());
-            self.exchange(peer, part(result, theirs), peer, incoming).await?;
-            op.absorb(part(result, ours), incoming, lower)?;
+            let [kept, result_share, spare] = [now, result, spare].map(|it| part(it, &ours));
+            let mut sum = Partial { now: kept, result: result_share, spare };
+            // Only one rank computes a share, so an operation that commutes may take either order.
+            let lower = match op {
+                Reduction::Predefined(_) => is_same(now, result),
+                Reduction::User(_) => lower,
+            };
+            self.exchange(peer, part(now, &theirs), peer, sum.inbox(lower)).await?;
+            sum.absorb(op, lower)?;
+            copy(sum.result, sum.now)?;
+            now = result;
         }
         for dimension in cube.dimensions().rev() {
             let ((peer, _), (ours, theirs)) = (cube.across(dimension), cube.halves(dimension));
-            self.exchange(peer, part(result, ours), peer, part(result, theirs)).await?;
+            self.exchange(peer, part(result, &ours), peer, part(result, &theirs)).await?;
         }
         Ok(())
     }
@@ -265,7 +291,7 @@ impl Team<'_> {
     /// Leaves in `result`, which may begin where the first does, the reduction of the `part` that each rank has for this one.
     /// The operation commutes.
     pub(super) async fn reduce_pairwise<'b>(
-        self,
+        &self,
         part: impl Fn(u32) -> ValidBuffer<'b>,
         result: ValidBuffer<'_>,
         op: &Reduction,
@@ -287,7 +313,7 @@ impl Team<'_> {
 
     /// Leaves in `result` the reduction over the lower ranks, and over this one if `inclusive`.
     pub(super) async fn scan(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
         op: &Reduction,

@@ -2,8 +2,12 @@
 //!
 //! A message names its sender by world rank, so teams drawn from one communicator can share its
 //! context. Messages between two ranks keep their order, so one tag serves a whole collective.
+//!
+//! Algorithms borrow their team, because a future is copied whole into the one that awaits it.
 
 use std::fmt::Display;
+use std::future::poll_fn;
+use std::task::Poll;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
@@ -13,7 +17,7 @@ use crate::error::{Error, Result, ensure};
 use crate::group::Group;
 use crate::memory::ValidBuffer;
 use crate::progress::Runtime;
-use crate::protocol::{Envelope, Pattern, Request, SendMode};
+use crate::protocol::{Envelope, Pattern, Request, SendMode, Status};
 
 /// One rank's view of a collective in progress. Ranks are positions in `group`.
 #[derive(Clone, Copy)]
@@ -94,12 +98,12 @@ impl<'a> Team<'a> {
         (0..self.size().next_power_of_two().ilog2()).map(|bit| 1 << bit)
     }
 
-    pub(super) fn round(self) -> Round<'a> {
-        Round { team: self, transfers: SmallVec::new(), failure: None, finished: false }
+    pub(super) fn round(&self) -> Round<'_> {
+        Round { team: self, transfers: SmallVec::new(), ended: 0, failure: None }
     }
 
     /// Returns when every rank has called it. This is the dissemination barrier.
-    pub async fn barrier(self) -> Result<()> {
+    pub async fn barrier(&self) -> Result<()> {
         for distance in self.distances() {
             let nothing = ValidBuffer::empty();
             let (to, from) = (self.after(distance), self.before(distance));
@@ -109,17 +113,17 @@ impl<'a> Team<'a> {
     }
 
     /// Sends `ours` to `peer`, and receives `theirs` from it.
-    pub async fn swap_pod<T: Pod>(self, peer: u32, ours: &[T], theirs: &mut [T]) -> Result<()> {
+    pub async fn swap_pod<T: Pod>(&self, peer: u32, ours: &[T], theirs: &mut [T]) -> Result<()> {
         self.exchange(peer, data::of(ours), peer, data::of_mut(theirs)).await
     }
 
-    pub(super) async fn send(self, to: u32, data: ValidBuffer<'_>) -> Result<()> {
+    pub(super) async fn send(&self, to: u32, data: ValidBuffer<'_>) -> Result<()> {
         let mut round = self.round();
         round.send(to, data);
         round.finish().await
     }
 
-    pub(super) async fn recv(self, from: u32, into: ValidBuffer<'_>) -> Result<()> {
+    pub(super) async fn recv(&self, from: u32, into: ValidBuffer<'_>) -> Result<()> {
         let mut round = self.round();
         round.recv(from, into);
         round.finish().await
@@ -127,7 +131,7 @@ impl<'a> Team<'a> {
 
     /// Receives from each rank into its buffer.
     pub(super) async fn recv_each<'b>(
-        self,
+        &self,
         each: impl IntoIterator<Item = (u32, ValidBuffer<'b>)>,
     ) -> Result<()> {
         let mut round = self.round();
@@ -136,7 +140,7 @@ impl<'a> Team<'a> {
     }
 
     pub(super) async fn exchange(
-        self,
+        &self,
         to: u32,
         data: ValidBuffer<'_>,
         from: u32,
@@ -152,10 +156,11 @@ impl<'a> Team<'a> {
 /// Messages that are in flight together.
 #[must_use = "a round's messages use their buffers until it is finished"]
 pub(super) struct Round<'a> {
-    team: Team<'a>,
-    transfers: SmallVec<[Transfer; 4]>,
+    team: &'a Team<'a>,
+    transfers: SmallVec<[Transfer; 2]>,
+    /// How many of those are known to have ended.
+    ended: usize,
     failure: Option<Error>,
-    finished: bool,
 }
 
 /// Only a panic or the failure of the job cuts a round short. The staging areas of its algorithm
@@ -163,7 +168,7 @@ pub(super) struct Round<'a> {
 impl Drop for Round<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.finished {
+        if self.ended < self.transfers.len() {
             self.team.runtime.abandon_operations();
         }
     }
@@ -210,35 +215,43 @@ impl Round<'_> {
     }
 
     /// Waits for every message, and returns the first failure.
-    pub async fn finish(mut self) -> Result<()> {
-        for transfer in std::mem::take(&mut self.transfers) {
-            if self.failure.is_some() && transfer.expected.is_some() {
-                self.team.runtime.cancel(&transfer.request)?;
+    #[inline(always)]
+    pub fn finish(&mut self) -> impl Future<Output = Result<()>> {
+        poll_fn(|_| self.poll())
+    }
+
+    fn poll(&mut self) -> Poll<Result<()>> {
+        let Team { runtime, blocking, .. } = *self.team;
+        while let Some(Transfer { request, expected }) = self.transfers.get(self.ended) {
+            if self.failure.is_some() && expected.is_some() {
+                runtime.cancel(request)?;
             }
-            if let Err(error) = transfer.finish(self.team).await {
+            let status = match blocking {
+                Some(what) => runtime.wait(what, request),
+                None => match request.result() {
+                    Some(status) => status,
+                    None => return Poll::Pending,
+                },
+            };
+            if let Err(error) = status.and_then(|status| check_length(status, *expected)) {
                 self.fail(error);
             }
+            self.ended += 1;
         }
-        self.finished = true;
-        self.failure.take().map_or(Ok(()), Err)
+        Poll::Ready(self.failure.take().map_or(Ok(()), Err))
     }
 }
 
-impl Transfer {
-    async fn finish(self, team: Team<'_>) -> Result<()> {
-        let status = match team.blocking {
-            Some(what) => team.runtime.wait(what, &self.request)?,
-            None => self.request.await?,
-        };
-        let expected = self.expected.unwrap_or(status.bytes);
-        ensure!(
-            status.bytes == expected,
-            Truncate,
-            "a collective got {} bytes from world rank {} where it needs {expected}; \
-             all ranks must describe the same amounts of data",
-            status.bytes,
-            status.source
-        );
-        Ok(())
-    }
+#[inline(always)]
+fn check_length(status: Status, expected: Option<usize>) -> Result<()> {
+    let expected = expected.unwrap_or(status.bytes);
+    ensure!(
+        status.bytes == expected,
+        Truncate,
+        "a collective got {} bytes from world rank {} where it needs {expected}; \
+         all ranks must describe the same amounts of data",
+        status.bytes,
+        status.source
+    );
+    Ok(())
 }

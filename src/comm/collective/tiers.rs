@@ -88,7 +88,7 @@ impl<'a> Tiers<'a> {
         }
     }
 
-    pub async fn barrier(self) -> Result<()> {
+    pub async fn barrier(&self) -> Result<()> {
         let near = self.near;
         let Some(spread) = self.spread else {
             return match near.meeting() {
@@ -104,7 +104,7 @@ impl<'a> Tiers<'a> {
         near.broadcast(nothing, 0).await
     }
 
-    pub async fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+    pub async fn broadcast(&self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         let Some(spread) = self.spread else { return self.near.broadcast(buffer, root).await };
         let (host, position) = self.locate(spread, root);
         if let Some(position @ 1..) = position {
@@ -120,7 +120,7 @@ impl<'a> Tiers<'a> {
     }
 
     pub async fn reduce(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
         op: &Reduction,
@@ -144,7 +144,7 @@ impl<'a> Tiers<'a> {
     }
 
     pub async fn allreduce(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
         op: &Reduction,
@@ -165,7 +165,7 @@ impl<'a> Tiers<'a> {
 
     /// Leaves at `result` this rank's `part` of the elements of the reduction of all ranks' `mine`.
     pub async fn reduce_scatter(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         part: impl Fn(u32) -> Range<usize>,
         result: ValidBuffer<'_>,
@@ -180,7 +180,7 @@ impl<'a> Tiers<'a> {
     }
 
     pub(super) async fn allgather(
-        self,
+        &self,
         mine: Option<ValidBuffer<'_>>,
         all: Blocks<'_>,
     ) -> Result<()> {
@@ -194,7 +194,7 @@ impl<'a> Tiers<'a> {
     }
 
     pub async fn allgatherv(
-        self,
+        &self,
         mine: Option<ValidBuffer<'_>>,
         all: &[ValidBuffer<'_>],
     ) -> Result<()> {
@@ -209,7 +209,7 @@ impl<'a> Tiers<'a> {
     }
 
     /// Gives every rank all the parts, when each has its own. A host's parts must lie together.
-    async fn share_parts<'b>(self, part: impl Fn(Range<u32>) -> ValidBuffer<'b>) -> Result<()> {
+    async fn share_parts<'b>(&self, part: impl Fn(Range<u32>) -> ValidBuffer<'b>) -> Result<()> {
         let Some((spread, starts)) = self.spread.and_then(|it| Some((it, it.starts.as_deref()?)))
         else {
             return self.all.spread(part, None).await;
@@ -223,7 +223,7 @@ impl<'a> Tiers<'a> {
         self.near.broadcast(part(0..self.all.size()), 0).await
     }
 
-    pub async fn allreduce_pod<T: Element>(self, values: &mut [T], op: Op) -> Result<()> {
+    pub async fn allreduce_pod<T: Element>(&self, values: &mut [T], op: Op) -> Result<()> {
         let (values, op) = (data::of_elements(values), Reduction::Predefined(op));
         op.check(values.raw().layout)?;
         self.allreduce(values, values, &op).await
@@ -245,7 +245,7 @@ impl<'a> Near<'a> {
         Sum::new(op, mine, result).and_then(|sum| Some((self.meeting()?, sum)))
     }
 
-    async fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+    async fn broadcast(&self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         match self.meeting() {
             Some(meeting) => meeting.broadcast(buffer, root),
             None => self.team.broadcast(buffer, root).await,
@@ -253,7 +253,7 @@ impl<'a> Near<'a> {
     }
 
     async fn reduce(
-        self,
+        &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
         op: &Reduction,
