@@ -1,20 +1,22 @@
 //! Routes what this rank's windows and communicators ask for.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use farside_fabric::shm::cross_memory::Direction;
+use farside_fabric::shm::huge;
 use smallvec::SmallVec;
 
-use super::Engine;
-use crate::link::PeerId;
+use super::{Engine, offers};
+use crate::link::{Haste, PeerId};
 use crate::memory::{HostBlock, ValidBuffer};
 use crate::part::{Place, SmallOp, Transfer, Verb};
 use crate::path::{Card, LeaseQuery, Local, NicAtomic, Nics, Role, Tally};
 use crate::plan::{Demand, PathTuners, Plan, Route};
 use crate::protocol::{
-    Claimed, Completeness, Envelope, Exposure, Matcher, Registered, Request, SendMode, Server,
-    Sink, TargetId, TargetMut, TargetSpec, Ticket, fits_cache,
+    Access, Claimed, Completeness, Envelope, Exposure, Matcher, Request, SendMode, Server, Sink,
+    TargetId, TargetMut, TargetSpec, Ticket, fits_cache,
 };
 use crate::wire::{MAX_HEAD, ToPath, ToServer};
 use crate::{Path, Result};
@@ -300,6 +302,24 @@ impl Engine {
         Some(request)
     }
 
+    /// Counts a copy of `len` among this rank's `addresses`. The pages that it makes hot become huge, in an errand.
+    pub fn note_own_copy(&mut self, addresses: Range<usize>, len: usize) {
+        for address in self.heat.add(addresses, len) {
+            let note = move |engine: &mut Self, is_huge| engine.heat.set_huge(address, is_huge);
+            self.later(move || huge::collapse(address), note);
+        }
+    }
+
+    /// The same among the `addresses` of a neighbour, which sees to its pages in its next wait.
+    pub fn note_neighbours_copy(&mut self, id: TargetId, addresses: Range<usize>, len: usize) {
+        let peer = self.target(id).peer();
+        for address in self.origin.tuners(peer).heat.add(addresses, len) {
+            if self.links[peer].takes_at_once(MAX_HEAD) {
+                self.links.write_now(peer, ToPath::Collapse { address }, 0, Haste::None, |_| ());
+            }
+        }
+    }
+
     pub fn rail_infos(&self) -> &[farside_fabric::transport::RailInfo] {
         self.rails.infos()
     }
@@ -410,12 +430,14 @@ impl Engine {
         local: Option<Local>,
     ) -> Request {
         let registration = local.and_then(Local::into_registration);
-        let registered = registration.as_ref().map(|(registration, offset)| Registered {
-            keys: registration.keys(),
-            offset: *offset,
-            keeper: Arc::clone(registration) as _,
-        });
-        self.outbox.offer(peer, envelope, data, registered, &mut self.layouts, &mut self.links)
+        let access = match &registration {
+            Some((it, offset)) => {
+                Access::Registered { keys: it.keys(), offset: *offset, keeper: Arc::clone(it) as _ }
+            }
+            None => offers::crossing_block(self, peer, data, data.len())
+                .map_or(Access::None, Access::Block),
+        };
+        self.outbox.offer(peer, envelope, data, access, &mut self.layouts, &mut self.links)
     }
 
     #[inline(never)]

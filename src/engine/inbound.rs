@@ -1,21 +1,17 @@
 //! Routes what arrives: letters, the events of rails, and the records in both.
 
-use std::sync::Arc;
-
 use farside_datatype::prefetch;
-use farside_fabric::shm::Reader;
+use farside_fabric::shm::cross_memory::Direction;
+use farside_fabric::shm::{Reader, huge};
 use farside_fabric::transport::Token;
 
-use super::Engine;
+use super::{Engine, offers};
 use crate::error::error;
 use crate::link::{BULK, Doorbell, PeerId, Stamp};
 use crate::memory::HostBlock;
-use crate::part::{Place, Verb};
-use crate::path::{Local, RailEvent, Role, assist};
-use crate::plan::Demand;
-use crate::protocol::{
-    Delivery, Event, Fetch, Handled, Outcome, Pattern, Readable, Slow, Status, reply,
-};
+use crate::part::Place;
+use crate::path::{BlockCopy, RailEvent, assist};
+use crate::protocol::{Delivery, Event, Handled, Outcome, Pattern, Slow, Status, reply};
 use crate::wire::{self, Malformed, Record, ToPath};
 
 /// The letters, and the events of each rail, that one step of progress takes.
@@ -286,45 +282,9 @@ impl Engine {
         match delivery {
             Delivery::Done => {}
             Delivery::Slow(slow) => return Some(slow),
-            Delivery::Fetch(fetch) => self.fetch(*fetch),
+            Delivery::Fetch(fetch) => offers::fetch(self, *fetch),
         }
         None
-    }
-
-    /// Brings an offer to the receive that has matched it.
-    #[inline(never)]
-    fn fetch(&mut self, fetch: Fetch) {
-        let Some((readable, role)) = self.plan_reads(&fetch) else { return self.pull(fetch) };
-        let (sink, len) = (fetch.sink.clone(), fetch.len);
-        match self.rails.nics_mut().and_then(|nics| nics.at_once(sink.get(), len, role)) {
-            Some(local) => self.read(fetch, &readable, local),
-            None => self.later_with_nics(
-                move |nics| nics.prepare(sink.get(), len, role),
-                move |engine, local| match local {
-                    Ok(local) => engine.read(fetch, &readable, local),
-                    Err(_) => engine.pull(fetch),
-                },
-            ),
-        }
-    }
-
-    fn plan_reads(&self, fetch: &Fetch) -> Option<(Arc<Readable>, Role)> {
-        let readable = fetch.readable.as_ref()?;
-        let Place { count, layout, .. } = readable.place.get();
-        let demand = Demand::between(Verb::Get, fetch.len, fetch.sink.get(), (layout, count));
-        Some((Arc::clone(readable), Role::on(self.path_of_get(fetch.peer, demand)?, Verb::Get)?))
-    }
-
-    fn read(&mut self, fetch: Fetch, readable: &Readable, local: Local) {
-        let (peer, (rdma, context)) = (fetch.peer, self.rdma());
-        rdma.receive(fetch, readable, local, context);
-        self.start_transfers(peer);
-    }
-
-    fn pull(&mut self, fetch: Fetch) {
-        let (peer, (mut sender, streams)) = (fetch.peer, self.sender());
-        sender.fetch(streams, fetch);
-        self.start_transfers(peer);
     }
 
     /// Finishes a handler's work outside the lock, and then the `rest` of its frame, if it is in one.
@@ -361,6 +321,18 @@ impl Engine {
                     reply,
                 )
                 .map(Some);
+            }
+            (ToPath::Push { send, reply, start, len, address }, Some(pid)) => {
+                let here = self.outbox.part_of_offer(peer, send, start, len)?;
+                let copy = BlockCopy { direction: Direction::Write, pid, here, there: address };
+                offers::push(self, peer, reply, copy)
+            }
+            (ToPath::Pushed { op, copied }, Some(_)) => {
+                let next = self.cross_fetches.end_push(peer, op, copied, &mut self.links)?;
+                offers::follow(self, next)
+            }
+            (ToPath::Collapse { address }, Some(_)) => {
+                self.later(move || huge::collapse(address), |_, _| ())
             }
             (ToPath::WindowRdma { window, transactions }, _) => match self.tallies.get(&window) {
                 Some(tally) => tally.moved.rdma_in.add(transactions as usize),

@@ -18,14 +18,17 @@ use rustc_hash::FxHashMap;
 
 use crate::link::{LinkConfig, Links, PeerId, Seat};
 use crate::path::{
-    Card, Grants, Notices, Rails, Rdma, RdmaContext, Recovery, Repair, Sender, Streams, Tally,
+    Card, CrossFetches, Grants, Notices, Rails, Rdma, RdmaContext, Recovery, Repair, Sender,
+    Streams, Tally,
 };
+use crate::plan::Heat;
 use crate::protocol::{LayoutCache, Matcher, Origin, Outbox, Server};
 use crate::{Error, Result, Stats};
 
 mod calls;
 mod errands;
 mod inbound;
+mod offers;
 
 #[cfg(any(test, fuzzing))]
 pub use errands::Errands;
@@ -75,6 +78,9 @@ pub struct Engine {
     outbox: Outbox,
     layouts: LayoutCache,
     streams: Streams,
+    cross_fetches: CrossFetches,
+    /// Of this rank's own memory.
+    heat: Heat,
     rdma: Rdma,
     grants: Grants,
     recovery: Recovery,
@@ -116,6 +122,8 @@ impl Engine {
             outbox: Outbox::default(),
             layouts: LayoutCache::default(),
             streams: Streams::default(),
+            cross_fetches: CrossFetches::default(),
+            heat: Heat::default(),
             rdma: Rdma::default(),
             grants: Grants::default(),
             recovery: Recovery::new(
@@ -428,6 +436,11 @@ impl Engine {
     #[inline(always)]
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    /// Whether it has stopped while a neighbour may write to a buffer. That cannot be called off.
+    pub fn has_failed_mid_copy(&self) -> bool {
+        self.has_failed() && self.cross_fetches.are_pushed()
     }
 
     /// Why it has stopped, once nothing touches a buffer any more. Only then may waits end.

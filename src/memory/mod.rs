@@ -50,6 +50,13 @@ pub(crate) fn is_on_device(buffer: Buffer<'_>) -> bool {
     device::in_use() && mover::is_on_device(buffer)
 }
 
+/// The addresses from the first byte of a valid buffer to its last, for the kernel or a NIC.
+pub(crate) fn addresses(Buffer { base, count, layout }: Buffer<'_>) -> Range<usize> {
+    let Range { start, end } = layout.span(count).expect("a valid buffer has a span");
+    let address = |offset| base.expose_provenance().wrapping_add_signed(offset);
+    address(start)..address(end)
+}
+
 /// Ends the process, and with it the job: a device has failed with a transfer half done.
 #[cold]
 fn give_up(cause: &farside_fabric::Error) -> ! {

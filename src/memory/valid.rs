@@ -253,6 +253,12 @@ impl HostBlock {
         std::ptr::slice_from_raw_parts_mut(self.base, self.len)
     }
 
+    /// The addresses of its bytes, for the kernel or a NIC.
+    #[inline(always)]
+    pub fn addresses(self) -> Range<usize> {
+        self.base.expose_provenance()..self.base.addr() + self.len
+    }
+
     /// Its bytes `range`.
     #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Self {

@@ -12,9 +12,13 @@ use farside_fabric::shm::cross_memory::{self, Direction, Failure, MAX_SEGMENTS, 
 use smallvec::SmallVec;
 
 use super::LocalTarget;
+use crate::memory::HostBlock;
 use crate::part::{Part, Place, Regions, SmallOp, Transfer, Verb};
 use crate::protocol::{Outcome, Slow};
 use crate::wire::{Malformed, OpId};
+
+/// The bytes of one round, which bounds how long a neighbour that assists is kept from its other work.
+pub const ROUND: usize = 8 << 20;
 
 /// Bytes that are contiguous both in the window and in the origin's process.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -53,11 +57,27 @@ fn segments(
 #[inline(always)]
 pub fn copy_block(target: &LocalTarget, op: SmallOp, offset: usize) -> bool {
     let here = if op.verb == Verb::Put { op.source } else { op.sink };
-    let [local, remote] = [here.as_ptr().expose_provenance(), target.placement().address + offset]
-        .map(|at| [segment(at, here.len())]);
-    // SAFETY: the block is valid for its operation, and the neighbour has exposed the other side.
-    unsafe { cross_memory::copy(direction(op.verb), target.mailbox().pid(), &local, &remote) }
-        .is_ok()
+    let (pid, there) = (target.mailbox().pid(), target.placement().address + offset);
+    BlockCopy { direction: direction(op.verb), pid, here, there }.run()
+}
+
+/// A copy between a block and an address that the neighbour `pid` has exposed.
+pub struct BlockCopy {
+    pub direction: Direction,
+    pub pid: Option<u32>,
+    pub here: HostBlock,
+    pub there: usize,
+}
+
+impl BlockCopy {
+    /// Returns whether the kernel could.
+    #[inline(always)]
+    pub fn run(self) -> bool {
+        let Self { direction, pid, here, there } = self;
+        let [local, remote] = [here.addresses().start, there].map(|at| [segment(at, here.len())]);
+        // SAFETY: the block is valid for its operation, and the neighbour has exposed the other side.
+        unsafe { cross_memory::copy(direction, pid, &local, &remote) }.is_ok()
+    }
 }
 
 /// A put or a get on a neighbour, whose buffer is on the host.
@@ -70,6 +90,13 @@ pub struct Crossing<'a> {
 impl Crossing<'_> {
     pub fn direction(&self) -> Direction {
         direction(self.transfer.verb)
+    }
+
+    /// The addresses in the target's process between which it lies.
+    pub fn targets_span(&self) -> Range<usize> {
+        let Range { start, end } = self.transfer.place.span().unwrap_or_default();
+        let address = |offset| self.target.placement().address.wrapping_add_signed(offset);
+        address(start)..address(end)
     }
 
     /// The first overlaps of the packed bytes `range`, as many as one call takes, and their end.

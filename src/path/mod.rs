@@ -1,5 +1,6 @@
 //! The ways in which bytes move, each in a file. The [planner](crate::plan) chooses among them.
 
+mod cross_fetch;
 mod cross_memory;
 mod flight;
 mod forecast;
@@ -14,7 +15,8 @@ mod recovery;
 mod registration;
 mod staging;
 
-pub use cross_memory::{Crossing, assist, copy_block};
+pub use cross_fetch::{CrossFetches, Next};
+pub use cross_memory::{BlockCopy, Crossing, ROUND, assist, copy_block};
 pub use forecast::forecast;
 pub use leases::{Grants, LeaseQuery};
 pub use mapped::{LocalTarget, Placement, Tally};

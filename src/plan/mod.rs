@@ -13,8 +13,10 @@ use serde::{Serialize, Serializer};
 use crate::memory::ValidBuffer;
 use crate::part::Verb;
 
+mod heat;
 mod tuner;
 
+pub(crate) use heat::Heat;
 pub(crate) use tuner::{PathTuner, PathTuners, ShareTuner};
 
 /// The most bytes of an operation that joins a batch.
@@ -39,7 +41,9 @@ pub(crate) const UNBATCHED_SENDS: u64 = 4;
 pub(crate) const ALWAYS_EAGER: usize = 32 << 10;
 /// The same for a neighbour whose ring has room. The offer of a longer one saves a copy if its receive is late.
 pub(crate) const EAGER_ON_HOST: usize = 256 << 10;
-/// The same where software emulates RDMA. An offer costs three more messages there, and saves two copies.
+/// From this size on, an offer between huge pages on one host is copied by the kernel.
+pub(crate) const CROSSING_MESSAGE: usize = 128 << 10;
+/// Messages of up to so many chunks are eager where software emulates RDMA. An offer costs three more messages there, and saves two copies.
 const EAGER_CHUNKS_IF_EMULATED: usize = 3;
 
 /// How a transfer's bytes travel.

@@ -8,6 +8,7 @@
 use std::time::Duration;
 
 use super::DENSE_ON_HOST;
+use super::heat::Heat;
 
 /// The transfers of one kind between two comparisons. A program that makes no more has none.
 const PERIOD: u32 = 256;
@@ -88,11 +89,16 @@ impl ShareTuner {
 
 /// The tuners with one neighbour.
 #[derive(Debug, Default)]
-pub struct PathTuners([[[PathTuner; DENSITIES]; SIZES]; 2], [ShareTuner; 2]);
+pub struct PathTuners {
+    paths: [[[PathTuner; DENSITIES]; SIZES]; 2],
+    shares: [ShareTuner; 2],
+    /// Of the neighbour's memory.
+    pub heat: Heat,
+}
 
 impl PathTuners {
     pub fn of_mapped(&mut self, gets: bool) -> &mut ShareTuner {
-        &mut self.1[usize::from(gets)]
+        &mut self.shares[usize::from(gets)]
     }
 
     /// That for puts, or for `gets`, of about `len` bytes in blocks of about `density`.
@@ -100,7 +106,7 @@ impl PathTuners {
         let class = |bytes: usize, least: usize, classes: usize| {
             ((bytes / least).max(1).ilog2() as usize).min(classes - 1)
         };
-        &mut self.0[usize::from(gets)][class(len, SMALLEST, SIZES)]
+        &mut self.paths[usize::from(gets)][class(len, SMALLEST, SIZES)]
             [class(density, DENSE_ON_HOST, DENSITIES)]
     }
 }

@@ -196,23 +196,27 @@ impl Runtime {
 
     /// Ends the whole job with `status`.
     pub fn abort(&self, status: i32, reason: &str) -> ! {
-        if self.node().simulated {
-            panic!("rank {} aborted with status {status}: {reason}", self.rank());
-        }
-        let _ = std::io::Write::flush(&mut std::io::stdout());
-        // SAFETY: a null stream means all of C's streams.
-        unsafe { libc::fflush(std::ptr::null_mut()) };
-        // The thread that holds the launcher's connection may be waiting on it for ever.
-        for _ in 0..100 {
-            if let Ok(mut bootstrap) = self.node().bootstrap.try_lock() {
-                bootstrap.abort(status, reason);
-                break;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(2));
-        }
-        // SAFETY: this ends the process, without exit handlers that could wait for the job.
-        unsafe { libc::_exit(status) }
+        abort(self.node(), status, reason)
     }
+}
+
+pub(super) fn abort(node: &Node, status: i32, reason: &str) -> ! {
+    if node.simulated {
+        panic!("rank {} aborted with status {status}: {reason}", node.rank);
+    }
+    let _ = std::io::Write::flush(&mut std::io::stdout());
+    // SAFETY: a null stream means all of C's streams.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+    // The thread that holds the launcher's connection may be waiting on it for ever.
+    for _ in 0..100 {
+        if let Ok(mut bootstrap) = node.bootstrap.try_lock() {
+            bootstrap.abort(status, reason);
+            break;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    // SAFETY: this ends the process, without exit handlers that could wait for the job.
+    unsafe { libc::_exit(status) }
 }
 
 fn report(

@@ -9,6 +9,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::Node;
+use super::lifecycle::abort;
 use crate::Result;
 use crate::engine::{Engine, Surroundings};
 use crate::link::PeerId;
@@ -237,7 +238,11 @@ impl Locked<'_> {
             self.settle();
         }
         let node = self.lock.node();
-        self.failure().into_iter().for_each(|failure| node.fail(failure));
+        match (self.has_failed_mid_copy(), self.failure()) {
+            (true, Some(failure)) => abort(node, 1, &failure.to_string()),
+            (false, Some(failure)) => node.fail(failure),
+            (_, None) => {}
+        }
         self.leave();
         node.inbox.wake_sleepers();
     }

@@ -15,7 +15,8 @@ mod server;
 
 pub use layout_cache::{LayoutCache, MAX_SLICE, fits_cache};
 pub use matcher::{
-    Claimed, Delivery, Envelope, Fetch, Matcher, Outbox, Pattern, Readable, Registered, SendMode,
+    Access, Claimed, Delivery, Envelope, Fetch, Matcher, Outbox, Pattern, Readable, SendMode,
+    Source,
 };
 pub use origin::{
     Completeness, Completion, Descriptor, Flush, Origin, RemoteId, RoomWait, Sink, TargetId,

@@ -13,14 +13,11 @@ use super::issue::admit;
 use super::targets::Targets;
 use crate::engine::Engine;
 use crate::part::{Site, Transfer};
-use crate::path::{Crossing, LocalTarget};
+use crate::path::{Crossing, LocalTarget, ROUND};
 use crate::plan::{ASSISTED, PathTuner, Route, ShareTuner};
 use crate::progress::Locked;
 use crate::protocol::{Request, TargetId};
-use crate::{Path, Result};
-
-/// The bytes of one round, which bounds how long the target is kept from its other work.
-const ROUND: usize = 8 << 20;
+use crate::{Path, Result, memory};
 
 /// Starts `transfer`: by the kernel, unless that cannot, or it `is_tunable` and messages have proved faster.
 pub fn issue(
@@ -34,6 +31,10 @@ pub fn issue(
     let (name, len, runtime) = (transfer.verb.name(), transfer.len, targets.runtime());
     let choice = (is_tunable && has_spare_core(targets, target))
         .then(|| tuner(&mut engine, id, transfer).choose());
+    engine.note_neighbours_copy(id, Crossing { target, transfer }.targets_span(), len);
+    if choice.is_some() && len >= ASSISTED {
+        engine.note_own_copy(memory::addresses(transfer.local().raw()), len);
+    }
     let timed = choice.filter(|choice| choice.timed).map(|choice| (choice, Instant::now()));
     let mut copied = None;
     if choice.is_none_or(|choice| !choice.by_messages) {
@@ -117,6 +118,9 @@ pub fn copy_mapped(targets: &Targets, crossing: Crossing<'_>, site: Site<'_>) ->
         let mut engine = targets.engine()?;
         let id = targets.touch(&mut engine, target.rank())?;
         let theirs = share_tuner(&mut engine, id, transfer).share(range.len());
+        if range.start == 0 {
+            engine.note_own_copy(memory::addresses(transfer.local().raw()), transfer.len);
+        }
         drop(engine);
         let Ok(had_to_wait) = share(targets, id, crossing, range, theirs, copy);
         share_tuner(&mut runtime.engine(), id, transfer).report(had_to_wait);

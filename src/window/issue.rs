@@ -9,7 +9,7 @@ use crate::memory::ValidBuffer;
 use crate::part::{Place, SmallOp, Transfer, Verb, out_of_bounds};
 use crate::path::{Crossing, INJECTED, LeaseQuery, LocalTarget, Role, copy_block, nic_words};
 use crate::plan::{
-    ASSISTED_IF_MAPPED, Demand, Memory, Plan, Route, UNBATCHED, is_assisted_though_mapped,
+    ASSISTED_IF_MAPPED, BATCHED, Demand, Memory, Plan, Route, UNBATCHED, is_assisted_though_mapped,
 };
 use crate::progress::{Held, Locked};
 use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, Ticket, fits_cache};
@@ -64,6 +64,7 @@ impl<'a> Call<'a> {
 fn in_context(demand: Demand, target: &TargetMut<'_>, local: Option<&LocalTarget>) -> Demand {
     let wakes_target = local.is_some_and(|local| {
         !demand.verb.is_atomic()
+            && demand.len <= BATCHED
             && target.is_passive()
             && target.copies() < UNBATCHED
             && !target.link().has_batch()

@@ -119,8 +119,8 @@ records! {
     Matcher(ToMatcher) {
         /// A whole message.
         30 => Eager { context: u64, source: u32, tag: i32 },
-        /// A message of `len` bytes, which stay with the sender.
-        31 => Offer { context: u64, source: u32, tag: i32, send: SendId, len: usize },
+        /// A message of `len` bytes, which stay with the sender. The kernel may copy them from an `address` other than 0.
+        31 => Offer { context: u64, source: u32, tag: i32, send: SendId, len: usize, address: usize },
         /// The first bytes of a message that has `len` in all.
         32 => Begin { context: u64, source: u32, tag: i32, len: u32 },
         /// Its next bytes.
@@ -167,6 +167,12 @@ records! {
         47 => Recall { window: u64, start: usize },
         /// No RDMA under that lease is left.
         48 => Returned { grant: u32 },
+        /// The sender's copies often pin the huge page at this address of its neighbour.
+        49 => Collapse { address: usize },
+        /// Asks a neighbour to have the kernel copy `len` bytes from `start` of its offer to the sender's `address`.
+        50 => Push { send: SendId, reply: OpId, start: usize, len: usize, address: usize },
+        /// It has tried.
+        51 => Pushed { op: OpId, copied: bool },
     }
 }
 

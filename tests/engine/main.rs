@@ -12,6 +12,7 @@ mod dynamic;
 mod explain;
 mod failover;
 mod fallback;
+mod huge_pages;
 mod leases;
 mod locks;
 mod long_messages;

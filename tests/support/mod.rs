@@ -11,7 +11,9 @@ use std::io::Write;
 pub use imitation::Imitation;
 pub use job::Job;
 pub use placement::Placement;
-pub use process::{available_bytes, cpu_time, open_descriptors, peak_growth, resident_bytes};
+pub use process::{
+    available_bytes, cpu_time, huge_bytes, open_descriptors, peak_growth, resident_bytes,
+};
 pub use words::{Words, all_gather, word_at};
 
 /// Whether a test can go on. Without its prerequisite it says that it skipped, or fails under `CI=true`.

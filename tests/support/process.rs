@@ -18,6 +18,11 @@ pub fn resident_bytes() -> usize {
     bytes_in("/proc/self/status", "VmRSS:")
 }
 
+/// Those of its private memory that lie in huge pages.
+pub fn huge_bytes() -> usize {
+    bytes_in("/proc/self/smaps_rollup", "AnonHugePages:")
+}
+
 /// The bytes that the machine could give to a process now.
 pub fn available_bytes() -> usize {
     bytes_in("/proc/meminfo", "MemAvailable:")

@@ -15,11 +15,9 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 use super::Process;
+use super::huge::HUGE_PAGE;
 use crate::{Error, Result};
 
-/// The addresses of a heap's bytes equal their offsets in its file modulo this, as a rule. So one span
-/// serves every alignment up to it.
-pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// The first span ends here, and each further one at the next power of two.
 const FIRST_SPAN: u64 = 32 << 20;
 /// Under `ulimit -v`, addresses are scarcer than mappings until there are so many of those.
@@ -83,6 +81,8 @@ impl Share {
         let serves = self.is_heap != 0
             && self.start + self.len <= end
             && skew.trailing_zeros() >= self.aligned_bits.into();
+        // The addresses of a heap's bytes equal their offsets in its file modulo a huge page, as a rule. So one span
+        // serves every alignment up to that.
         serves.then_some(Self {
             aligned_bits: self.aligned_bits.max(HUGE_PAGE.ilog2() as u16),
             recurs: 0,

@@ -14,6 +14,7 @@ pub mod cross_memory;
 mod desk;
 pub mod directory;
 mod heap;
+pub mod huge;
 mod lender;
 mod mailbox;
 mod mapping;

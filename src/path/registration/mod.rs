@@ -16,7 +16,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::staging;
 use crate::error::error;
-use crate::memory::{HeldBuffer, HostBlock, NicView, Residence, ValidBuffer};
+use crate::memory::{self, HeldBuffer, HostBlock, NicView, Residence, ValidBuffer};
 use crate::part::{Part, Verb};
 use crate::settings::{GpuRdma, Settings};
 use crate::{Path, Result};
@@ -360,11 +360,9 @@ impl Nics {
     }
 }
 
-fn span_of(Buffer { base, count, layout }: Buffer<'_>, role: Role) -> Span {
-    let Range { start, end } = layout.span(count).expect("a valid buffer has a span");
-    let address = |offset| base.expose_provenance().wrapping_add_signed(offset);
+fn span_of(buffer @ Buffer { count, layout, .. }: Buffer<'_>, role: Role) -> Span {
     Span {
-        bytes: address(start)..address(end),
+        bytes: memory::addresses(buffer),
         pattern: layout.as_block(count).is_none().then(|| (layout.id(), count)),
         is_remote: role == Role::Offer,
     }

@@ -24,7 +24,7 @@ mod tests;
 
 pub use envelope::{Envelope, Pattern};
 use fragments::Partial;
-pub use outbox::{Outbox, Registered, SendMode};
+pub use outbox::{Access, Outbox, SendMode};
 use queue::{Keyed, Queue};
 
 /// The eager bytes that a receiver may have to hold for one sender.
@@ -82,7 +82,7 @@ impl Arrival {
 enum Body {
     Here(SmallVec<[u8; 32]>),
     /// It is still with its sender, under this name.
-    Offered(SendId, Option<Arc<Readable>>),
+    Offered(SendId, Source),
 }
 
 /// A message that has arrived, and that no pattern can match any more.
@@ -102,6 +102,15 @@ impl Claimed {
         let Body::Offered(SendId(send), _) = self.body else { return None };
         Some(Key::Offer(self.arrival.peer, send))
     }
+}
+
+/// Where an offer lies, as far as its sender has said.
+#[derive(Debug)]
+pub enum Source {
+    Unknown,
+    /// In one block, at this address of a neighbour.
+    Address(usize),
+    Readable(Arc<Readable>),
 }
 
 /// Where RDMA finds an offer: its place under the sender's keys.
@@ -125,7 +134,7 @@ pub struct Fetch {
     pub send: SendId,
     pub len: usize,
     pub sink: HeldBuffer,
-    pub readable: Option<Arc<Readable>>,
+    pub source: Source,
     pub completion: Completion,
 }
 
@@ -347,8 +356,9 @@ impl Matcher {
                 return self.take_fragment(peer, payload, links);
             }
             ToMatcher::Continue {} => return self.take_fragment(peer, payload, links),
-            ToMatcher::Offer { context, source, tag, send, len } => {
-                (Envelope { context, source, tag }, len, Body::Offered(send, None))
+            ToMatcher::Offer { context, source, tag, send, len, address } => {
+                let place = if address == 0 { Source::Unknown } else { Source::Address(address) };
+                (Envelope { context, source, tag }, len, Body::Offered(send, place))
             }
             ToMatcher::ReadableOffer { context, source, tag, send, offset, count, layout } => {
                 let place = Place { offset, count, layout: layouts.get(peer, layout)? };
@@ -356,7 +366,11 @@ impl Matcher {
                 let len = len.filter(|_| place.span().is_some_and(|span| span.start >= 0));
                 let readable = Arc::new(Readable { place: place.hold(), keys: payload.into() });
                 let len = len.ok_or(Malformed("no such place"))?;
-                (Envelope { context, source, tag }, len, Body::Offered(send, Some(readable)))
+                (
+                    Envelope { context, source, tag },
+                    len,
+                    Body::Offered(send, Source::Readable(readable)),
+                )
             }
             ToMatcher::Withdraw { send } => {
                 let key = Key::Offer(peer, send.0);
@@ -412,9 +426,9 @@ impl Matcher {
         let (peer, len, outcome) = (arrival.peer, arrival.len.min(room), arrival.outcome(room));
         let bytes = match body {
             Body::Here(bytes) => bytes,
-            Body::Offered(send, readable) => {
+            Body::Offered(send, source) => {
                 let completion = Completion { request, outcome };
-                let fetch = Fetch { peer, send, len, sink, readable, completion };
+                let fetch = Fetch { peer, send, len, sink, source, completion };
                 return Delivery::Fetch(Box::new(fetch));
             }
         };

@@ -29,11 +29,18 @@ pub enum SendMode {
     Synchronous,
 }
 
-/// What opens a buffer to RDMA: its base lies at `offset` under `keys`, for as long as `keeper` lives.
-pub struct Registered<'a> {
-    pub keys: &'a [u8],
-    pub offset: isize,
-    pub keeper: Arc<dyn Any + Send + Sync>,
+/// How the receiver of an offer may fetch it, besides by messages.
+pub enum Access<'a> {
+    None,
+    /// By the kernel's copy from this block, which is all of it.
+    Block(HostBlock),
+    /// By RDMA: its base lies at `offset` under `keys`, for as long as `keeper` lives. Its layout
+    /// [fits](crate::protocol::fits_cache).
+    Registered {
+        keys: &'a [u8],
+        offset: isize,
+        keeper: Arc<dyn Any + Send + Sync>,
+    },
 }
 
 struct Offer {
@@ -166,38 +173,46 @@ impl Outbox {
         );
     }
 
-    /// Offers `data`, for RDMA too if it is `registered`. Its layout then [fits](crate::protocol::fits_cache).
-    /// The request is complete once the receiver has taken it.
+    /// Offers `data`. The request is complete once the receiver has taken it.
     pub fn offer(
         &mut self,
         peer: PeerId,
         Envelope { context, source, tag }: Envelope,
         data: ValidBuffer<'_>,
-        registered: Option<Registered<'_>>,
+        access: Access<'_>,
         layouts: &mut LayoutCache,
         links: &mut Links,
     ) -> Request {
         let (send, request) = (SendId(self.offers.vacant_key() as u32), Request::pending());
-        let registered = registered.filter(|it| MAX_HEAD + it.keys.len() <= links[peer].capacity());
-        match registered {
-            Some(Registered { keys, offset, .. }) => {
+        let keeper = match access {
+            Access::Registered { keys, offset, keeper }
+                if MAX_HEAD + keys.len() <= links[peer].capacity() =>
+            {
                 let place = Place { offset, count: data.count(), layout: data.raw().layout };
                 let (offset, count, layout) = layouts.name(peer, place, links);
                 let head =
                     ToMatcher::ReadableOffer { context, source, tag, send, offset, count, layout };
                 links.write(peer, head, keys.len(), true, |to| to.copy_from_slice(keys));
                 links.seal(peer, false);
+                Some(keeper)
             }
-            None => links
-                .send_now(peer, ToMatcher::Offer { context, source, tag, send, len: data.len() }),
-        }
+            _ => {
+                let address =
+                    if let Access::Block(block) = access { block.addresses().start } else { 0 };
+                links.send_now(
+                    peer,
+                    ToMatcher::Offer { context, source, tag, send, len: data.len(), address },
+                );
+                None
+            }
+        };
         self.offer_ids.insert(request.id(), send);
         self.offers.insert(Offer {
             peer,
             source: data.hold(),
             position: 0,
             request: request.clone(),
-            _keeper: registered.map(|it| it.keeper),
+            _keeper: keeper,
         });
         request
     }
@@ -222,6 +237,19 @@ impl Outbox {
             }
         }
         Ok(None)
+    }
+
+    /// The `len` bytes from `start` of an offer that is one block.
+    pub fn part_of_offer(
+        &mut self,
+        peer: PeerId,
+        send: SendId,
+        start: usize,
+        len: usize,
+    ) -> Result<HostBlock, Malformed> {
+        let block = self.offer_to(peer, send)?.source.get().as_host_block();
+        let block = block.filter(|it| it.len().checked_sub(start).is_some_and(|rest| len <= rest));
+        Ok(block.ok_or(Malformed("a push beyond the message"))?.slice(start..start + len))
     }
 
     fn offer_to(&mut self, peer: PeerId, SendId(key): SendId) -> Result<&mut Offer, Malformed> {

@@ -61,8 +61,14 @@ impl Rig {
 
     fn offer(&mut self, bytes: &[u8]) -> (Request, SendId) {
         let (data, layouts) = (block(bytes).into(), &mut LayoutCache::default());
-        let request =
-            self.outbox.offer(self.peers[0], ENVELOPE, data, None, layouts, &mut self.star.links);
+        let request = self.outbox.offer(
+            self.peers[0],
+            ENVELOPE,
+            data,
+            Access::None,
+            layouts,
+            &mut self.star.links,
+        );
         let [Record::Matcher(ToMatcher::Offer { send, .. })] = self.star.heads(self.peers[0])[..]
         else {
             panic!()
@@ -144,7 +150,10 @@ fn a_send_is_cancelled_only_if_no_receive_has_matched_it() {
         let ((request, send), peer) = (sender.offer(b"abc"), sender.peers[0]);
         assert!(
             receiver
-                .handle(ToMatcher::Offer { context: 1, source: 1, tag: 0, send, len: 3 }, &[])
+                .handle(
+                    ToMatcher::Offer { context: 1, source: 1, tag: 0, send, len: 3, address: 0 },
+                    &[]
+                )
                 .is_ok()
         );
         assert!(

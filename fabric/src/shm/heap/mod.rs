@@ -29,7 +29,7 @@ use segment::Segment;
 use space::FreeSpace;
 
 use super::Share;
-use super::mapping::HUGE_PAGE;
+use super::huge::HUGE_PAGE;
 use crate::{Error, Result, stdio};
 
 /// Every block begins on a cache line, and one of `PAGED` bytes or more on a page.
