@@ -414,7 +414,7 @@ impl Engine {
     pub fn is_drained(&self) -> bool {
         let is_drained = |&peer| self.links[peer].is_drained() && !self.rdma.has_transfers(peer);
         let mut peers = self.links.active().iter().chain(self.links.parked());
-        !self.origin.has_operations() && peers.all(is_drained)
+        !self.origin.has_operations() && self.cross_fetches.is_empty() && peers.all(is_drained)
     }
 
     /// Tells of the lanes that are still out. From now on, one that fails is no news.

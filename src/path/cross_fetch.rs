@@ -72,6 +72,10 @@ impl CrossFetches {
         Ok(self.advance(op, copied, links))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Whether a neighbour may be writing to a receive's buffer.
     pub fn are_pushed(&self) -> bool {
         self.0.iter().any(|(_, it)| it.is_pushed)

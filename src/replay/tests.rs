@@ -1,8 +1,14 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use farside_fabric::sim::{Config, Network};
 
 use super::job::{Job, Outcome};
+use super::rank;
 use crate::Path;
+use crate::part::testing::{block, start_over};
+use crate::protocol::{Envelope, SendMode};
 
 fn tuning(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().expect(name))
@@ -49,4 +55,27 @@ fn a_seed_gives_the_same_trace_twice_and_another_does_not() {
         assert_eq!(run(seed), std::thread::spawn(move || run(seed)).join().unwrap());
     }
     assert_ne!(run(0).trace, run(1).trace);
+}
+
+/// A step polls the rails, which over tcp is a system call that every finished wait would make.
+#[test]
+fn a_message_that_awaits_only_its_acknowledgement_needs_ticks_and_no_step() {
+    start_over();
+    let network = Network::new(Config { refuse: 0.0, ..Config::default() });
+    let (_, ranks) = rank::start(&[0, 1], &network, 1, 1 << 20);
+    let (peer, settle) = (ranks[0].meet(1), || {
+        ranks.iter().cycle().take(400).for_each(|rank| (rank.step(), rank.run_errands()).0)
+    });
+    let needs = || ranks[0].call(|engine| (engine.needs_step(), engine.needs_tick()));
+    settle();
+    let envelope = Envelope { context: 1, source: 0, tag: 0 };
+    ranks[0].call(|engine| engine.send(peer, envelope, block(&[7]).into(), SendMode::Standard));
+    assert_eq!(needs(), (false, true));
+    settle();
+    assert!(needs() == (false, true) && !ranks[0].call(|engine| engine.is_drained()));
+    for now in (0..20).map(Duration::from_millis) {
+        ranks.iter().for_each(|rank| rank.call(|engine| engine.tick(now)));
+        settle();
+    }
+    assert!(needs() == (false, false) && ranks[0].call(|engine| engine.is_drained()));
 }

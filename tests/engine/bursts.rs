@@ -48,6 +48,17 @@ fn nonblocking_sends_share_frames(world: &Comm) {
 }
 
 #[test]
+fn messages_between_hosts_take_the_credit_for_the_other_direction_along() {
+    Job::simulated(&[1, 1], sim::Config::default()).run(|world| {
+        let (mut data, frames) = ([0_u8; 4000], || world.runtime().stats().messages_out);
+        world.barrier().unwrap();
+        let before = frames();
+        (0..1000).for_each(|turn| world.broadcast_pod(&mut data, turn % 2).unwrap());
+        assert_eq!(frames() - before, 500);
+    });
+}
+
+#[test]
 fn a_burst_of_sends_arrives_although_its_sender_makes_no_further_call() {
     for hosts in [&[2][..], &[1, 1]] {
         static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
