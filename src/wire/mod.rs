@@ -300,7 +300,7 @@ mod tests {
         for _ in 0..40_000 {
             let mut bytes: Vec<u8> = (0..80).map(|_| rng.u8(..3)).collect();
             set_length(&mut bytes, 80);
-            bytes[LENGTH] = rng.u8(..50);
+            bytes[LENGTH] = rng.u8(..60);
             let Ok((record, payload)) = decoded(&bytes) else { continue };
             let again = match record {
                 Record::Server(head) => encoded(head, &payload),
@@ -313,7 +313,7 @@ mod tests {
             assert!(again.len() == 80 && again.len() - payload.len() <= MAX_HEAD);
             kinds.insert(bytes[LENGTH]);
         }
-        assert_eq!(kinds.len(), 13 + 6 + 6 + 4 + 9);
+        assert_eq!(kinds.len(), 13 + 6 + 6 + 4 + 12);
     }
 
     #[test]
