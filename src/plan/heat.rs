@@ -20,6 +20,8 @@ pub struct Heat(Vec<Page>);
 struct Page {
     address: usize,
     bytes: usize,
+    /// The most of it that one copy has spanned, when the count began.
+    width: usize,
     is_huge: bool,
 }
 
@@ -27,6 +29,7 @@ impl Heat {
     /// Counts a copy of `len` bytes within `span`, and returns the addresses of the huge pages that it makes hot.
     ///
     /// A page is named again each time that its count doubles, since a try may fail, and memory may be replaced.
+    /// A much wider copy starts the count anew, since a try fails while little of the page is in use.
     pub fn add(&mut self, span: Range<usize>, len: usize) -> SmallVec<[usize; 2]> {
         let Some(sparseness @ 1..=SPARSEST) = span.len().checked_div(len) else {
             return SmallVec::new();
@@ -34,6 +37,9 @@ impl Heat {
         let level = |bytes: usize| (bytes / HOT).checked_ilog2();
         let heat_up = |(address, bytes)| {
             let page = self.page(address);
+            if bytes > page.width + page.width / 4 {
+                (page.bytes, page.width) = (0, bytes);
+            }
             let before = level(page.bytes);
             page.bytes += bytes / sparseness;
             (level(page.bytes) > before).then_some(address)
@@ -94,6 +100,13 @@ mod tests {
     fn a_page_is_hot_after_64_mib_and_again_after_twice_as_many() {
         let copies = repeat_n((5 * MIB..6 * MIB, MIB), 300);
         assert_eq!(hot(copies), [64, 128, 256].map(|nth| (nth, 4 * MIB)));
+    }
+
+    #[test]
+    fn a_page_is_soon_hot_again_when_more_of_it_is_used() {
+        let narrow = repeat_n((2 * MIB..3 * MIB, MIB), 256);
+        let nths = hot(narrow.chain(repeat_n((2 * MIB..4 * MIB, 2 * MIB), 40)));
+        assert_eq!(nths, [64, 128, 256, 256 + 32].map(|nth| (nth, 2 * MIB)));
     }
 
     #[test]
