@@ -2,15 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::iter::repeat_with;
 use std::ptr::without_provenance_mut;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use rustix::param::page_size;
 
 /// The size of a huge page, where pages have 4 KiB.
 pub const HUGE_PAGE: usize = 2 << 20;
-/// A try fails, and soon, while a neighbour's copy has one of the pages pinned.
-const TRIES: usize = 32;
+/// A try fails at once while a neighbour's copy has one of the pages pinned. This outlasts the copy of the
+/// 4 MiB that the kernel pins at a time.
+const PATIENCE: Duration = Duration::from_millis(1);
 
 /// `MADV_COLLAPSE` ignores this setting.
 static IS_ALLOWED: LazyLock<bool> = LazyLock::new(|| {
@@ -30,9 +33,11 @@ pub fn collapse(address: usize) -> bool {
         && unsafe { libc::mincore(start, HUGE_PAGE, pages.as_mut_ptr()) } == 0
         && 2 * pages.iter().filter(|&page| page & 1 != 0).count() >= pages.len();
     // SAFETY: this advice keeps the contents, whoever owns and uses the memory.
-    let attempt = |_| match unsafe { libc::madvise(start, HUGE_PAGE, libc::MADV_COLLAPSE) } {
+    let attempt = || match unsafe { libc::madvise(start, HUGE_PAGE, libc::MADV_COLLAPSE) } {
         0 => Some(true),
         _ => (io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN)).then_some(false),
     };
-    is_resident && (0..TRIES).find_map(attempt) == Some(true)
+    let deadline = Instant::now() + PATIENCE;
+    let outcome = || attempt().or_else(|| (Instant::now() > deadline).then_some(false));
+    is_resident && repeat_with(outcome).flatten().next() == Some(true)
 }
