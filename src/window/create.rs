@@ -314,8 +314,7 @@ impl Draft {
         }
         expose(&targets, &backing, flavor)?;
         let serves_neighbours = cards.len() > 1
-            && !card.memory.is_some()
-            && (card.size > 0 || flavor == Flavor::Dynamic);
+            && (flavor == Flavor::Dynamic || (!card.memory.is_some() && card.size > 0));
         Ok(Window {
             targets,
             epochs: Epochs::new(serves_neighbours),

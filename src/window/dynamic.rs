@@ -80,15 +80,16 @@ pub fn try_block(window: &Window, rank: u32, op: BlockOp) -> bool {
     }
     let small = |may_copy| try_small(window, rank, &op, may_copy);
     let Some((local, target)) = issuer.targets.attaching(rank) else { return small(false) };
-    // Where nothing is mapped, no operation can overtake a message, so that needs no visit.
-    let is_unmapped = target.mapped.is_some() && !target.directory.has_shared();
-    if is_unmapped && target.through_engine(|| small(false)) {
-        return true;
-    }
+    // This comes first, since a target may attach memory until it posts or grants its lock.
     let mapped = target.mapped.as_ref().unwrap_or(local);
     let open = || op.size() > 0 && issuer.open(op.verb().name(), rank).is_ok();
     if !(mapped.is_open_as(rank) || open()) {
         return false;
+    }
+    // Where nothing is mapped, no operation can overtake a message, so that needs no visit.
+    let is_unmapped = target.mapped.is_some() && !target.directory.has_shared();
+    if is_unmapped && target.through_engine(|| small(false)) {
+        return true;
     }
     let Some(mut visit) = target.visit(issuer) else { return false };
     match mapped.part().apply_visited(&mut visit, op, residence) {

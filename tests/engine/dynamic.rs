@@ -3,6 +3,8 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread::sleep;
+use std::time::Duration;
 
 use farside::Path::{ActiveMessage, CrossMemory, Mapped};
 use farside::raw::{Assert, Buffer, Comm, Hints, Target, Window};
@@ -163,7 +165,7 @@ fn a_neighbour_that_computes_is_not_woken_for_a_word() {
         if world.rank() == 1 {
             words[0].store(1, SeqCst);
             while words[1].load(SeqCst) == 0 {
-                std::thread::sleep(std::time::Duration::from_millis(1));
+                sleep(Duration::from_millis(1));
             }
             return;
         }
@@ -267,6 +269,45 @@ fn a_mapped_accumulate_does_not_overtake_one_that_went_by_message() {
         }
         let paths = [Mapped, ActiveMessage].map(|path| window.stats().path(path).operations);
         assert!(world.rank() == 1 || paths == [199; 2]);
+    });
+}
+
+/// The first accumulate of each epoch begins while nothing is attached.
+#[test]
+fn accumulates_keep_their_order_on_memory_that_is_attached_just_before_the_post() {
+    Job::on_hosts(&[2]).run(|world| {
+        let window = Window::create_dynamic(world, &Hints::new()).unwrap();
+        let other = world.group().include(&[1 - world.rank()]).unwrap();
+        let words = memory(world, Sort::AllocMem, 1);
+        let target = word_at(1, address(world, words), 1);
+        for round in 0..5 {
+            let mut values = [2 * round + 1, 2 * round + 2];
+            if world.rank() == 0 {
+                window.start(&other, Assert::default()).unwrap();
+                for value in values.chunks_mut(1) {
+                    // SAFETY: the values outlive the epoch.
+                    unsafe { window.accumulate(buffer(value), target, Op::Replace) }.unwrap();
+                }
+                window.complete().unwrap();
+            } else {
+                sleep(Duration::from_millis(20));
+                attach(&window, words);
+                window.post(&other, Assert::default()).and_then(|()| window.wait()).unwrap();
+                window.detach(base(words)).unwrap();
+                assert_eq!(words[0].load(SeqCst), values[1]);
+            }
+            barrier(world);
+        }
+        window.free().unwrap();
+    });
+}
+
+/// A rank may be polling its own part for what a neighbour sends by message.
+#[test]
+fn a_flush_of_oneself_is_more_than_a_fence_beside_a_neighbour() {
+    in_epoch(Job::on_hosts(&[2, 1]), |world, window| {
+        window.flush(world.rank()).unwrap();
+        assert_eq!(window.try_flush(world.rank()), world.rank() == 2);
     });
 }
 
