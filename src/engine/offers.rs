@@ -27,14 +27,15 @@ pub fn fetch(engine: &mut Engine, fetch: Fetch) {
 }
 
 /// The first `len` bytes of `buffer`, if the kernel should copy them as a message to or from `peer`. It beats
-/// the ring only where it pins huge pages.
+/// the ring only where it pins huge pages. A failed engine could not wait for a neighbour's share.
 pub fn crossing_block(
     engine: &mut Engine,
     peer: PeerId,
     buffer: ValidBuffer<'_>,
     len: usize,
 ) -> Option<HostBlock> {
-    engine.links[peer].ring()?.mailbox().pid().filter(|_| len >= CROSSING_MESSAGE)?;
+    let may_cross = len >= CROSSING_MESSAGE && !engine.has_failed();
+    engine.links[peer].ring()?.mailbox().pid().filter(|_| may_cross)?;
     let block = buffer.as_host_block()?.slice(0..len);
     engine.note_own_copy(block.addresses(), len);
     engine.heat.is_huge(block.addresses()).then_some(block)

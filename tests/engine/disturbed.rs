@@ -30,14 +30,14 @@ const RESET: &str = "meta l4proto tcp reject with tcp reset";
 const UNFILTER: &str = "nft delete table inet test";
 
 /// A script that applies `rule` to what arrives at `nic`.
-fn filter(nic: &str, rule: &str) -> String {
+pub fn filter(nic: &str, rule: &str) -> String {
     format!(
         "nft 'add table inet test; add chain inet test in {{ type filter hook input priority 0; }}
          add rule inet test in iifname {nic} {rule}'"
     )
 }
 
-fn has_nftables() -> bool {
+pub fn has_nftables() -> bool {
     require(Command::new("nft").arg("--version").output().is_ok(), "nftables")
 }
 

@@ -2,14 +2,17 @@
 //! copied by the kernel. A kernel that makes no huge pages leaves everything as it was.
 #![allow(unsafe_code)]
 
-use std::thread::sleep;
+use std::thread::{park, sleep};
 use std::time::Duration;
 
 use farside::ErrorClass;
 use farside::raw::{Assert, Buffer, Comm, Request, SendMode, Target};
 use farside_fabric::shm::huge::{HUGE_PAGE, collapse};
+use rustix::process::{Signal, getpid, kill_process};
 
+use crate::disturbed::{filter, has_nftables};
 use crate::support::{Job, Words, all_gather, huge_bytes, resident_bytes, word_at};
+use crate::traffic::shell;
 
 /// More than two rounds of a fetch, and no whole number of pages.
 const LEN: usize = (18 << 20) + 4099;
@@ -107,6 +110,67 @@ fn they_go_through_the_ring_where_the_kernel_refuses() {
         assert!(!pair.goes_by_kernel());
         pair.exchange_in_every_way();
     });
+}
+
+/// Rank 0 loses another host, before or after it has begun a receive whose sender has stopped in a wait. Its own
+/// waits must return the error, unless that sender has been asked to write to its buffer.
+fn a_host_is_lost(receives_first: bool) {
+    const RETURNED: i32 = 7;
+    const PUSHED: &str = "the sender has a share of the copy";
+    let job = Job::on_hosts(&[2, 1]).setting("FARSIDE_PEER_TIMEOUT", 2);
+    let rank = |world: &Comm| {
+        let runtime = world.runtime();
+        let host = &world.split(Some(world.rank() / 2), 0).unwrap().unwrap();
+        while world.rank() == 2 {
+            park();
+        }
+        let (is_possible, mut pair) = (makes_huge_pages(host), Pair::warm(host));
+        let is_waiting = Words::allocate(host, 1);
+        is_waiting.lock_all(Assert::default()).unwrap();
+        if world.rank() == 1 {
+            // SAFETY: this process ends in the wait.
+            unsafe { host.send(bytes(&mut pair.mine), 0, 0, SendMode::Standard) }.unwrap();
+            let mut looks = 0..3;
+            let stop = || {
+                while looks.next().is_none() {
+                    is_waiting.store(0, 1);
+                    kill_process(getpid(), Signal::STOP).unwrap();
+                }
+                false
+            };
+            runtime.wait_until(&"the end", stop).unwrap();
+        }
+        while is_waiting.fetch(farside::Op::NoOp, 0, 1, 0) == 0 {}
+        shell(&filter("rail0", "drop"));
+        if receives_first && is_possible {
+            eprintln!("{PUSHED}");
+        }
+        // SAFETY: this process ends before the buffer does.
+        let mut receive = || unsafe { host.recv(bytes(&mut pair.theirs), Some(1), None) };
+        let class = |request: farside::Result<Request>| {
+            request.and_then(|it| runtime.wait(&"a message", &it)).map_err(|error| error.class())
+        };
+        let early = receives_first.then(&mut receive);
+        // SAFETY: it has no bytes.
+        let lost = class(unsafe { world.send(bytes(&mut []), 2, 0, SendMode::Synchronous) });
+        assert_eq!([lost, class(early.unwrap_or_else(receive))], [Err(ErrorClass::PeerLost); 2]);
+        runtime.abort(RETURNED, "both waits have returned")
+    };
+    let Some(output) = has_nftables().then(|| job.output(rank)).flatten() else { return };
+    let errors = String::from_utf8(output.stderr).unwrap();
+    let is_pushed = errors.contains(PUSHED);
+    assert_eq!(output.status.code(), Some(if is_pushed { 1 } else { RETURNED }), "{errors}");
+    assert!(!is_pushed || errors.contains("cannot be reached over rail0"), "{errors}");
+}
+
+#[test]
+fn a_rank_that_fails_while_a_neighbour_may_write_to_its_buffer_ends_the_job() {
+    a_host_is_lost(true);
+}
+
+#[test]
+fn a_rank_that_has_failed_asks_no_neighbour_to_write() {
+    a_host_is_lost(false);
 }
 
 #[test]
