@@ -417,6 +417,13 @@ impl Engine {
         !self.origin.has_operations() && self.cross_fetches.is_empty() && peers.all(is_drained)
     }
 
+    /// Whether every message that has reached this rank, and has a receive, is in its buffer.
+    pub fn has_fetched_all(&self) -> bool {
+        let has_read_all = self.inbox.as_ref().is_some_and(|inbox| inbox.peek().is_none());
+        let is_home = !self.has_errands() && Arc::strong_count(&self.absence) == 1;
+        has_read_all && is_home && !self.origin.has_operations() && self.cross_fetches.is_empty()
+    }
+
     /// Tells of the lanes that are still out. From now on, one that fails is no news.
     pub fn expect_losses(&mut self) {
         self.repair(|Repair { recovery, links, rails, .. }| {

@@ -138,6 +138,8 @@ impl Runtime {
         self.engine().begin_draining();
         self.wait_until(&"finalize: outstanding operations", || self.engine().is_drained())?;
         self.farewell()?;
+        // An offer may have met a receive whose request the program has given up.
+        self.wait_for_engine(self.engine(), &"finalize: a message", |it| it.has_fetched_all())?;
         // Nobody needs an answer now, but the barrier's last messages must still get out.
         self.engine().expect_losses();
         let stats = RankStats { rank: self.rank(), host: self.host(), stats: self.stats() };

@@ -69,6 +69,11 @@ fn the_programs_operation_runs_only_on_its_thread() {
 }
 
 #[test]
+fn finalize_completes_a_receive_whose_request_was_freed() {
+    passes("freed", &[&[2], &[1, 1], &[2, 1]], &[]);
+}
+
+#[test]
 fn closed_standard_streams_stay_harmless() {
     for when in ["before", "after"] {
         let folder = tempfile::tempdir().unwrap();
