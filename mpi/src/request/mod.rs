@@ -350,10 +350,12 @@ pub fn cancel(request: Out<Request>) -> Result {
         started.purpose
     );
     let runtime = environment::runtime()?;
-    runtime.cancel(&started.request)?;
+    // A thread that waits for the request frees it as soon as it is cancelled.
+    let (request, companion) = (started.request.clone(), started.companion.clone());
+    runtime.cancel(&request)?;
     // A send-receive whose receive has been matched must deliver its message too.
-    if started.request.is_complete() && started.request.status().cancelled {
-        runtime.cancel(&started.companion)?;
+    if request.is_complete() && request.status().cancelled {
+        runtime.cancel(&companion)?;
     }
     Ok(())
 }
