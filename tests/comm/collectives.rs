@@ -165,3 +165,38 @@ fn ranks_that_disagree_on_a_length_get_an_error() {
     });
     assert_eq!(classes, [ErrorClass::Truncate; 2]);
 }
+
+/// The root finds the mistake, in its own block or in rank 1's, before rank 2 has sent anything.
+#[test]
+fn a_gatherv_with_a_wrong_length_leaves_no_message_for_the_next() {
+    for odd in [0, 1] {
+        Simulation::new(vec![0, 1, 2]).run(|runtime, _| {
+            let (comm, all) = (Comm::world(&runtime), Array::blank(6, 1));
+            let (rank, blocks) = (comm.rank(), [0, 2, 4].map(|start| all.part(start, 2)));
+            let gather = |values: &[u64]| {
+                let mine = Array::new(values, 1);
+                // SAFETY: the arrays outlive the call, and hold all their blocks.
+                unsafe { comm.gatherv(Some(mine.whole()), &blocks, 0) }.map_err(|it| it.class())
+            };
+            if rank == 2 {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+            let outcome = gather(&vec![99; if rank == odd { 3 } else { 2 }]);
+            assert_eq!(outcome, if rank == 0 { Err(ErrorClass::Truncate) } else { Ok(()) });
+            gather(&[rank.into(); 2]).unwrap();
+            assert!(rank > 0 || all.values() == [0, 0, 1, 1, 2, 2]);
+        });
+    }
+}
+
+#[test]
+fn a_scatterv_serves_the_others_if_the_roots_own_length_is_wrong() {
+    let outcomes = Simulation::new(vec![0, 1]).run(|runtime, _| {
+        let (comm, all) = (Comm::world(&runtime), Array::new(&[5, 6, 7], 1));
+        let (mine, blocks) = (Array::blank(1, 1), [all.part(0, 2), all.part(2, 1)]);
+        // SAFETY: the arrays outlive the call, and hold all their blocks.
+        let outcome = unsafe { comm.scatterv(&blocks, Some(mine.whole()), 0) };
+        outcome.map(|()| mine.values()).map_err(|error| error.class())
+    });
+    assert_eq!(outcomes, [Err(ErrorClass::Truncate), Ok(vec![7])]);
+}

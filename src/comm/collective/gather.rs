@@ -83,12 +83,12 @@ impl Team<'_> {
         all: &[ValidBuffer<'_>],
         root: u32,
     ) -> Result<()> {
-        match mine {
+        let own = match mine {
             Some(mine) if self.rank() != root => return self.send(root, mine).await,
-            Some(mine) => copy(all[root as usize], mine)?,
-            None => {}
-        }
-        self.recv_each(self.others().map(|rank| (rank, all[rank as usize]))).await
+            Some(mine) => copy(all[root as usize], mine),
+            None => Ok(()),
+        };
+        own.and(self.recv_each(self.others().map(|rank| (rank, all[rank as usize]))).await)
     }
 
     /// Only the root knows the blocks' sizes, so each comes straight from it.
@@ -98,11 +98,11 @@ impl Team<'_> {
         mine: Option<ValidBuffer<'_>>,
         root: u32,
     ) -> Result<()> {
-        match mine {
+        let own = match mine {
             Some(mine) if self.rank() != root => return self.recv(root, mine).await,
-            Some(mine) => copy(mine, all[root as usize])?,
-            None => {}
-        }
+            Some(mine) => copy(mine, all[root as usize]),
+            None => Ok(()),
+        };
         for first in (1..self.size()).step_by(FAN_OUT) {
             let mut round = self.round();
             for rank in (first..self.size()).take(FAN_OUT).map(|d| self.after(d)) {
@@ -110,7 +110,7 @@ impl Team<'_> {
             }
             round.finish().await?;
         }
-        Ok(())
+        own
     }
 
     /// Receives the part of each child's subtree, and sends on that of this rank's own.
@@ -120,8 +120,11 @@ impl Team<'_> {
         part: impl Fn(Range<u32>) -> ValidBuffer<'b>,
     ) -> Result<()> {
         let node = Node::new(self.rank(), self.size(), root);
-        self.recv_each(node.children.iter().map(|child| (child.start, part(child.clone()))))
-            .await?;
+        let mut round = self.round();
+        for child in &node.children {
+            round.recv(child.start, part(child.clone()));
+        }
+        round.finish().await?;
         match node.parent {
             Some(parent) => self.send(parent, part(node.subtree)).await,
             None => Ok(()),

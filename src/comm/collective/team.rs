@@ -99,7 +99,7 @@ impl<'a> Team<'a> {
     }
 
     pub(super) fn round(&self) -> Round<'_> {
-        Round { team: self, transfers: SmallVec::new(), ended: 0, failure: None }
+        Round { team: self, transfers: SmallVec::new(), ended: 0, failure: None, gives_up: true }
     }
 
     /// Returns when every rank has called it. This is the dissemination barrier.
@@ -129,12 +129,14 @@ impl<'a> Team<'a> {
         round.finish().await
     }
 
-    /// Receives from each rank into its buffer.
+    /// Receives into its buffer from each rank, which sends whatever happens. So even after a failure no message is
+    /// left for the next collective, and no sender waiting.
     pub(super) async fn recv_each<'b>(
         &self,
         each: impl IntoIterator<Item = (u32, ValidBuffer<'b>)>,
     ) -> Result<()> {
         let mut round = self.round();
+        round.gives_up = false;
         each.into_iter().for_each(|(from, into)| round.recv(from, into));
         round.finish().await
     }
@@ -161,6 +163,8 @@ pub(super) struct Round<'a> {
     /// How many of those are known to have ended.
     ended: usize,
     failure: Option<Error>,
+    /// Whether a failure cancels its receives, since their senders may have failed too.
+    gives_up: bool,
 }
 
 /// Only a panic or the failure of the job cuts a round short. The staging areas of its algorithm
@@ -223,7 +227,7 @@ impl Round<'_> {
     fn poll(&mut self) -> Poll<Result<()>> {
         let Team { runtime, blocking, .. } = *self.team;
         while let Some(Transfer { request, expected }) = self.transfers.get(self.ended) {
-            if self.failure.is_some() && expected.is_some() {
+            if self.failure.is_some() && self.gives_up && expected.is_some() {
                 runtime.cancel(request)?;
             }
             let status = match blocking {
