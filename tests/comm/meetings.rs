@@ -181,6 +181,27 @@ fn ranks_that_disagree_on_a_length_get_errors_and_go_on() {
     }
 }
 
+/// Rank 8 reduces in shares, and so posts without waiting for rank 9 of its group.
+#[test]
+fn a_disagreement_lets_no_rank_overwrite_a_post_that_is_still_unread() {
+    on_hosts(&[19], |comm| {
+        let broadcast = |value: u64| {
+            let mut values = [if comm.rank() == 0 { value } else { 0 }];
+            comm.broadcast_pod(&mut values, 0).unwrap();
+            assert_eq!(values, [value]);
+        };
+        comm.barrier().unwrap();
+        if comm.rank() == 9 {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        broadcast(1);
+        let mut values = numbers(0, if comm.rank() == 8 { 5000 } else { 3 });
+        let error = comm.allreduce_pod(&mut values, Op::Sum).unwrap_err();
+        assert_eq!(error.class(), ErrorClass::Truncate);
+        (2..6).for_each(broadcast);
+    });
+}
+
 #[test]
 fn a_board_outlasts_its_maker_until_the_slowest_has_read_it() {
     on_hosts(&[3], |world| {

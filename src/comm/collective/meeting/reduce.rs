@@ -105,7 +105,10 @@ impl Meeting<'_> {
                     (false, _) => label = DISAGREED,
                 }
             }
-            steps.note_all_reached(0);
+            // A first rank with another length may have posted without waiting for its group.
+            if label != DISAGREED {
+                steps.note_all_reached(0);
+            }
         }
         steps.advance(1);
         if let Some(result) = sum.result.filter(|_| has_second_step) {
