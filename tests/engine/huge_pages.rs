@@ -180,21 +180,25 @@ fn the_hot_part_of_a_window_becomes_huge_pages_and_keeps_its_bytes() {
         let (is_possible, window) = (makes_huge_pages(world), Words::create(world, 2 * WORDS));
         (0..2 * WORDS).for_each(|index| window.store(index, index as u64));
         let mut copy = vec![1_u8; 8 * WORDS];
-        let (layout, before) = (farside::Layout::bytes(), huge_bytes());
+        let layout = farside::Layout::bytes();
         window.lock_all(Assert::default()).unwrap();
-        // A try fails if the origin loses its core in a copy, so there is time for several.
-        let is_huge = (0..32 * WARM_UP).any(|_| {
+        for _ in 0..WARM_UP {
+            world.barrier().unwrap();
             if world.rank() == 0 {
                 let target = Target { count: 8 * WORDS, layout, ..word_at(1, 0, 0) };
                 // SAFETY: the flush follows.
                 unsafe { window.get(bytes(&mut copy), target) }.unwrap();
                 window.flush(1).unwrap();
             }
-            all_gather(world, (huge_bytes() >= before + 2 * HUGE_PAGE).into())[1] == 1
-        });
+        }
+        // This request is read after those for huge pages.
+        window.fetch(farside::Op::NoOp, 0, 1 - world.rank(), 0);
         window.unlock_all().unwrap();
-        assert!(is_huge || !is_possible);
-        assert!(world.rank() == 1 || copy.chunks(8).eq((0..WORDS as u64).map(u64::to_ne_bytes)));
+        world.barrier().unwrap();
+        match world.rank() {
+            0 => assert!(copy.chunks(8).eq((0..WORDS as u64).map(u64::to_ne_bytes))),
+            _ => assert!(!is_possible || huge_bytes() >= 2 * HUGE_PAGE, "{}", huge_bytes()),
+        }
         assert!((0..2 * WORDS).all(|index| window.load(index) == index as u64));
     });
 }

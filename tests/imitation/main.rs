@@ -3,7 +3,7 @@
 //! The programs are in `c/`, and each opens with what it checks.
 
 #[path = "../mpi/harness.rs"]
-#[allow(dead_code)]
+#[expect(dead_code, reason = "the MPI tests use the rest of it")]
 mod harness;
 #[path = "../support/mod.rs"]
 pub mod support;
