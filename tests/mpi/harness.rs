@@ -65,3 +65,13 @@ pub fn job(hosts: &[u32], program: impl AsRef<OsStr>) -> Option<Command> {
     command.args(["--timeout", "120"]).arg(program);
     Some(command)
 }
+
+pub const ONE_HOST_AND_TWO: &[&[u32]] = &[&[2], &[2, 1]];
+
+/// Runs a program of `c/` on each placement. It must print `ok`.
+pub fn passes(name: &str, placements: &[&[u32]], arguments: &[&str]) {
+    let program = Program::test(name);
+    for mut command in placements.iter().filter_map(|hosts| program.on(hosts)) {
+        assert_eq!(stdout_of(command.args(arguments)), "ok\n");
+    }
+}

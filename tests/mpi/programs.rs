@@ -3,17 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use crate::harness::{PREFIX, Program, job, stdout_of};
+use crate::harness::{ONE_HOST_AND_TWO, PREFIX, Program, job, passes, stdout_of};
 use crate::support::require;
-
-const ONE_HOST_AND_TWO: &[&[u32]] = &[&[2], &[2, 1]];
-
-fn passes(name: &str, placements: &[&[u32]], arguments: &[&str]) {
-    let program = Program::test(name);
-    for mut command in placements.iter().filter_map(|hosts| program.on(hosts)) {
-        assert_eq!(stdout_of(command.args(arguments)), "ok\n");
-    }
-}
 
 #[test]
 fn every_mistake_is_named_and_changes_no_byte() {
