@@ -4,5 +4,6 @@
 pub mod support;
 
 mod building;
+mod fortran;
 mod harness;
 mod programs;
