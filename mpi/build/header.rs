@@ -1,6 +1,6 @@
 //! Renders `mpi.h`.
 
-use crate::table::{Constant, Function, HANDLES, Parameter, Section, Table};
+use crate::table::{CONVERSIONS, Constant, Function, HANDLES, Parameter, Section, Table};
 
 const TOOL_HANDLES: [&str; 6] = [
     "T_enum",
@@ -22,11 +22,16 @@ pub fn render(table: &Table) -> String {
         handles.into_iter().chain(tool_handles).chain(enums.into_iter().map(enumeration)).collect();
     let callbacks: String =
         table.callbacks.iter().map(|f| format!("typedef {};\n", prototype(f, ""))).collect();
+    let conversions = table.chapters.iter().filter(|chapter| chapter.title == CONVERSIONS);
     include_str!("../abi/mpi.h.in")
         .replace("@TYPES@", &types)
         .replace("@CALLBACKS@", &callbacks)
         .replace("@CONSTANTS@", &macros.into_iter().map(defines).collect::<String>())
         .replace("@FUNCTIONS@", &table.chapters.iter().map(declarations).collect::<String>())
+        .replace(
+            "@CONVERSIONS@",
+            &conversions.flat_map(|c| &c.items).map(inline).collect::<String>(),
+        )
 }
 
 fn c_type(name: &str) -> String {
@@ -59,6 +64,17 @@ fn declarations(chapter: &Section<Function>) -> String {
         format!("{};{note}\n{};\n", prototype(function, ""), prototype(function, "P"))
     };
     format!("\n/* {} */\n{}", chapter.title, chapter.items.iter().map(twins).collect::<String>())
+}
+
+/// A conversion and its twin, in terms of the ABI.
+fn inline(function: &Function) -> String {
+    let callee = match function.returns {
+        Some(_) => format!("P{}", function.name.replace("c2f", "toint").replace("f2c", "fromint")),
+        None => "farside_convert_status".into(),
+    };
+    let names: Vec<_> = function.parameters.iter().map(|parameter| parameter.name).collect();
+    let body = format!("{{ return {callee}({}); }}", names.join(", "));
+    ["", "P"].map(|p| format!("FARSIDE_INLINE {} {body}\n", prototype(function, p))).concat()
 }
 
 fn prototype(function: &Function, prefix: &str) -> String {

@@ -1,12 +1,13 @@
 //! Renders `docs/mpi-functions.md`, which a test keeps equal to this.
 
-use crate::table::{Function, Section, Table};
+use crate::table::{CONVERSIONS, Function, Section, Table};
 
 pub fn render(table: &Table) -> String {
     let standard = || {
         table
             .chapters
             .iter()
+            .filter(|chapter| chapter.title != CONVERSIONS)
             .flat_map(|chapter| &chapter.items)
             .filter(|f| f.name.starts_with("MPI_"))
     };

@@ -122,11 +122,12 @@ fn raw_type(parameter: &Parameter, table: &Table) -> String {
 
 fn scalar(name: &str) -> &str {
     match name {
-        "int" | "T_cb_safety" | "T_source_order" => "c_int",
+        "int" | "Fint" | "T_cb_safety" | "T_source_order" => "c_int",
         "char" => "c_char",
         "void" => "c_void",
         "double" => "f64",
         "Offset" => "i64",
+        "F08_status" => "Status",
         "Address" => "*mut c_void",
         _ if name.starts_with("T_") => "*mut c_void",
         _ => name,

@@ -15,6 +15,9 @@ pub const HANDLES: [&str; 11] = [
     "Win",
 ];
 
+/// The chapter whose functions MPI has, but its ABI lacks.
+pub const CONVERSIONS: &str = "Conversions between C and Fortran";
+
 pub struct Table {
     pub constants: Vec<Section<Constant>>,
     pub callbacks: Vec<Function>,

@@ -5,6 +5,7 @@
 //! thread may legally free the object, takes a clone.
 #![allow(unsafe_code)]
 
+pub mod fortran;
 mod table;
 
 use std::ffi::c_int;
