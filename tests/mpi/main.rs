@@ -7,3 +7,4 @@ mod building;
 mod fortran;
 mod harness;
 mod programs;
+mod solvers;
