@@ -2,23 +2,32 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use farside::raw::{self, Runtime};
 
 use crate::abi::*;
 use crate::argument::{Integer, Out};
 use crate::attribute::{self, Annotated, NotesCell};
-use crate::cartesian::Grid;
 use crate::errhandler::Scope;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::handle::{Handle, handle};
+use crate::message::buffered::Attachment;
+use crate::topology::Topology;
 use crate::{error_code, group};
 
 pub struct CommObject {
     pub comm: raw::Comm,
-    pub grid: Option<Grid>,
+    pub topology: Option<Arc<Topology>>,
+    /// Persistent requests for buffered sends share it.
+    pub attachment: Arc<Attachment>,
     notes: NotesCell<Comm>,
+}
+
+impl CommObject {
+    fn new(comm: raw::Comm, topology: Option<Arc<Topology>>) -> Self {
+        Self { comm, topology, attachment: Arc::default(), notes: NotesCell::new() }
+    }
 }
 
 handle!(Comm => CommObject, COMM_NULL, ERR_COMM, "communicator");
@@ -67,12 +76,17 @@ impl Comm {
     }
 
     /// A handle for a communicator made from this one, whose error handler it inherits.
-    pub fn child(self, comm: Option<raw::Comm>, grid: Option<Grid>) -> Result<Self> {
+    pub fn child(self, comm: Option<raw::Comm>, topology: Option<Arc<Topology>>) -> Result<Self> {
         let Some(comm) = comm else { return Ok(COMM_NULL) };
         let handler = self.notes()?.handler.clone();
-        let child = Self::new(CommObject { comm, grid, notes: NotesCell::new() })?;
+        let child = Self::new(CommObject::new(comm, topology))?;
         child.notes()?.handler = handler;
         Ok(child)
+    }
+
+    /// A handle for `copy`, a duplicate of this communicator, with its topology and the attributes that are copied.
+    pub fn duplicate(self, copy: raw::Comm) -> Result<Self> {
+        attribute::inherit(self, self.child(Some(copy), self.get()?.topology.clone())?)
     }
 
     fn remote<'call>(self) -> Result<&'call farside::Group> {
@@ -90,7 +104,7 @@ pub fn define(runtime: &Runtime) -> Result {
         (COMM_SELF, "MPI_COMM_SELF", raw::Comm::solo(runtime)),
     ];
     for (handle, name, comm) in predefined {
-        handle.define(CommObject { comm, grid: None, notes: NotesCell::new() });
+        handle.define(CommObject::new(comm, None));
         handle.notes()?.name = name.into();
     }
     Ok(())
@@ -127,8 +141,7 @@ pub fn compare(first: Comm, second: Comm, result: Out<c_int>) -> Result {
 }
 
 pub fn dup(comm: Comm, new: Out<Comm>) -> Result {
-    let grid = comm.get()?.grid.clone();
-    new.give(attribute::inherit(comm, comm.child(Some(comm.raw()?.dup()?), grid)?)?)
+    new.give(comm.duplicate(comm.raw()?.dup()?)?)
 }
 
 pub fn dup_with_info(comm: Comm, info: Info, new: Out<Comm>) -> Result {
@@ -147,23 +160,6 @@ pub fn create_group(comm: Comm, group: Group, tag: c_int, new: Out<Comm>) -> Res
 pub fn split(comm: Comm, color: c_int, key: c_int, new: Out<Comm>) -> Result {
     let color = (color != UNDEFINED).then(|| color.natural(ERR_ARG, "color")).transpose()?;
     new.give(comm.child(comm.raw()?.split(color.map(|color| color as u32), key)?, None)?)
-}
-
-/// Shared memory is the one resource that Farside splits by. As MPI allows, any other gives `MPI_COMM_NULL`.
-pub fn split_type(comm: Comm, kind: c_int, key: c_int, info: Info, new: Out<Comm>) -> Result {
-    let hints = info.hints()?;
-    let joins = match kind {
-        COMM_TYPE_SHARED => true,
-        COMM_TYPE_HW_GUIDED | COMM_TYPE_RESOURCE_GUIDED => hints
-            .get("mpi_hw_resource_type")
-            .is_some_and(|resource| resource == "mpi_shared_memory"),
-        COMM_TYPE_HW_UNGUIDED | UNDEFINED => false,
-        _ => bail!(
-            ERR_ARG,
-            "split_type is {kind}, but must be MPI_UNDEFINED or one of the MPI_COMM_TYPE_ constants"
-        ),
-    };
-    new.give(comm.child(comm.raw()?.split_shared(joins, key)?, None)?)
 }
 
 pub fn intercomm_create(
@@ -191,7 +187,8 @@ pub fn intercomm_merge(comm: Comm, high: c_int, new: Out<Comm>) -> Result {
     new.give(comm.child(Some(comm.raw()?.merge(high != 0)?), None)?)
 }
 
-pub fn free(comm: Out<Comm>) -> Result {
+/// Frees a communicator, after its buffered sends have been delivered and a `last_call`.
+fn release(comm: Out<Comm>, last_call: impl FnOnce(&raw::Comm) -> farside::Result<()>) -> Result {
     let handle = comm.get();
     let release = || {
         ensure!(
@@ -200,10 +197,21 @@ pub fn free(comm: Out<Comm>) -> Result {
             "a predefined communicator cannot be freed"
         );
         attribute::delete_all(handle)?;
+        handle.get()?.attachment.flush()?;
+        last_call(&handle.raw()?)?;
         handle.remove()
     };
     release().map_err(|error| error.on(Scope::Comm(handle)))?;
     comm.give(COMM_NULL)
+}
+
+pub fn free(comm: Out<Comm>) -> Result {
+    release(comm, |_| Ok(()))
+}
+
+/// After the barrier, every member has completed its communication.
+pub fn disconnect(comm: Out<Comm>) -> Result {
+    release(comm, raw::Comm::barrier)
 }
 
 pub fn set_info(comm: Comm, info: Info) -> Result {

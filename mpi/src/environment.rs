@@ -13,7 +13,7 @@ use crate::abi::*;
 use crate::argument::{Integer, Out};
 use crate::error::{Result, bail, ensure};
 use crate::handle::Handle;
-use crate::{attribute, comm, datatype, group};
+use crate::{attribute, comm, datatype, group, message};
 
 const LIBRARY_VERSION: &str = concat!("Farside ", env!("CARGO_PKG_VERSION"));
 
@@ -80,6 +80,7 @@ pub fn finalize() -> Result {
     runtime.finish()?;
     FINALIZED.store(true, SeqCst);
     // With these handles gone, no later call can reach the engine.
+    message::buffered::release();
     Win::remove_all();
     Comm::remove_all();
     COMM_SELF.remove().and(COMM_WORLD.remove()).map(drop)

@@ -15,6 +15,18 @@ pub const EMPTY: raw::Status =
 pub const FROM_NOBODY: raw::Status = raw::Status { source: PROC_NULL as u32, ..EMPTY };
 
 impl Status {
+    /// All of it but `MPI_ERROR`.
+    pub(crate) fn get(&self) -> raw::Status {
+        let (source, cancelled) = (self.source as u32, self.cancelled != 0);
+        raw::Status { source, tag: self.tag, bytes: self.bytes(), cancelled }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&mut self, raw::Status { source, tag, bytes, cancelled }: raw::Status) {
+        (self.source, self.tag, self.cancelled) = (source as c_int, tag, cancelled.into());
+        self.set_bytes(bytes);
+    }
+
     fn bytes(&self) -> usize {
         (self.bytes[1] as usize) << 32 | self.bytes[0] as usize
     }
@@ -27,11 +39,7 @@ impl Status {
 /// Fills in a status, unless it is `MPI_STATUS_IGNORE`. As MPI asks, `MPI_ERROR` keeps its value.
 pub fn report(status: Option<Out<Status>>, outcome: raw::Status) {
     if let Some(status) = status {
-        status.update(|status| {
-            (status.source, status.tag, status.cancelled) =
-                (outcome.source as c_int, outcome.tag, outcome.cancelled.into());
-            status.set_bytes(outcome.bytes);
-        });
+        status.update(|status| status.set(outcome));
     }
 }
 

@@ -166,8 +166,13 @@ impl Runtime {
     pub fn cancel(&self, request: &Request) -> Result<()> {
         self.await_deferred_lock()?;
         self.engine().cancel(request);
-        self.node().inbox.wake_sleepers();
+        self.wake_waiters();
         Ok(())
+    }
+
+    /// Has every thread that waits look again, after this one has made its condition true.
+    pub fn wake_waiters(&self) {
+        self.node().inbox.wake_sleepers();
     }
 
     /// Starts `future`, and has every later wait and test poll it, on the thread that calls them.

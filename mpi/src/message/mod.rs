@@ -1,6 +1,8 @@
 //! Point-to-point messages. A blocking call is its nonblocking form and a wait; a ready send is a standard one.
 #![allow(unsafe_code)]
 
+pub mod buffered;
+pub mod persistent;
 pub mod shortcut;
 
 use std::ffi::{c_int, c_void};
@@ -49,9 +51,9 @@ unsafe fn start_receive(into: Buffer, from: c_int, tag: c_int, comm: Comm) -> Re
     Ok(Started::new(request, Purpose::Receive { from, tag }, Scope::Comm(comm)))
 }
 
-/// Starts both halves of a send-receive, or neither.
+/// Starts both halves of a send-receive, or neither. The `copy` lives until the send has completed.
 unsafe fn start_both(
-    data: Buffer,
+    (data, copy): (Buffer, Option<Vec<u8>>),
     (to, send_tag): (c_int, c_int),
     into: Buffer,
     (from, tag): (c_int, c_int),
@@ -61,14 +63,12 @@ unsafe fn start_both(
         comm.get()?.comm.pattern(from, tag)?;
     }
     // SAFETY: the caller's promise.
-    let (send, mut receive) = unsafe {
-        (
-            start_send(data, to, send_tag, comm, SendMode::Standard)?,
-            start_receive(into, from, tag, comm)?,
-        )
-    };
-    receive.companion = send.request;
-    Ok(receive)
+    let mut send = unsafe { start_send(data, to, send_tag, comm, SendMode::Standard) }?.request;
+    if copy.is_some() && !send.is_complete() {
+        send = environment::runtime()?.spawn(async move { send.await.map(|_| drop(copy)) });
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { start_receive(into, from, tag, comm) }?.with_companion(send))
 }
 
 /// Starts a send-receive on one buffer, by sending a copy.
@@ -80,14 +80,9 @@ unsafe fn start_replace(
 ) -> Result<Started> {
     // SAFETY: the caller's promise.
     let mut copy = unsafe { pack::packed(buffer) }?;
-    // SAFETY: the caller's promise, and the copy lives until its send has completed.
-    let mut both = unsafe {
-        start_both(Buffer::bytes(copy.as_mut_ptr(), copy.len()), to, buffer, from, comm)
-    }?;
-    let runtime = comm.get()?.comm.runtime();
-    let send = both.companion;
-    both.companion = runtime.spawn(async move { send.await.map(|_| drop(copy)) });
-    Ok(both)
+    let data = Buffer::bytes(copy.as_mut_ptr(), copy.len());
+    // SAFETY: the caller's promise, and `data` is the copy.
+    unsafe { start_both((data, Some(copy)), to, buffer, from, comm) }
 }
 
 unsafe fn start_matched(into: Buffer, message: Out<Message>) -> Result<Started> {
@@ -139,7 +134,7 @@ both_forms! {
         data: *const c_void, send_count: N, send_type: Datatype, to: c_int, send_tag: c_int,
         into: *mut c_void, count: N, datatype: Datatype, from: c_int, tag: c_int, comm: Comm
     ) {
-        start_both(send_type.buffer(data, send_count)?, (to, send_tag), datatype.buffer(into, count)?, (from, tag), comm)
+        start_both((send_type.buffer(data, send_count)?, None), (to, send_tag), datatype.buffer(into, count)?, (from, tag), comm)
     }
     sendrecv_replace[status] isendrecv_replace(
         buffer: *mut c_void, count: N, datatype: Datatype, to: c_int, send_tag: c_int, from: c_int, tag: c_int, comm: Comm

@@ -3,12 +3,15 @@
 //! The calls differ in how many requests they want (one, any, some or all) and in their [`Mode`].
 #![allow(unsafe_code)]
 
+pub mod generalized;
+pub mod persistent;
 mod vacancies;
 
 use std::ffi::c_int;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::sync::Arc;
 
 use farside::raw;
 
@@ -18,6 +21,8 @@ use crate::errhandler::Scope;
 use crate::error::{Error, Result, ensure, error};
 use crate::handle::{Handle, handle};
 use crate::{environment, error_code, status};
+use generalized::{Generalized, Outcome};
+use persistent::Persistent;
 use vacancies::Vacancies;
 
 /// What a request stands for. `farside run --timeout` prints it.
@@ -27,6 +32,9 @@ pub enum Purpose {
     Receive { from: c_int, tag: c_int },
     OneSided,
     Collective,
+    Flush,
+    Generalized,
+    File,
 }
 
 impl fmt::Display for Purpose {
@@ -41,17 +49,42 @@ impl fmt::Display for Purpose {
             }
             Self::OneSided => f.write_str("a one-sided operation"),
             Self::Collective => f.write_str("a nonblocking collective"),
+            Self::Flush => f.write_str("the delivery of buffered sends"),
+            Self::Generalized => f.write_str("a generalized request"),
+            Self::File => f.write_str("an access to a file"),
         }
     }
 }
 
-/// An operation that has started.
+/// An operation that has started, or a persistent one that can.
 pub struct Started {
     pub request: raw::Request,
-    /// The send of a send-receive, which must complete too.
-    pub companion: raw::Request,
+    kind: Option<Box<Kind>>,
     purpose: Purpose,
     scope: Scope,
+}
+
+/// What a request has beyond one operation of the runtime. The plain ones pay a test for null.
+enum Kind {
+    Persistent(Persistent),
+    /// The send of a send-receive, which must complete too.
+    Companion(raw::Request),
+    Generalized(Arc<Generalized>),
+    Promised(Arc<Outcome>),
+}
+
+impl Kind {
+    #[inline]
+    fn is_complete(&self) -> bool {
+        match self {
+            Self::Persistent(persistent) => {
+                persistent.active().is_none_or(raw::Request::is_complete)
+            }
+            Self::Companion(send) => send.is_complete(),
+            Self::Generalized(generalized) => generalized.is_complete(),
+            Self::Promised(outcome) => outcome.is_known(),
+        }
+    }
 }
 
 handle!(Request => Started, REQUEST_NULL, ERR_REQUEST, "request");
@@ -59,23 +92,74 @@ handle!(Request => Started, REQUEST_NULL, ERR_REQUEST, "request");
 impl Started {
     #[inline]
     pub fn new(request: raw::Request, purpose: Purpose, scope: Scope) -> Self {
-        Self { request, companion: raw::Request::DONE, purpose, scope }
+        Self { request, kind: None, purpose, scope }
     }
 
+    fn of(kind: Kind, purpose: Purpose, scope: Scope) -> Self {
+        Self { request: raw::Request::DONE, kind: Some(Box::new(kind)), purpose, scope }
+    }
+
+    /// Makes it complete only once `send` is too.
+    #[inline]
+    pub fn with_companion(self, send: raw::Request) -> Self {
+        let is_over = send.is_complete() && send.error().is_none();
+        Self { kind: (!is_over).then(|| Box::new(Kind::Companion(send))), ..self }
+    }
+
+    #[inline(always)]
+    fn persistent(&self) -> Option<&Persistent> {
+        if let Kind::Persistent(persistent) = self.kind.as_deref()? {
+            Some(persistent)
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn is_active(&self) -> bool {
+        self.persistent().is_none_or(|persistent| persistent.active().is_some())
+    }
+
+    /// An inactive request counts as complete.
     #[inline(always)]
     fn is_complete(&self) -> bool {
-        self.request.is_complete() && self.companion.is_complete()
+        self.request.is_complete() && self.kind.as_deref().is_none_or(Kind::is_complete)
     }
 
-    /// Fills in the `status` of the complete operation, and returns how it ended.
+    /// Fills in the `status` of the complete operation, and returns how it ended. If it is the `last` time, a
+    /// generalized request's free function follows.
     #[inline(always)]
-    fn report(&self, status: Option<Out<Status>>) -> Result {
-        if let Some(error) = self.companion.error().or(self.request.error()) {
+    fn report(&self, status: Option<Out<Status>>, last: bool) -> Result {
+        match &self.kind {
+            None => self.report_on(&self.request, status),
+            Some(kind) => self.report_by(kind, status, last),
+        }
+    }
+
+    #[inline(never)]
+    fn report_by(&self, kind: &Kind, status: Option<Out<Status>>, last: bool) -> Result {
+        match kind {
+            Kind::Persistent(persistent) => persistent
+                .active()
+                .map_or_else(|| report_nothing(status), |it| self.report_on(it, status)),
+            Kind::Companion(send) if send.error().is_some() => self.report_on(send, status),
+            Kind::Companion(_) => self.report_on(&self.request, status),
+            Kind::Generalized(generalized) => {
+                let answer = generalized.query(status);
+                if last { generalized.free().and(answer) } else { answer }
+            }
+            Kind::Promised(outcome) => outcome.report(status).map_err(|error| error.on(self.scope)),
+        }
+    }
+
+    #[inline(always)]
+    fn report_on(&self, request: &raw::Request, status: Option<Out<Status>>) -> Result {
+        if let Some(error) = request.error() {
             status::report(status, status::EMPTY);
             return Err(Error::from(error.clone()).on(self.scope));
         }
         if status.is_some() {
-            let outcome = match (self.purpose, self.request.status()) {
+            let outcome = match (self.purpose, request.status()) {
                 (Purpose::Receive { from: PROC_NULL, .. }, _) => status::FROM_NOBODY,
                 (Purpose::Receive { .. }, outcome) => outcome,
                 (_, raw::Status { cancelled, .. }) => raw::Status { cancelled, ..status::EMPTY },
@@ -89,7 +173,7 @@ impl Started {
     #[inline(always)]
     pub fn wait(self, status: Option<Out<Status>>) -> Result {
         Mode::Wait.until(&self, || self.is_complete())?;
-        self.report(status)
+        self.report(status, true)
     }
 
     /// Ends a nonblocking call.
@@ -103,6 +187,30 @@ impl Started {
             |vacancies| vacancies.fill(make),
         )?)
     }
+}
+
+/// Reports on a request that is null or inactive.
+fn report_nothing(status: Option<Out<Status>>) -> Result {
+    status::report_error(status, SUCCESS);
+    status::report(status, status::EMPTY);
+    Ok(())
+}
+
+/// Reports on a complete request, and frees it. A persistent one becomes inactive instead.
+#[inline(always)]
+fn retire(request: Out<Request>, status: Option<Out<Status>>, vacancies: &Vacancies) -> Result {
+    let handle = request.get();
+    let started = handle.get()?;
+    if let Some(persistent) = started.persistent() {
+        let Some(operation) = persistent.deactivate() else { return report_nothing(status) };
+        return started.report_on(&operation, status);
+    }
+    request.set(REQUEST_NULL);
+    vacancies.vacate(
+        handle,
+        #[inline(always)]
+        |started| started.report(status, true),
+    )
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -162,14 +270,14 @@ impl Requests {
         self.handles()
             .iter()
             .enumerate()
-            .filter_map(|(index, handle)| Some((index, handle.find()?)))
+            .filter_map(|(index, handle)| Some((index, handle.find().filter(|it| it.is_active())?)))
     }
 
     fn complete(&self) -> impl Iterator<Item = usize> {
         self.active().filter(|(_, started)| started.is_complete()).map(|(index, _)| index)
     }
 
-    /// Whether one has completed, or `None` if all are null.
+    /// Whether one has completed, or `None` if none is active.
     fn await_one(&self) -> Result<Option<bool>> {
         let awaited = self.active().next();
         awaited
@@ -183,24 +291,13 @@ impl Requests {
         &mut self,
         index: usize,
         status: Option<Out<Status>>,
-        vacancies: &mut Vacancies,
+        vacancies: &Vacancies,
     ) -> Result {
         match self.handles()[index] {
-            REQUEST_NULL => {
-                status::report_error(status, SUCCESS);
-                status::report(status, status::EMPTY);
-                Ok(())
-            }
-            handle if self.mode == Mode::Peek => handle.get()?.report(status),
-            handle => {
-                // SAFETY: the constructor's condition, and the index was just used.
-                unsafe { self.first.add(index).write(REQUEST_NULL) };
-                vacancies.vacate(
-                    handle,
-                    #[inline(always)]
-                    |started| started.report(status),
-                )
-            }
+            REQUEST_NULL => report_nothing(status),
+            handle if self.mode == Mode::Peek => handle.get()?.report(status, false),
+            // SAFETY: the constructor's condition, and the index was just used.
+            _ => retire(unsafe { Out::new(self.first.add(index), "requests") }?, status, vacancies),
         }
     }
 
@@ -232,7 +329,7 @@ impl Requests {
         Err(error!(ERR_IN_STATUS, "{summary}").on(first.scope.unwrap_or(Scope::Process)))
     }
 
-    /// Finishes the first complete request. If all are null, there is nothing to wait for.
+    /// Finishes the first complete request. If none is active, there is nothing to wait for.
     fn any(
         mut self,
         index: Option<Out<c_int>>,
@@ -244,8 +341,7 @@ impl Requests {
         index.inspect(|index| index.set(found.map_or(UNDEFINED, |found| found as c_int)));
         flag.inspect(|flag| flag.set(ready.unwrap_or(true).into()));
         if ready.is_none() {
-            status::report(status, status::EMPTY);
-            status::report_error(status, SUCCESS);
+            return report_nothing(status);
         }
         found.map_or(Ok(()), |found| Vacancies::with(|it| self.finish(found, status, it)))
     }
@@ -328,8 +424,7 @@ pub fn wait(request: Out<Request>, status: Option<Out<Status>>) -> Result {
         return request.update(|request| one(request, Mode::Wait, None, status));
     };
     Mode::Wait.until(started, || started.is_complete())?;
-    let handle = request.update(|request| std::mem::replace(request, REQUEST_NULL));
-    Vacancies::with(|vacancies| vacancies.vacate(handle, |started| started.report(status)))
+    Vacancies::with(|vacancies| retire(request, status, vacancies))
 }
 
 pub fn test(request: Out<Request>, flag: Out<c_int>, status: Option<Out<Status>>) -> Result {
@@ -340,7 +435,7 @@ pub fn get_status(mut request: Request, flag: Out<c_int>, status: Option<Out<Sta
     one(&mut request, Mode::Peek, Some(flag), status)
 }
 
-/// What has been matched, and a send that is complete, is not cancelled.
+/// What has been matched, a send that is complete and a request that is inactive are not cancelled.
 pub fn cancel(request: Out<Request>) -> Result {
     let started = request.get().get()?;
     ensure!(
@@ -351,10 +446,18 @@ pub fn cancel(request: Out<Request>) -> Result {
     );
     let runtime = environment::runtime()?;
     // A thread that waits for the request frees it as soon as it is cancelled.
-    let (request, companion) = (started.request.clone(), started.companion.clone());
+    let (request, companion) = match started.kind.as_deref() {
+        Some(Kind::Generalized(generalized)) => return Arc::clone(generalized).cancel(),
+        Some(Kind::Persistent(persistent)) => (persistent.active().cloned(), None),
+        Some(Kind::Companion(send)) => (Some(started.request.clone()), Some(send.clone())),
+        Some(Kind::Promised(_)) | None => (Some(started.request.clone()), None),
+    };
+    let Some(request) = request.filter(|request| !request.is_complete()) else { return Ok(()) };
     runtime.cancel(&request)?;
     // A send-receive whose receive has been matched must deliver its message too.
-    if request.is_complete() && request.status().cancelled {
+    if let Some(companion) =
+        companion.filter(|_| request.is_complete() && request.status().cancelled)
+    {
         runtime.cancel(&companion)?;
     }
     Ok(())
@@ -362,6 +465,15 @@ pub fn cancel(request: Out<Request>) -> Result {
 
 /// The operation goes on without its request.
 pub fn free(request: Out<Request>) -> Result {
-    Vacancies::with(|vacancies| vacancies.vacate(request.get(), |_| Ok(())))?;
-    request.give(REQUEST_NULL)
+    let handle = request.get();
+    let generalized = match handle.get()?.kind.as_deref() {
+        Some(Kind::Generalized(generalized)) => Some(Arc::clone(generalized)),
+        _ => None,
+    };
+    request.set(REQUEST_NULL);
+    if generalized.as_ref().is_some_and(|generalized| !generalized.abandon()) {
+        return Ok(());
+    }
+    let last_look = |_: &_| generalized.map_or(Ok(()), |generalized| generalized.free());
+    Vacancies::with(|vacancies| vacancies.vacate(handle, last_look))
 }

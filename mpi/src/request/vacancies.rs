@@ -1,7 +1,7 @@
 //! The handles of requests. Each thread keeps some vacant ones, so making and freeing a request takes no lock.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::UnsafeCell;
 
 use super::Started;
 use crate::abi::*;
@@ -11,44 +11,42 @@ use crate::handle::{Handle, Vacancy};
 /// A thread borrows and returns so many at a time, and keeps at most four times as many.
 const BATCH: usize = 128;
 
-pub struct Vacancies(Vec<Vacancy>);
+pub struct Vacancies(UnsafeCell<Vec<Vacancy>>);
 
 thread_local! {
-    static OWN: RefCell<Vacancies> = const { RefCell::new(Vacancies(Vec::new())) };
+    static OWN: Vacancies = const { Vacancies(UnsafeCell::new(Vec::new())) };
 }
 
 impl Vacancies {
-    /// Runs `work`, which calls none of the program's code, with those of this thread.
+    /// Runs `work` with those of this thread. It may call the program, and that may come back here.
     #[inline(always)]
-    pub fn with<R>(work: impl FnOnce(&mut Self) -> R) -> R {
+    pub fn with<R>(work: impl FnOnce(&Self) -> R) -> R {
         match OWN.try_with(std::ptr::from_ref) {
             // SAFETY: they last until this thread runs its destructors, which it does not during a call.
-            Ok(own) => work(&mut unsafe { &*own }.borrow_mut()),
+            Ok(own) => work(unsafe { &*own }),
             // An exit handler runs after those destructors.
-            Err(_) => work(&mut Self(Vec::new())),
+            Err(_) => work(&Self(UnsafeCell::default())),
         }
     }
 
     /// Gives a handle to what it will `make`, in its place.
     #[inline(always)]
-    pub fn fill(&mut self, make: impl FnOnce() -> Started) -> Result<Request> {
-        let vacancy = self.0.pop().map_or_else(|| self.borrow_more(), Ok)?;
+    pub fn fill(&self, make: impl FnOnce() -> Started) -> Result<Request> {
+        // SAFETY: no other thread has the list, and only the table is called while this is in use.
+        let own = unsafe { &mut *self.0.get() };
+        let vacancy = own.pop().map_or_else(|| Self::borrow_more(own), Ok)?;
         Ok(Request::table().fill(vacancy, make).into())
     }
 
     #[cold]
-    fn borrow_more(&mut self) -> Result<Vacancy> {
-        Request::table().lend(Request::CLASS as u8, BATCH, &mut self.0);
-        self.0.pop().ok_or_else(Request::exhaustion)
+    fn borrow_more(own: &mut Vec<Vacancy>) -> Result<Vacancy> {
+        Request::table().lend(Request::CLASS as u8, BATCH, own);
+        own.pop().ok_or_else(Request::exhaustion)
     }
 
     /// Frees a request, after a `last_look` at it.
     #[inline(always)]
-    pub fn vacate(
-        &mut self,
-        request: Request,
-        last_look: impl FnOnce(&Started) -> Result,
-    ) -> Result {
+    pub fn vacate(&self, request: Request, last_look: impl FnOnce(&Started) -> Result) -> Result {
         // SAFETY: MPI forbids two threads to complete or free the same request, and it is dropped once.
         let found = unsafe {
             Request::table().vacate(
@@ -62,21 +60,23 @@ impl Vacancies {
             )
         };
         let Some((outcome, vacancy)) = found else { return Err(request.refusal()) };
-        if self.0.len() == 4 * BATCH {
-            self.return_some();
+        // SAFETY: as in `fill`.
+        let own = unsafe { &mut *self.0.get() };
+        if own.len() == 4 * BATCH {
+            Self::return_some(own);
         }
-        self.0.push(vacancy);
+        own.push(vacancy);
         outcome
     }
 
     #[cold]
-    fn return_some(&mut self) {
-        Request::table().take_back(self.0.drain(3 * BATCH..));
+    fn return_some(own: &mut Vec<Vacancy>) {
+        Request::table().take_back(own.drain(3 * BATCH..));
     }
 }
 
 impl Drop for Vacancies {
     fn drop(&mut self) {
-        Request::table().take_back(self.0.drain(..));
+        Request::table().take_back(self.0.get_mut().drain(..));
     }
 }

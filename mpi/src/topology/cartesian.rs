@@ -3,13 +3,13 @@
 
 use std::ffi::c_int;
 
+use super::{Shape, lacks};
 use crate::abi::*;
 use crate::argument::{Integer, Out, array, array_mut, fill};
 use crate::error::{Result, ensure, error};
 use crate::handle::Handle;
 
 /// The axes of a grid, whose sizes multiply to the size of its communicator.
-#[derive(Clone)]
 pub struct Grid(Vec<Axis>);
 
 #[derive(Clone, Copy)]
@@ -71,6 +71,24 @@ impl Grid {
             .try_fold(0, |rank, (axis, at)| Some(rank * axis.size + axis.wrap(at)?))
     }
 
+    /// The rank so many `steps` from the `coordinates`, `along` an axis.
+    fn step(&self, coordinates: &[c_int], along: usize, steps: i64) -> Option<c_int> {
+        let moved = |(axis, &at)| i64::from(at) + if axis == along { steps } else { 0 };
+        self.rank(coordinates.iter().enumerate().map(moved))
+    }
+
+    /// A handle for the communicator of this grid: the ranks of `old` with the same `color`.
+    fn lay_over(self, old: Comm, color: Option<c_int>) -> Result<Comm> {
+        let Some(comm) = old.intra()?.split(color.map(|color| color as u32), 0)? else {
+            return Ok(COMM_NULL);
+        };
+        let here = self.coordinates(comm.rank() as c_int);
+        let both_ways =
+            |axis| [-1, 1].map(|steps| self.step(&here, axis, steps).map(|rank| rank as u32));
+        let neighbours: Vec<_> = (0..here.len()).flat_map(both_ways).collect();
+        old.shaped(comm, Shape::Grid(self), [neighbours.clone(), neighbours])
+    }
+
     fn sizes(&self) -> Vec<c_int> {
         self.0.iter().map(|axis| axis.size).collect()
     }
@@ -78,12 +96,10 @@ impl Grid {
 
 /// The grid of `comm`, and the caller's coordinates.
 fn grid<'call>(comm: Comm) -> Result<(&'call Grid, Vec<c_int>)> {
-    let object = comm.get()?;
-    let grid = object
-        .grid
-        .as_ref()
-        .ok_or_else(|| error!(ERR_TOPOLOGY, "the communicator has no Cartesian topology"))?;
-    Ok((grid, grid.coordinates(object.comm.rank() as c_int)))
+    match &comm.topology("Cartesian")?.shape {
+        Shape::Grid(grid) => Ok((grid, grid.coordinates(comm.get()?.comm.rank() as c_int))),
+        _ => Err(lacks("Cartesian")),
+    }
 }
 
 pub unsafe fn create(
@@ -96,7 +112,7 @@ pub unsafe fn create(
 ) -> Result {
     // SAFETY: the caller's promise.
     let (grid, rank) = unsafe { Grid::read(comm, ndims, dims, periods) }?;
-    new.give(comm.child(comm.intra()?.split(rank.map(|_| 0), 0)?, Some(grid))?)
+    new.give(grid.lay_over(comm, rank.map(|_| 0))?)
 }
 
 pub unsafe fn map(
@@ -119,14 +135,9 @@ pub unsafe fn sub(comm: Comm, remain: *const c_int, new: Out<Comm>) -> Result {
         .iter()
         .zip(remain)
         .map(|(&at, &remains)| if remains == 0 { at.into() } else { 0 });
-    let color = grid.rank(corner).map(|rank| rank as u32);
     let axes =
         grid.0.iter().zip(remain).filter(|&(_, &remains)| remains != 0).map(|(&axis, _)| axis);
-    new.give(comm.child(comm.intra()?.split(color, 0)?, Some(Grid(axes.collect())))?)
-}
-
-pub fn topo_test(comm: Comm, kind: Out<c_int>) -> Result {
-    kind.give(if comm.get()?.grid.is_some() { CART } else { UNDEFINED })
+    new.give(Grid(axes.collect()).lay_over(comm, grid.rank(corner))?)
 }
 
 pub fn cartdim_get(comm: Comm, ndims: Out<c_int>) -> Result {
@@ -185,13 +196,7 @@ pub fn shift(
         "direction is {along}, but the grid has {} axes",
         grid.0.len()
     );
-    let neighbour = |step: i64| {
-        let moved = coordinates
-            .iter()
-            .enumerate()
-            .map(|(axis, &at)| i64::from(at) + if axis == along { step } else { 0 });
-        grid.rank(moved).unwrap_or(PROC_NULL)
-    };
+    let neighbour = |steps| grid.step(&coordinates, along, steps).unwrap_or(PROC_NULL);
     source.set(neighbour(-i64::from(distance)));
     destination.give(neighbour(distance.into()))
 }

@@ -1,0 +1,1 @@
+//! What solvers call: persistent, buffered and generalized requests, graphs, and splits by hardware.
