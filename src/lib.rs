@@ -100,11 +100,11 @@ pub use storage::{FileRoute, FileTransfer, Staging};
 #[doc(hidden)]
 pub mod raw {
     pub use farside_datatype::Buffer;
-    pub use farside_fabric::sim;
+    pub use farside_fabric::{bootstrap, sim, topology};
 
-    pub use crate::comm::{Comm, Reduction, UserFunction};
+    pub use crate::comm::{Comm, Reduction, UserFunction, collective};
     pub use crate::group::Likeness;
-    pub use crate::memory::{alloc_kinds, pack, unpack};
+    pub use crate::memory::{HeldBuffer, alloc_kinds, pack, unpack};
     pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
     pub use crate::path::{describe_cache, forecast};
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};

@@ -3,7 +3,7 @@
 //! An export has the table's types and passes its arguments on in order, so the compiler checks
 //! every implementation against the table.
 
-use crate::table::{Constant, Function, HANDLES, Parameter, Section, Table};
+use crate::table::{Constant, Form, Function, HANDLES, Parameter, Section, Table};
 
 pub fn constants(table: &Table) -> String {
     let mut text = String::new();
@@ -62,7 +62,11 @@ fn body(function: &Function) -> String {
     let Some(path) = function.implementation.and_then(|path| path.rsplit(" or ").next()) else {
         return format!("unsupported({name:?}, {scope})");
     };
-    let arguments: Vec<_> = function.parameters.iter().map(argument).collect();
+    let mut arguments: Vec<_> = function.parameters.iter().map(argument).collect();
+    if let Some(Form { name, added, .. }) = function.form {
+        let added = arguments.split_off(arguments.len() - added.len()).join(", ");
+        arguments.push(format!("crate::collective::{name}({added})"));
+    }
     let call = format!("unsafe {{ crate::{path}({}) }}", arguments.join(", "));
     let call = match function.returns {
         Some(_) => call,

@@ -43,7 +43,30 @@ pub struct Function {
     /// The type of the value returned, unless that is an error code.
     pub returns: Option<&'static str>,
     pub implementation: Option<&'static str>,
+    pub form: Option<&'static Form>,
 }
+
+/// One of the three calls of a collective.
+pub struct Form {
+    /// Its type in `collective`, which holds the parameters that it adds.
+    pub name: &'static str,
+    pub added: &'static [&'static str],
+    spell: fn(&str) -> String,
+}
+
+static FORMS: [Form; 3] = [
+    Form { name: "Blocking", added: &[], spell: str::to_owned },
+    Form {
+        name: "Nonblocking",
+        added: &["Request *request"],
+        spell: |it| format!("I{}", it.to_lowercase()),
+    },
+    Form {
+        name: "Persistent",
+        added: &["Info info", "Request *request"],
+        spell: |it| format!("{it}_init"),
+    },
+];
 
 pub struct Parameter {
     pub name: &'static str,
@@ -89,22 +112,32 @@ fn constants(line: &'static str) -> Vec<Constant> {
         .collect()
 }
 
-/// The one or two functions of a line.
+/// The functions of a line.
 fn functions(line: &'static str) -> Vec<Function> {
     let (line, implementation) = split_off(line, " = ");
     let (line, returns) = split_off(line, " -> ");
     let (name, list) = line.trim_end_matches(')').split_once('(').expect("Name(parameters)");
     let (list, ellipsis) = split_off(list, ", ...");
     let (name, large_form) = split_off(name, "[_c]");
-    let prefix = if name.starts_with("X_") { "MPI" } else { "MPI_" };
-    let form = |large: bool| Function {
-        name: format!("{prefix}{name}{}", if large { "_c" } else { "" }),
-        parameters: list.split_terminator(", ").map(|text| parameter(text, large)).collect(),
-        variadic: ellipsis.is_some(),
-        returns,
-        implementation,
+    let (name, forms) = match name.strip_prefix("[I]").and_then(|it| it.strip_suffix("[_init]")) {
+        Some(name) => (name, FORMS.iter().map(Some).collect()),
+        None => (name, vec![None]),
     };
-    [form(false)].into_iter().chain(large_form.map(|_| form(true))).collect()
+    let prefix = if name.starts_with("X_") { "MPI" } else { "MPI_" };
+    let function = |form: Option<&'static Form>, large: bool| {
+        let (name, added) = form.map_or((name.into(), &[][..]), |it| ((it.spell)(name), it.added));
+        let list = list.split_terminator(", ").chain(added.iter().copied());
+        Function {
+            name: format!("{prefix}{name}{}", if large { "_c" } else { "" }),
+            parameters: list.map(|text| parameter(text, large)).collect(),
+            variadic: ellipsis.is_some(),
+            returns,
+            implementation,
+            form,
+        }
+    };
+    let sizes = || [false].into_iter().chain(large_form.map(|_| true));
+    forms.into_iter().flat_map(|form| sizes().map(move |large| function(form, large))).collect()
 }
 
 fn parameter(text: &'static str, large: bool) -> Parameter {

@@ -30,7 +30,6 @@ mod hardware;
 mod info;
 mod message;
 mod op;
-mod reduction;
 mod request;
 mod status;
 mod topology;

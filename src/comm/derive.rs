@@ -7,15 +7,17 @@
 //! values, and each tells its own side.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 use farside_datatype::Op;
 
-use super::collective::Team;
+use super::collective::{Collective, Sides, Team, Tiers};
 use super::messages::check_tag;
 use super::{Among, Comm, Subcontext};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
+use crate::protocol::Request;
 
 const DUP_TAG: i32 = -1;
 const CREATE_TAG: i32 = -2;
@@ -33,24 +35,52 @@ struct Ballot {
     key: i64,
 }
 
-/// What both sides of an intercommunicator have settled for a new communicator.
-struct Agreement {
-    context: u64,
-    /// Whether this side's ranks come first, if the two are merged.
-    first: bool,
+/// Has all ranks give a new communicator the context that one of them has drawn for it.
+struct Duplication(Comm);
+
+impl Duplication {
+    fn of(comm: &Comm) -> Self {
+        Self(Comm::with_members(Arc::clone(&comm.0.members), comm.runtime().new_context()))
+    }
+
+    fn settle(&self, context: u64) {
+        self.0.0.context.store(context, Relaxed);
+    }
+}
+
+impl Collective for Duplication {
+    const NAME: &str = "dup";
+
+    fn check(&self, _: &Comm) -> Result<()> {
+        Ok(())
+    }
+
+    async fn within(&self, tiers: &Tiers<'_>) -> Result<()> {
+        agree_on_context(tiers.all).await.map(|context| self.settle(context))
+    }
+
+    async fn across(&self, sides: &Sides<'_>) -> Result<()> {
+        sides.of_leaders(self.0.context()).await.map(|[ours, theirs]| self.settle(ours.min(theirs)))
+    }
 }
 
 impl Comm {
     /// The same members in a new context. Collective.
     pub fn dup(&self) -> Result<Self> {
-        let context = self.block_on("dup", async {
-            if self.is_inter() {
-                Ok(self.agree_across(false).await?.context)
-            } else {
-                agree_on_context(self.founders(self.group(), self.rank(), DUP_TAG)).await
-            }
-        })?;
-        Ok(Self::with_members(Arc::clone(&self.0.members), context))
+        let new = Duplication::of(self);
+        if self.is_inter() {
+            self.run(&new)?;
+        } else {
+            let founders = Tiers::flat(self.founders(self.group(), self.rank(), DUP_TAG));
+            self.block_on(Duplication::NAME, new.within(&founders))?;
+        }
+        Ok(new.0)
+    }
+
+    /// Starts a [`dup`](Self::dup). The new communicator is for use once the request is complete.
+    pub fn start_dup(&self) -> Result<(Self, Request)> {
+        let new = Duplication::of(self);
+        Ok((new.0.clone(), self.start(new)?))
     }
 
     /// As [`dup`](Self::dup), by an ordinary broadcast. It is for a call that goes on to check that all ranks
@@ -76,6 +106,8 @@ impl Comm {
     }
 
     /// One communicator for each colour, ordered by `key` and then by rank. Collective.
+    ///
+    /// An intercommunicator gives one for each colour that both sides have.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         self.split_among(Among::All, colour, key)
     }
@@ -87,14 +119,20 @@ impl Comm {
     }
 
     /// The communicator of `group`, for its members. Collective over this communicator, whose
-    /// ranks pass groups that are equal or disjoint.
+    /// ranks pass groups that are equal or disjoint. On an intercommunicator, each side passes one group of its own.
     pub fn create(&self, group: &Group) -> Result<Option<Self>> {
+        if self.is_inter() {
+            self.check_subgroup(group)?;
+            let rank = group.rank_of(self.runtime().rank());
+            return self.split(rank.map(|_| 0), rank.unwrap_or(0) as i32);
+        }
         self.create_on(group, CREATE_TAG)
     }
 
     /// As [`create`](Self::create), but collective over `group` only. `tag` tells apart calls
     /// that run at once.
     pub fn create_group(&self, group: &Group, tag: i32) -> Result<Option<Self>> {
+        self.ensure_intra("creating a communicator among its members alone")?;
         check_tag(tag)?;
         self.create_on(group, tag)
     }
@@ -104,33 +142,48 @@ impl Comm {
     }
 
     fn split_among(&self, among: Among, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        let runtime = self.runtime();
         let mine = Ballot {
-            context: self.runtime().new_context(),
+            context: runtime.new_context(),
             colour: colour.map_or(-1, i64::from),
             key: key.into(),
         };
         let label = (self.subcontext(Subcontext::Contexts), SPLIT_TAG);
-        let ballots = self.gather_values("split", &[mine], among, Some(label))?;
-        if colour.is_none() {
-            return Ok(None);
+        let vote = |among| self.gather_values("split", &[mine], among, Some(label));
+        // Who joins this rank of these voters, and the context of the first of them.
+        let elect = |voters: &Group, ballots: Vec<Ballot>| {
+            let mut members: Vec<(u32, Ballot)> = (voters.iter().zip(ballots))
+                .filter(|(_, ballot)| colour.is_some() && ballot.colour == mine.colour)
+                .filter(|(voter, _)| {
+                    among == Among::All || runtime.neighbours().binary_search(voter).is_ok()
+                })
+                .collect();
+            members.sort_by_key(|(_, ballot)| ballot.key);
+            let context = members.first()?.1.context;
+            Some((Group::of(members.iter().map(|&(world_rank, _)| world_rank)), context))
+        };
+        let Some(remote) = self.remote_group() else {
+            let elected = elect(self.group_among(among), vote(among)?);
+            return Ok(elected.map(|(group, context)| Self::new(runtime, group, None, context)));
+        };
+        let (ours, mut theirs) = (vote(Among::All)?, vec![mine; remote.len() as usize]);
+        self.across("split", async |sides| sides.swap_pod(&ours, &mut theirs).await)?;
+        let both = elect(self.group(), ours).zip(elect(remote, theirs));
+        Ok(both
+            .map(|(ours, theirs)| Self::new(runtime, ours.0, Some(theirs.0), ours.1.min(theirs.1))))
+    }
+
+    fn check_subgroup(&self, group: &Group) -> Result<()> {
+        match group.iter().find(|&member| !self.group().has(member)) {
+            Some(stranger) => {
+                Err(error!(Group, "the group has world rank {stranger}, which is not in {self}"))
+            }
+            None => Ok(()),
         }
-        let mut members: Vec<(u32, Ballot)> = (self.group_among(among).iter().zip(ballots))
-            .filter(|(_, ballot)| ballot.colour == mine.colour)
-            .collect();
-        members.sort_by_key(|(_, ballot)| ballot.key);
-        let group = Group::of(members.iter().map(|&(world_rank, _)| world_rank));
-        let context = members[0].1.context;
-        Ok(Some(Self::new(self.runtime(), group, None, context)))
     }
 
     fn create_on(&self, group: &Group, tag: i32) -> Result<Option<Self>> {
-        self.ensure_intra("create")?;
-        if let Some(stranger) = group.iter().find(|&member| !self.group().has(member)) {
-            return Err(error!(
-                Group,
-                "the group has world rank {stranger}, which is not in {self}"
-            ));
-        }
+        self.check_subgroup(group)?;
         let runtime = self.runtime();
         let Some(rank) = group.rank_of(runtime.rank()) else {
             return Ok(None);
@@ -195,31 +248,12 @@ impl Comm {
         let remote = self
             .remote_group()
             .ok_or_else(|| error!(Communicator, "only an intercommunicator can be merged"))?;
-        let agreed = self.block_on("merge", self.agree_across(high))?;
+        let runtime = self.runtime();
+        let mine = [high.into(), runtime.rank().into(), runtime.new_context()];
+        let [ours, theirs] = self.across("merge", async |sides| sides.of_leaders(mine).await)?;
         let group =
-            if agreed.first { self.group().union(remote) } else { remote.union(self.group()) };
-        Ok(Self::new(self.runtime(), group, None, agreed.context))
-    }
-
-    async fn agree_across(&self, high: bool) -> Result<Agreement> {
-        let mut agreed = [0; 2];
-        if self.rank() == 0 {
-            let runtime = self.runtime();
-            let pair = Group::of([runtime.rank(), self.peer(0)?]);
-            let ours = [high.into(), runtime.rank().into(), runtime.new_context()];
-            let mut theirs = [0; 3];
-            let leaders = self.team_of(&pair, 0);
-            leaders.swap_pod(1, &ours, &mut theirs).await?;
-            agreed = [ours.min(theirs)[2], (ours < theirs).into()];
-        }
-        self.team().broadcast_pod(&mut agreed, 0).await?;
-        Ok(Agreement { context: agreed[0], first: agreed[1] != 0 })
-    }
-
-    /// Returns when every rank on both sides has called it.
-    pub(crate) async fn barrier_across(&self) -> Result<()> {
-        self.team().barrier().await?;
-        self.agree_across(false).await.map(drop)
+            if ours < theirs { self.group().union(remote) } else { remote.union(self.group()) };
+        Ok(Self::new(runtime, group, None, ours.min(theirs)[2]))
     }
 }
 

@@ -3,16 +3,18 @@
 //! A context is four consecutive numbers, one for each [`Subcontext`]. Duplicates share everything
 //! but the context, so a communicator costs nothing per rank unless its group does.
 
-mod collective;
+pub mod collective;
 mod derive;
 mod messages;
+mod tags;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use self::collective::{Hosts, Meeting, Seat, Team, Tiers};
+use self::collective::{Hosts, Meeting, Seat, Sides, Team, Tiers};
 pub use self::collective::{Reduction, UserFunction};
+use self::tags::Tags;
 use crate::error::{Result, ensure};
 use crate::group::{Group, Likeness};
 use crate::progress::Runtime;
@@ -25,7 +27,7 @@ const SOLO_CONTEXT: u64 = 4;
 enum Subcontext {
     /// The application's messages.
     Messages = 0,
-    /// Collectives. Blocking ones have tag 0, and each nonblocking one has its own.
+    /// Collectives, under their [`Tags`].
     Collectives = 1,
     /// The making of communicators: `create_group` under the application's tag, and the other
     /// calls under negative ones.
@@ -50,8 +52,9 @@ pub struct Comm(Arc<Inner>);
 
 struct Inner {
     members: Arc<Members>,
-    context: u64,
-    nonblocking_started: AtomicU32,
+    /// It changes only while a nonblocking duplication is under way, and so before any use.
+    context: AtomicU64,
+    tags: Tags,
     /// At the board of the members on this host, which the first blocking collective sets up.
     seat: OnceLock<Option<Seat>>,
 }
@@ -99,8 +102,8 @@ impl Comm {
     }
 
     fn with_members(members: Arc<Members>, context: u64) -> Self {
-        let (nonblocking_started, seat) = Default::default();
-        Self(Arc::new(Inner { members, context, nonblocking_started, seat }))
+        let (tags, seat) = Default::default();
+        Self(Arc::new(Inner { members, context: context.into(), tags, seat }))
     }
 
     /// This rank's engine.
@@ -142,7 +145,7 @@ impl Comm {
     /// The number that all members know this communicator by.
     #[inline]
     pub fn context(&self) -> u64 {
-        self.0.context
+        self.0.context.load(Ordering::Relaxed)
     }
 
     /// The ranks on this host, ascending, this one included.
@@ -226,42 +229,43 @@ impl Comm {
         self.runtime().block_on(&what, algorithm(tiers))
     }
 
-    /// Runs a blocking collective as one `meeting` if it can, and otherwise in `tiers`.
-    #[inline(always)]
-    fn run(
+    /// Runs a blocking collective on an intercommunicator.
+    #[inline(never)]
+    fn across<T>(
         &self,
         call: &str,
-        meeting: impl FnOnce(Meeting<'_>) -> Result<()>,
-        tiers: impl AsyncFnOnce(Tiers<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.try_meeting(call, meeting).unwrap_or_else(|| self.meet(call, tiers))
+        algorithm: impl AsyncFnOnce(&Sides<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.meet(call, async |own| algorithm(&Sides::new(own, self.peers())).await)
     }
 
     /// Runs a blocking collective that has no use for shared memory.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn by_messages(
         &self,
         call: &str,
-        algorithm: impl AsyncFnOnce(Team<'_>) -> Result<()>,
+        algorithm: impl AsyncFnOnce(Tiers<'_>) -> Result<()>,
     ) -> Result<()> {
         let what = Call(call, self);
-        self.runtime().block_on(&what, algorithm(self.team().blocking(&what)))
+        self.runtime().block_on(&what, algorithm(self.tiers(self.team().blocking(&what))))
     }
 
-    /// Runs a blocking collective as one meeting, if all members have their seats at one board.
+    /// Runs a blocking collective as one meeting, if all members have their seats at one board and the
+    /// `algorithm` suits that.
     #[inline(always)]
     fn try_meeting(
         &self,
         call: &str,
-        algorithm: impl FnOnce(Meeting<'_>) -> Result<()>,
+        algorithm: impl FnOnce(Meeting<'_>) -> Option<Result<()>>,
     ) -> Option<Result<()>> {
         let seat = self.0.seat.get()?.as_ref().filter(|seat| seat.members() == self.size())?;
         let what = Call(call, self);
-        Some(self.runtime().block_in(
+        let outcome = self.runtime().block_in(
             &what,
             #[inline(always)]
-            || algorithm(Meeting::new(self.team(), seat, &what)),
-        ))
+            || algorithm(Meeting::new(self.team(), seat, &what)).transpose(),
+        );
+        outcome.transpose()
     }
 
     #[cold]
@@ -276,18 +280,13 @@ impl Comm {
         Ok(self.0.seat.get_or_init(|| seat))
     }
 
-    /// The tag of the next nonblocking collective, on which all members agree.
-    pub(crate) fn next_collective_tag(&self) -> i32 {
-        let started = self.0.nonblocking_started.fetch_add(1, Ordering::Relaxed);
-        (started % i32::MAX as u32) as i32 + 1
-    }
-
-    /// Refuses a `call` that Farside does not offer on intercommunicators.
-    pub(crate) fn ensure_intra(&self, call: &str) -> Result<()> {
+    /// Refuses a `call` that has no meaning on an intercommunicator.
+    #[inline]
+    pub fn ensure_intra(&self, call: &str) -> Result<()> {
         ensure!(
             !self.is_inter(),
-            Unsupported,
-            "{call} is not supported on an intercommunicator; merge it first"
+            Communicator,
+            "{call} needs an intracommunicator; merge the intercommunicator first"
         );
         Ok(())
     }

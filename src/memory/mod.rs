@@ -32,7 +32,8 @@ use mover::Stream;
 pub(crate) use nic::NicView;
 pub(crate) use pinned::PinnedBuffer;
 pub(crate) use request::{ALIGNMENT_KEY, AllocRequest};
-pub(crate) use valid::{HeldBuffer, HostBlock, ValidBuffer};
+pub use valid::HeldBuffer;
+pub(crate) use valid::{HostBlock, ValidBuffer};
 
 /// What is known about where bytes lie. Its methods are the kernels for such memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -186,7 +186,7 @@ impl<'a> ValidBuffer<'a> {
         fits.then(|| HostBlock { base: self.buffer.base, len: self.len() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hold(self) -> HeldBuffer {
         let Buffer { base, count, layout } = self.buffer;
         HeldBuffer { base, count, layout: layout.clone(), residence: self.residence }
@@ -209,10 +209,29 @@ pub struct HeldBuffer {
 
 // SAFETY: the promise of a `ValidBuffer` holds on any thread.
 unsafe impl Send for HeldBuffer {}
+// SAFETY: a shared reference only reads the fields.
+unsafe impl Sync for HeldBuffer {}
 
 impl HeldBuffer {
+    /// Keeps the layout of `buffer`, but not its memory.
+    ///
+    /// # Safety
+    /// Whenever the operation that is given the result is running, `buffer` is readable on any thread. If it is a
+    /// destination there, it is also writable and not used otherwise.
     #[inline(always)]
-    pub fn get(&self) -> ValidBuffer<'_> {
+    pub unsafe fn new(buffer: Buffer) -> Self {
+        // SAFETY: the same condition.
+        unsafe { ValidBuffer::new(buffer) }.hold()
+    }
+
+    /// One with no data.
+    #[inline]
+    pub fn empty() -> Self {
+        ValidBuffer::empty().hold()
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> ValidBuffer<'_> {
         ValidBuffer {
             buffer: Buffer::new(self.base, self.count, &self.layout),
             residence: self.residence,

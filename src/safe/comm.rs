@@ -12,7 +12,9 @@ use super::exposure::Exposures;
 use super::guarded::Guarded;
 use super::{Sink, Source, Typed};
 use crate::comm::Reduction;
+use crate::comm::collective::{Allreduce, Broadcast, Root, Terms};
 use crate::error::Result;
+use crate::memory::HeldBuffer;
 use crate::mutex::lock;
 use crate::progress::{AbortOnPanic, Runtime};
 use crate::protocol::{Request, SendMode, Status};
@@ -124,7 +126,8 @@ impl Comm {
     pub fn broadcast<'a, T: Pod>(&self, mut buffer: impl Sink<'a, T>, root: u32) -> Result<()> {
         let buffer = buffer.describe()?;
         // SAFETY: the sink is borrowed for the call.
-        self.collectively(|comm| unsafe { comm.broadcast(buffer, root) })
+        let buffer = unsafe { HeldBuffer::new(buffer) };
+        self.collectively(|comm| comm.run(&Broadcast { buffer, root: Root::Rank(root) }))
     }
 
     /// Every rank's `mine`, which are equally long, end to end in rank order. Collective.
@@ -141,7 +144,9 @@ impl Comm {
     ) -> Result<()> {
         let (buffer, op) = (buffer.describe_elements()?, Reduction::Predefined(op));
         // SAFETY: the sink is borrowed for the call.
-        self.collectively(|comm| unsafe { comm.allreduce(None, buffer, &op) })
+        self.collectively(|comm| {
+            comm.run(&Allreduce(unsafe { Terms::new(buffer, buffer.base, op) }?))
+        })
     }
 
     /// Sends `data` to rank `to` under `tag`, which is not negative. It may wait until the message

@@ -16,6 +16,7 @@ use farside_datatype::Op;
 
 use super::guarded::Guarded;
 use crate::comm::Comm;
+use crate::comm::collective::Barrier;
 use crate::error::Result;
 use crate::mutex::lock;
 use crate::progress::AbortOnPanic;
@@ -77,14 +78,14 @@ impl Exposure {
     /// One rank owns all parts of a shared window, and must keep them while the others read theirs.
     fn last_look_barrier(&self) -> Result<Option<Request>> {
         (self.window.flavor() == Flavor::Shared)
-            .then(|| self.farewell.call(Comm::ibarrier))
+            .then(|| self.farewell.call(|comm| comm.start(Barrier)))
             .transpose()
     }
 
     fn let_go(&self) -> Result<Request> {
         self.window.call(Window::quiesce)?;
         self.all.held.fetch_sub(1, Ordering::Relaxed);
-        self.farewell.call(Comm::ibarrier)
+        self.farewell.call(|comm| comm.start(Barrier))
     }
 }
 

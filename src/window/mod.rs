@@ -358,7 +358,7 @@ impl Window {
     pub fn free(&self) -> Result<()> {
         self.quiesce()?;
         let comm = self.comm();
-        comm.by_messages("free of a window", async |team| comm.tiers(team).barrier().await)?;
+        comm.by_messages("free of a window", async |tiers| tiers.barrier().await)?;
         // SAFETY: every rank has ended its epochs and quiesced.
         unsafe { self.release() };
         self.persist()

@@ -3,8 +3,10 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use farside::ErrorClass;
+use farside::raw::collective::Barrier;
 use farside::raw::{Buffer, Comm, Simulation};
 
+use crate::forms::Calls;
 use crate::{Array, GAP, SIZES, at_every_size, numbers, roots};
 
 fn stride(comm: &Comm) -> usize {
@@ -36,7 +38,7 @@ fn no_rank_leaves_a_barrier_before_all_have_entered() {
                 if round % 2 == 0 {
                     comm.barrier().unwrap();
                 } else {
-                    runtime.wait(&"ibarrier", &comm.ibarrier().unwrap()).unwrap();
+                    runtime.wait(&"ibarrier", &comm.start(Barrier).unwrap()).unwrap();
                 }
                 assert!(entered.load(Ordering::SeqCst) >= round * size);
             }

@@ -132,7 +132,7 @@ fn an_intercommunicator_joins_two_groups_and_merges() {
             assert_eq!(got, ((world.rank() ^ 1).into(), inter.rank(), 1));
         }
         let refused = inter.allreduce_pod(&mut [1], Op::Sum).unwrap_err();
-        assert_eq!(refused.class(), ErrorClass::Unsupported);
+        assert_eq!(refused.class(), ErrorClass::Buffer);
 
         assert_members(&inter.merge(side == 0).unwrap(), ranks_on(1).chain(ranks_on(0)));
         assert_members(&inter.merge(true).unwrap(), ranks_on(0).chain(ranks_on(1)));

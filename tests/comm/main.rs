@@ -4,12 +4,15 @@
 
 mod collectives;
 mod derived;
+mod forms;
 mod hosts;
 mod meetings;
 mod reductions;
+mod sides;
 
 use farside::raw::{Buffer, Comm, Simulation};
 use farside::{Datatype, Layout, Primitive};
+use forms::{FORM, Form};
 
 /// Powers of two, their neighbours, and enough ranks for every algorithm to be chosen.
 const SIZES: [u32; 6] = [1, 2, 3, 5, 8, 13];
@@ -18,12 +21,19 @@ const SIZES: [u32; 6] = [1, 2, 3, 5, 8, 13];
 const GAP: u64 = 0xdead;
 
 /// Runs `test` on each rank of jobs of all [`SIZES`]. Their ranks are dealt out to three hosts, fill hosts of
-/// three, or share one.
+/// three, or share one. Its collectives take each form.
 fn at_every_size(test: impl Fn(&Comm) + Sync) {
-    let placements: [fn(u32) -> u32; 3] = [|rank| rank % 3, |rank| rank / 3, |_| 0];
-    for (size, host_of) in SIZES.into_iter().flat_map(|size| placements.map(|it| (size, it))) {
-        let hosts = (0..size).map(host_of).collect();
-        Simulation::new(hosts).run(|runtime, _| test(&Comm::world(&runtime)));
+    let [dealt, filled, shared]: [fn(u32) -> u32; 3] = [|rank| rank % 3, |rank| rank / 3, |_| 0];
+    let blocking = [dealt, filled, shared].map(|host_of| (host_of, Form::Blocking));
+    for (host_of, form) in
+        blocking.into_iter().chain([(shared, Form::Nonblocking), (filled, Form::Persistent)])
+    {
+        for size in SIZES {
+            Simulation::new((0..size).map(host_of).collect()).run(|runtime, _| {
+                FORM.set(form);
+                test(&Comm::world(&runtime));
+            });
+        }
     }
 }
 

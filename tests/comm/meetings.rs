@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use farside::raw::{Buffer, Comm, Reduction, Simulation};
 use farside::{ErrorClass, Layout, Op, Primitive};
 
+use crate::forms::Calls;
 use crate::{Array, GAP, numbers};
 
 const SUM: Reduction = Reduction::Predefined(Op::Sum);

@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use farside::raw::collective::{Allreduce, Broadcast, Root};
 use farside::raw::{Comm, Reduction, Simulation};
 use farside::{ErrorClass, Op};
 
+use crate::forms::{Calls, held, terms};
 use crate::{Array, GAP, at_every_size, numbers, roots};
 
 const STRIDE: usize = 2;
@@ -170,9 +172,12 @@ fn nonblocking_collectives_overlap_each_other_and_blocking_ones() {
             let (sum, spread) = (case.input(comm), case.input(comm));
             // SAFETY: the arrays' memory is kept until the requests have been waited for.
             unsafe {
-                let request = comm.iallreduce(None, sum.whole(), &case.op).unwrap();
+                let request =
+                    comm.start(Allreduce(terms(None, sum.whole(), &case.op).unwrap())).unwrap();
                 started.push((request, sum, case.over(0..comm.size())));
-                let request = comm.ibroadcast(spread.whole(), root).unwrap();
+                let request = comm
+                    .start(Broadcast { buffer: held(spread.whole()), root: Root::Rank(root) })
+                    .unwrap();
                 started.push((request, spread, numbers(root, case.len)));
             }
             comm.barrier().unwrap();

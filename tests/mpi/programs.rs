@@ -143,7 +143,7 @@ fn a_fatal_error_ends_the_job_with_its_message() {
     let endings = [
         ("abort", 42, "MPI_Abort with error code 42"),
         ("fatal", 48, "56..72"),
-        ("unsupported", 55, "MPI_Bsend: Farside does not support"),
+        ("unsupported", 55, "MPI_Close_port: Farside does not support"),
         ("early", 16, "MPI_Comm_rank: MPI is not initialised"),
         ("late", 16, "MPI_Win_fence: MPI_Finalize has been called"),
     ];

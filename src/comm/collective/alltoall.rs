@@ -2,9 +2,11 @@
 //!
 //! With no blocks to send, those received replace them in place.
 
-use super::Team;
+use std::ops::Range;
+
 use super::data::{Blocks, Scratch, copy};
 use super::gather::FAN_OUT;
+use super::{Parts, Team};
 use crate::error::Result;
 use crate::memory::ValidBuffer;
 
@@ -12,55 +14,44 @@ use crate::memory::ValidBuffer;
 const SMALL_BLOCK: usize = 256;
 
 impl Team<'_> {
-    pub(super) async fn alltoall<'b>(
-        &self,
-        send: Option<Blocks<'b>>,
-        recv: Blocks<'b>,
-    ) -> Result<()> {
-        match send {
-            _ if recv.one(0).len() <= SMALL_BLOCK && self.size() >= 8 => {
-                self.forward_blocks(send.unwrap_or(recv), recv).await
-            }
-            Some(send) => self.exchange_blocks(|rank| send.one(rank), |rank| recv.one(rank)).await,
-            None => {
-                self.alltoallv(None, &Vec::from_iter((0..self.size()).map(|it| recv.one(it)))).await
-            }
+    pub(super) async fn alltoall(&self, send: Option<&Parts>, recv: &Parts) -> Result<()> {
+        if let (Some(send), Some(recv)) = (send.unwrap_or(recv).as_equal(), recv.as_equal())
+            && recv.one(0).len() <= SMALL_BLOCK
+            && self.size() >= 8
+        {
+            return self.forward_blocks(send, recv).await;
         }
+        let saved = send.is_none().then(|| recv.staging()).transpose()?;
+        if let Some(saved) = &saved {
+            (0..).zip(recv.iter()).try_for_each(|(rank, block)| copy(saved.one(rank), block))?;
+        }
+        let send = |rank| match &saved {
+            Some(saved) => saved.one(rank),
+            None => send.unwrap_or(recv).one(rank),
+        };
+        copy(recv.one(self.rank()), send(self.rank()))?;
+        self.exchange_blocks(1..self.size(), send, |rank| recv.one(rank)).await
     }
 
-    pub(super) async fn alltoallv(
+    /// Sends each block that is not empty straight to its rank. It is for the ranks at these `distances` on a
+    /// ring, which has as many places as the last one reaches.
+    pub(super) async fn exchange_blocks<'s, 'r>(
         &self,
-        send: Option<&[ValidBuffer<'_>]>,
-        recv: &[ValidBuffer<'_>],
-    ) -> Result<()> {
-        let into = |rank| recv[rank as usize];
-        if let Some(send) = send {
-            return self.exchange_blocks(|rank| send[rank as usize], into).await;
-        }
-        let (staging, offsets) = Scratch::for_blocks(recv)?;
-        let saved =
-            |rank| staging.get().elements(offsets[rank as usize]..offsets[rank as usize + 1]);
-        (0..self.size()).try_for_each(|rank| copy(saved(rank), into(rank)))?;
-        self.exchange_blocks(saved, into).await
-    }
-
-    /// Sends each block that is not empty straight to its rank.
-    async fn exchange_blocks<'s, 'r>(
-        &self,
+        distances: Range<u32>,
         send: impl Fn(u32) -> ValidBuffer<'s>,
         recv: impl Fn(u32) -> ValidBuffer<'r>,
     ) -> Result<()> {
-        copy(recv(self.rank()), send(self.rank()))?;
-        for first in (1..self.size()).step_by(FAN_OUT) {
+        let places = distances.end;
+        let after =
+            |distance| Some((self.rank() + distance) % places).filter(|&it| it < self.size());
+        for first in distances.step_by(FAN_OUT) {
             let mut round = self.round();
-            for distance in (first..self.size()).take(FAN_OUT) {
-                let (to, from) = (self.after(distance), self.before(distance));
-                let (data, into) = (send(to), recv(from));
-                if into.len() > 0 {
-                    round.recv(from, into);
+            for distance in (first..places).take(FAN_OUT) {
+                if let Some(from) = after(places - distance).filter(|&it| recv(it).len() > 0) {
+                    round.recv(from, recv(from));
                 }
-                if data.len() > 0 {
-                    round.send(to, data);
+                if let Some(to) = after(distance).filter(|&it| send(it).len() > 0) {
+                    round.send(to, send(to));
                 }
             }
             round.finish().await?;

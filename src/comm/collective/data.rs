@@ -177,19 +177,36 @@ impl Scratch {
         )
     }
 
-    /// Room for the data of `blocks` end to end, and the offset of each and of the end.
-    pub fn for_blocks(blocks: &[ValidBuffer]) -> Result<(Self, Vec<usize>)> {
-        let mut offsets = Vec::with_capacity(blocks.len() + 1);
-        let mut len = 0;
-        for block in blocks {
-            offsets.push(len);
-            len = block.len().saturating_add(len);
-        }
-        offsets.push(len);
-        Ok((Self::new(len)?, offsets))
-    }
-
     pub fn get(&self) -> ValidBuffer<'_> {
         self.buffer.get()
+    }
+}
+
+/// Room for blocks of any lengths, end to end.
+pub(super) struct Staged {
+    memory: Scratch,
+    /// The offset of each, and of the end.
+    offsets: Vec<usize>,
+}
+
+impl Staged {
+    pub fn new(lengths: impl Iterator<Item = usize>) -> Result<Self> {
+        let mut end = 0_usize;
+        let ends = lengths.map(|len| {
+            end = end.saturating_add(len);
+            end
+        });
+        let offsets = [0].into_iter().chain(ends).collect();
+        Ok(Self { memory: Scratch::new(end)?, offsets })
+    }
+
+    pub fn of(&self, ranks: Range<u32>) -> ValidBuffer<'_> {
+        self.memory
+            .get()
+            .elements(self.offsets[ranks.start as usize]..self.offsets[ranks.end as usize])
+    }
+
+    pub fn one(&self, rank: u32) -> ValidBuffer<'_> {
+        self.of(rank..rank + 1)
     }
 }

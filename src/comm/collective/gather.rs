@@ -1,6 +1,6 @@
 //! Collectives that spread or collect data: broadcast, gather, scatter and allgather.
 //!
-//! A buffer that is `None` at the root is MPI's "in place".
+//! A buffer that is `None` at the root is MPI's "in place". Only the root looks at `all` its blocks.
 
 use std::ops::Range;
 
@@ -49,7 +49,7 @@ impl Team<'_> {
     pub(super) async fn gather(
         &self,
         mine: Option<ValidBuffer<'_>>,
-        all: Option<Blocks<'_>>,
+        all: Blocks<'_>,
         root: u32,
     ) -> Result<()> {
         let node = Node::new(self.rank(), self.size(), root);
@@ -64,7 +64,7 @@ impl Team<'_> {
 
     pub(super) async fn scatter(
         &self,
-        all: Option<Blocks<'_>>,
+        all: Blocks<'_>,
         mine: Option<ValidBuffer<'_>>,
         root: u32,
     ) -> Result<()> {
@@ -77,40 +77,45 @@ impl Team<'_> {
     }
 
     /// Only the root knows the blocks' sizes, so each goes straight to it.
-    pub(super) async fn gatherv(
+    pub(super) async fn gatherv<'b>(
         &self,
         mine: Option<ValidBuffer<'_>>,
-        all: &[ValidBuffer<'_>],
+        all: impl Fn(u32) -> ValidBuffer<'b>,
         root: u32,
     ) -> Result<()> {
         let own = match mine {
             Some(mine) if self.rank() != root => return self.send(root, mine).await,
-            Some(mine) => copy(all[root as usize], mine),
+            Some(mine) => copy(all(root), mine),
             None => Ok(()),
         };
-        own.and(self.recv_each(self.others().map(|rank| (rank, all[rank as usize]))).await)
+        own.and(self.exchange_each([], self.others().map(|rank| (rank, all(rank)))).await)
     }
 
     /// Only the root knows the blocks' sizes, so each comes straight from it.
-    pub(super) async fn scatterv(
+    pub(super) async fn scatterv<'b>(
         &self,
-        all: &[ValidBuffer<'_>],
+        all: impl Fn(u32) -> ValidBuffer<'b>,
         mine: Option<ValidBuffer<'_>>,
         root: u32,
     ) -> Result<()> {
         let own = match mine {
             Some(mine) if self.rank() != root => return self.recv(root, mine).await,
-            Some(mine) => copy(mine, all[root as usize]),
+            Some(mine) => copy(mine, all(root)),
             None => Ok(()),
         };
-        for first in (1..self.size()).step_by(FAN_OUT) {
-            let mut round = self.round();
-            for rank in (first..self.size()).take(FAN_OUT).map(|d| self.after(d)) {
-                round.send(rank, all[rank as usize]);
-            }
-            round.finish().await?;
+        own.and(self.send_each(self.others().map(|rank| (rank, all(rank)))).await)
+    }
+
+    /// Sends each block to its rank.
+    pub(super) async fn send_each<'b>(
+        &self,
+        blocks: impl Iterator<Item = (u32, ValidBuffer<'b>)>,
+    ) -> Result<()> {
+        let mut blocks = blocks.peekable();
+        while blocks.peek().is_some() {
+            self.exchange_each(blocks.by_ref().take(FAN_OUT), []).await?;
         }
-        own
+        Ok(())
     }
 
     /// Receives the part of each child's subtree, and sends on that of this rank's own.
@@ -191,11 +196,11 @@ impl Team<'_> {
 fn subtree_blocks<'a>(
     node: &Node,
     mine: Option<ValidBuffer<'a>>,
-    all: Option<Blocks<'a>>,
+    all: Blocks<'a>,
     staging: &'a mut Option<Scratch>,
 ) -> Result<Blocks<'a>> {
     if node.parent.is_none() {
-        return Ok(all.expect("the root has its array"));
+        return Ok(all);
     }
     let mine = mine.expect("only the root may work in place");
     if node.children.is_empty() {

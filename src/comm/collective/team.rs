@@ -129,15 +129,17 @@ impl<'a> Team<'a> {
         round.finish().await
     }
 
-    /// Receives into its buffer from each rank, which sends whatever happens. So even after a failure no message is
-    /// left for the next collective, and no sender waiting.
-    pub(super) async fn recv_each<'b>(
+    /// Sends each block to its rank, and receives each from its rank, which sends whatever happens. So even after a
+    /// failure no message is left for the next collective, and no sender waiting.
+    pub(super) async fn exchange_each<'s, 'r>(
         &self,
-        each: impl IntoIterator<Item = (u32, ValidBuffer<'b>)>,
+        send: impl IntoIterator<Item = (u32, ValidBuffer<'s>)>,
+        recv: impl IntoIterator<Item = (u32, ValidBuffer<'r>)>,
     ) -> Result<()> {
         let mut round = self.round();
         round.gives_up = false;
-        each.into_iter().for_each(|(from, into)| round.recv(from, into));
+        recv.into_iter().for_each(|(from, into)| round.recv(from, into));
+        send.into_iter().for_each(|(to, data)| round.send(to, data));
         round.finish().await
     }
 

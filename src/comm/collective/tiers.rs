@@ -10,13 +10,13 @@ use farside_datatype::{Element, Op};
 use super::data::{self, Blocks, Scratch, copy};
 use super::hosts::{Hosts, Spread};
 use super::meeting::{Meeting, Seat, Sum};
-use super::{Reduction, Team};
+use super::{Parts, Reduction, Team};
 use crate::error::Result;
 use crate::memory::ValidBuffer;
 
 /// One rank's view of a collective in progress. Ranks are those of `all`.
 #[derive(Clone, Copy)]
-pub(crate) struct Tiers<'a> {
+pub struct Tiers<'a> {
     pub(in crate::comm) all: Team<'a>,
     /// Unless one tier has them all.
     spread: Option<&'a Spread>,
@@ -88,7 +88,7 @@ impl<'a> Tiers<'a> {
         }
     }
 
-    pub async fn barrier(&self) -> Result<()> {
+    pub(crate) async fn barrier(&self) -> Result<()> {
         let near = self.near;
         let Some(spread) = self.spread else {
             return match near.meeting() {
@@ -104,7 +104,7 @@ impl<'a> Tiers<'a> {
         near.broadcast(nothing, 0).await
     }
 
-    pub async fn broadcast(&self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+    pub(crate) async fn broadcast(&self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         let Some(spread) = self.spread else { return self.near.broadcast(buffer, root).await };
         let (host, position) = self.locate(spread, root);
         if let Some(position @ 1..) = position {
@@ -119,7 +119,7 @@ impl<'a> Tiers<'a> {
         Ok(())
     }
 
-    pub async fn reduce(
+    pub(crate) async fn reduce(
         &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
@@ -143,7 +143,7 @@ impl<'a> Tiers<'a> {
         }
     }
 
-    pub async fn allreduce(
+    pub(crate) async fn allreduce(
         &self,
         mine: ValidBuffer<'_>,
         result: ValidBuffer<'_>,
@@ -164,7 +164,7 @@ impl<'a> Tiers<'a> {
     }
 
     /// Leaves at `result` this rank's `part` of the elements of the reduction of all ranks' `mine`.
-    pub async fn reduce_scatter(
+    pub(crate) async fn reduce_scatter(
         &self,
         mine: ValidBuffer<'_>,
         part: impl Fn(u32) -> Range<usize>,
@@ -193,19 +193,15 @@ impl<'a> Tiers<'a> {
         self.share_parts(|ranks| all.of(ranks)).await
     }
 
-    pub async fn allgatherv(
+    pub(super) async fn allgatherv(
         &self,
         mine: Option<ValidBuffer<'_>>,
-        all: &[ValidBuffer<'_>],
+        all: &Parts,
     ) -> Result<()> {
-        let (staging, offsets) = Scratch::for_blocks(all)?;
-        let (packed, rank) = (staging.get(), self.all.rank());
-        let part = |ranks: Range<u32>| {
-            packed.elements(offsets[ranks.start as usize]..offsets[ranks.end as usize])
-        };
-        copy(part(rank..rank + 1), mine.unwrap_or(all[rank as usize]))?;
-        self.share_parts(part).await?;
-        (0..).zip(all).try_for_each(|(rank, &block)| copy(block, part(rank..rank + 1)))
+        let (packed, rank) = (all.staging()?, self.all.rank());
+        copy(packed.one(rank), mine.unwrap_or(all.one(rank)))?;
+        self.share_parts(|ranks| packed.of(ranks)).await?;
+        (0..).zip(all.iter()).try_for_each(|(rank, block)| copy(block, packed.one(rank)))
     }
 
     /// Gives every rank all the parts, when each has its own. A host's parts must lie together.
@@ -223,7 +219,7 @@ impl<'a> Tiers<'a> {
         self.near.broadcast(part(0..self.all.size()), 0).await
     }
 
-    pub async fn allreduce_pod<T: Element>(&self, values: &mut [T], op: Op) -> Result<()> {
+    pub(crate) async fn allreduce_pod<T: Element>(&self, values: &mut [T], op: Op) -> Result<()> {
         let (values, op) = (data::of_elements(values), Reduction::Predefined(op));
         op.check(values.raw().layout)?;
         self.allreduce(values, values, &op).await

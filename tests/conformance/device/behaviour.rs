@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farside::raw::collective::{Allreduce, Terms};
 use farside::raw::{self, Buffer, Comm, Hints, Need, Reduction, SendMode, Target, Window};
 use farside::{
     Active, Datatype, ErrorClass, FileRoute, GpuBuffer, GpuMemory, Layout, Op, Primitive, Staging,
@@ -336,9 +337,10 @@ fn collectives_reduce_device_memory() {
         for op in [Reduction::Predefined(Op::Sum), Reduction::User(Arc::new(add))] {
             let mine = Memory::holding_words(DEVICE, &times(1 + u64::from(world.rank())));
             let sum = Memory::holding_words(DEVICE, &times(0));
-            let result = Buffer::new(sum.address(0), COUNT, Layout::of(Primitive::U64));
+            let terms = Buffer::new(mine.address(0), COUNT, Layout::of(Primitive::U64));
             // SAFETY: both have so many words.
-            unsafe { world.allreduce(Some(mine.address(0).cast_const()), result, &op) }.unwrap();
+            let terms = unsafe { Terms::new(terms, sum.address(0), op) };
+            world.run(&Allreduce(terms.unwrap())).unwrap();
             assert!(sum.read_words(0, COUNT) == times(6));
         }
     });

@@ -12,7 +12,7 @@ int main(int argc, char **argv) {
         printf("last words");
         if (!strcmp(argv[1], "abort")) MPI_Abort(MPI_COMM_SELF, 42);
         if (!strcmp(argv[1], "fatal")) MPI_Put(base, 2, MPI_LONG, 0, 7, 2, MPI_LONG, win);
-        if (!strcmp(argv[1], "unsupported")) MPI_Bsend(base, 1, MPI_LONG, 0, 0, MPI_COMM_WORLD);
+        if (!strcmp(argv[1], "unsupported")) MPI_Close_port("port");
     }
     MPI_Win_fence(0, win);
     MPI_Finalize();

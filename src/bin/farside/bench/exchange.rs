@@ -4,7 +4,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use farside::raw::{Buffer, Comm, Reduction, Request, SendMode};
+use farside::raw::collective::{Allgather, Allreduce, Alltoall, Broadcast, Parts, Root, Terms};
+use farside::raw::{Buffer, Comm, HeldBuffer, Reduction, Request, SendMode};
 use farside::{Layout, Op, Primitive};
 
 use super::cells::{Cell, Group, KIB, MIB, Method, Verb, sizes};
@@ -134,6 +135,7 @@ impl<'a> Exchange<'a> {
         unsafe {
             let send = |data| world.send(data, partner, 0, SendMode::Standard);
             let recv = |into| world.recv(into, Some(partner), Some(0));
+            let all = |first| Parts::equal(first, world.size());
             match (self.pattern, Role::of(world)) {
                 (Pattern::PingPong | Pattern::Stream, Role::Bystander) => Ok(()),
                 (Pattern::PingPong, Role::Origin) => {
@@ -162,15 +164,23 @@ impl<'a> Exchange<'a> {
                 (Pattern::Broadcast, _) => {
                     roots(world).into_iter().enumerate().try_for_each(|(block, root)| {
                         let buffer = if root == world.rank() { source(0) } else { result(block) };
-                        world.broadcast(buffer, root)
+                        world.run(&Broadcast {
+                            buffer: HeldBuffer::new(buffer),
+                            root: Root::Rank(root),
+                        })
                     })
                 }
                 (Pattern::Allreduce, _) => {
                     let sum = Reduction::Predefined(Op::Sum);
-                    world.allreduce(Some(source(0).base.cast_const()), result(0), &sum)
+                    world.run(&Allreduce(Terms::new(source(0), result(0).base, sum)?))
                 }
-                (Pattern::Allgather, _) => world.allgather(Some(source(0)), result(0)),
-                (Pattern::Alltoall, _) => world.alltoall(Some(source(0)), result(0)),
+                (Pattern::Allgather, _) => world.run(&Allgather {
+                    mine: Some(HeldBuffer::new(source(0))),
+                    all: all(result(0)),
+                }),
+                (Pattern::Alltoall, _) => {
+                    world.run(&Alltoall { send: Some(all(source(0))), recv: all(result(0)) })
+                }
             }
         }
     }

@@ -16,15 +16,16 @@ use rustc_hash::FxHasher;
 pub(in crate::comm) use steps::Seat;
 use steps::Steps;
 
-use super::Team;
 use super::data::{Blocks, check_lengths, copy, copy_part};
+use super::{Parts, Team};
 use crate::error::{Error, Result, error};
 use crate::memory::{HostBlock, ValidBuffer};
 
 /// A longer block of a gather goes by message.
 const GATHERED: usize = SLOT / 2;
 
-pub(in crate::comm) struct Meeting<'a>(Steps<'a>);
+/// One rank's part in a collective at a board.
+pub struct Meeting<'a>(Steps<'a>);
 
 /// `0..len` in pieces of `piece`. There is one even of nothing.
 #[inline(always)]
@@ -63,12 +64,17 @@ fn disagreement(len: usize) -> Error {
 impl<'a> Meeting<'a> {
     /// Its waits go by the name `what`.
     #[inline(always)]
-    pub fn new(team: Team<'a>, seat: &'a Seat, what: &'a dyn Display) -> Self {
+    pub(in crate::comm) fn new(team: Team<'a>, seat: &'a Seat, what: &'a dyn Display) -> Self {
         Self(Steps::new(team, seat, what))
     }
 
     #[inline(always)]
-    pub fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
+    pub(super) fn rank(&self) -> u32 {
+        self.0.team.rank()
+    }
+
+    #[inline(always)]
+    pub(super) fn broadcast(self, buffer: ValidBuffer<'_>, root: u32) -> Result<()> {
         // Even a short one has several pieces, so that its readers work beside the root.
         let piece = |len: usize| (len / 4).clamp(16 << 10, SLOT / 2) & !63;
         self.deal(
@@ -85,18 +91,16 @@ impl<'a> Meeting<'a> {
     #[inline(always)]
     pub(super) fn scatter(
         self,
-        all: Option<Blocks<'_>>,
+        all: Blocks<'_>,
         mine: Option<ValidBuffer<'_>>,
         root: u32,
     ) -> Result<()> {
-        let (team, own) = (self.0.team, all.map(|all| all.one(root)));
+        let (team, own) = (self.0.team, (self.rank() == root).then(|| all.one(root)));
         let block = own.or(mine).expect("the call has been checked");
         self.deal(
             (block.len(), |_| piece_for_each(team.size()), team.size() as usize),
             root,
-            |piece, slot| {
-                all.into_iter().for_each(|all| write_each(team, all, piece.clone(), slot))
-            },
+            |piece, slot| write_each(team, all, piece, slot),
             |piece, slot| {
                 block.unpack(piece.start, slot.slice(place_for(team.rank(), piece.len())))
             },
@@ -171,7 +175,7 @@ impl<'a> Meeting<'a> {
         if long.is_empty() {
             outcome
         } else {
-            outcome.and(team.runtime().block_on(what, team.recv_each(long)))
+            outcome.and(team.runtime().block_on(what, team.exchange_each([], long)))
         }
     }
 
@@ -183,14 +187,10 @@ impl<'a> Meeting<'a> {
     }
 
     /// The same for blocks of any lengths, whose hash is the label.
-    pub(super) fn allgatherv(
-        self,
-        mine: Option<ValidBuffer<'_>>,
-        all: &[ValidBuffer<'_>],
-    ) -> Result<()> {
+    pub(super) fn allgatherv(self, mine: Option<ValidBuffer<'_>>, all: &Parts) -> Result<()> {
         let (mut label, longest) = (FxHasher::default(), all.iter().map(|it| it.len()).max());
         all.iter().for_each(|block| label.write_usize(block.len()));
-        self.share_blocks(mine, |rank| all[rank as usize], longest.unwrap_or(0), label.finish())
+        self.share_blocks(mine, |rank| all.one(rank), longest.unwrap_or(0), label.finish())
     }
 
     #[inline(always)]

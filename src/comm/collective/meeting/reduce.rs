@@ -50,7 +50,7 @@ impl<'a> Sum<'a> {
 
 impl Meeting<'_> {
     #[inline(always)]
-    pub fn barrier(self) -> Result<()> {
+    pub(in crate::comm) fn barrier(self) -> Result<()> {
         let (nothing, primitive) = (ValidBuffer::empty(), Primitive::Byte);
         self.reduce_whole(
             Sum { op: Op::BitOr, primitive, mine: nothing, result: Some(nothing) },
@@ -60,7 +60,7 @@ impl Meeting<'_> {
 
     /// Either one rank wants the result, or it is `for_all`, who then get the same bits.
     #[inline(always)]
-    pub fn reduce(self, sum: Sum<'_>, for_all: bool) -> Result<()> {
+    pub(in crate::comm) fn reduce(self, sum: Sum<'_>, for_all: bool) -> Result<()> {
         let (size, width) = (self.0.team.size(), self.group_width());
         let posts_read = (width - 1 + ((size - 1) >> width.ilog2())) as usize;
         if sum.mine.len().saturating_mul(posts_read) <= WHOLE {
