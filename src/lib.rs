@@ -104,7 +104,7 @@ pub mod raw {
 
     pub use crate::comm::{Comm, Reduction, UserFunction, collective};
     pub use crate::group::Likeness;
-    pub use crate::memory::{HeldBuffer, alloc_kinds, pack, unpack};
+    pub use crate::memory::{HeldBuffer, alloc_kinds, is_on_device, pack, unpack};
     pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
     pub use crate::path::{describe_cache, forecast};
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};

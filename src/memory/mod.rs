@@ -47,7 +47,7 @@ pub(crate) enum Residence {
 
 /// Whether any of `buffer` may be in device or managed memory.
 #[inline(always)]
-pub(crate) fn is_on_device(buffer: Buffer<'_>) -> bool {
+pub fn is_on_device(buffer: Buffer<'_>) -> bool {
     device::in_use() && mover::is_on_device(buffer)
 }
 

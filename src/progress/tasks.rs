@@ -1,5 +1,6 @@
 //! The futures of nonblocking collectives, which steps of progress poll.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
@@ -39,6 +40,20 @@ pub(super) struct TaskList {
     idle: Mutex<Vec<Task>>,
     /// Counts those that are being polled too.
     count: AtomicUsize,
+}
+
+thread_local! {
+    /// Whether this thread is the library's, although it waits as the program's do.
+    pub(super) static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Tasks {
+    /// Polls the tasks that a waiting thread may poll. Returns whether one ended.
+    #[inline(always)]
+    pub fn drive(&self) -> bool {
+        self.any.drive()
+            | (!self.program.is_empty() && !IS_WORKER.get() && self.program.poll_idle())
+    }
 }
 
 impl TaskList {

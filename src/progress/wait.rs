@@ -44,7 +44,7 @@ impl Runtime {
     #[inline(always)]
     fn end_step(&self, worked: bool) -> bool {
         let (inbox, tasks) = (&self.node().inbox, &self.0.tasks);
-        let task_ended = tasks.any.drive() | tasks.program.drive();
+        let task_ended = tasks.drive();
         // A thread passes the engine's lock before it sleeps, so a step needs no fence to see it.
         if task_ended || (worked && inbox.bell().may_have_sleepers()) {
             inbox.wake_sleepers();
