@@ -95,10 +95,8 @@ fn lines(text: &'static str) -> impl Iterator<Item = &'static str> {
 fn sections<T>(text: &'static str, parse: fn(&'static str) -> Vec<T>) -> Vec<Section<T>> {
     let mut sections = Vec::new();
     for line in lines(text) {
-        match line.strip_prefix('[') {
-            Some(title) => {
-                sections.push(Section { title: title.trim_end_matches(']'), items: Vec::new() })
-            }
+        match line.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+            Some(title) => sections.push(Section { title, items: Vec::new() }),
             None => sections.last_mut().expect("a [title] first").items.extend(parse(line)),
         }
     }

@@ -115,6 +115,19 @@ fn collectives_agree_with_plain_loops() {
 }
 
 #[test]
+fn collectives_keep_the_rules_of_their_forms() {
+    passes("forms", &[&[2], &[3, 1]], &[]);
+}
+
+#[test]
+fn random_collectives_leave_the_same_bytes_in_every_form_and_on_any_hosts() {
+    let program = Program::build("tests/interop/collectives.c");
+    let jobs = [&[5][..], &[3, 2]].into_iter().filter_map(|hosts| program.on(hosts));
+    let digests = Vec::from_iter(jobs.map(|mut job| stdout_of(job.args(["1", "60"]))));
+    assert!(digests.iter().all(|it| it.lines().count() == 241 && *it == digests[0]));
+}
+
+#[test]
 fn bad_handles_get_their_class() {
     passes("handles", &[&[1]], &[]);
 }

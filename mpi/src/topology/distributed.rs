@@ -165,7 +165,7 @@ fn exchange(comm: &raw::Comm, news: BTreeMap<u32, Vec<Edge>>) -> Result<BTreeMap
         receive_until(send)?;
     }
     drop(std::mem::ManuallyDrop::into_inner(news));
-    receive_until(comm.ibarrier()?)?;
+    receive_until(comm.start(raw::collective::Barrier)?)?;
     Ok(heard)
 }
 
