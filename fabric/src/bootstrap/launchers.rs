@@ -119,6 +119,10 @@ impl Task {
         number(self.launcher.rank).unwrap_or(0)
     }
 
+    pub fn size(&self) -> Option<u32> {
+        self.size
+    }
+
     pub fn is_alone(&self) -> bool {
         self.size == Some(1)
     }

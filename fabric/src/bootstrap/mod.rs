@@ -54,6 +54,15 @@ pub fn rank_among_several() -> Option<u32> {
     }
 }
 
+/// The number of ranks in the job, if that is known without connecting to the launcher.
+pub fn announced_size() -> Option<u32> {
+    match Task::find() {
+        _ if env::var_os("PMI_FD").is_some() => env::var("PMI_SIZE").ok()?.parse().ok(),
+        Some(task) => task.size(),
+        None => env::var_os("PMIX_RANK").is_none().then_some(1),
+    }
+}
+
 /// Numbers the hosts with these `names`, one name for each rank.
 fn number_hosts(names: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Arc<[u32]>> {
     let mut numbers = HashMap::new();
