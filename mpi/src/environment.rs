@@ -13,7 +13,7 @@ use crate::abi::*;
 use crate::argument::{Integer, Out};
 use crate::error::{Result, bail, ensure};
 use crate::handle::Handle;
-use crate::{attribute, comm, datatype, group, message};
+use crate::{attribute, comm, datatype, group, info, message};
 
 const LIBRARY_VERSION: &str = concat!("Farside ", env!("CARGO_PKG_VERSION"));
 
@@ -68,6 +68,7 @@ fn start(thread_level: c_int) -> Result {
     }
     datatype::predefined::define()?;
     group::define();
+    info::define();
     comm::define(&runtime)?;
     PROCESS.get_or_init(|| Process { runtime, thread_level, main_thread: thread::current().id() });
     Ok(())

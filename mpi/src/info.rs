@@ -4,13 +4,13 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use farside::raw::Hints;
+use farside::raw::{Hints, Runtime};
 
 use crate::abi::*;
 use crate::argument::{Integer, Out};
 use crate::error::{Result, ensure, error};
 use crate::handle::{Handle, handle};
-use crate::{environment, lock};
+use crate::lock;
 
 pub type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -28,10 +28,8 @@ impl Info {
 
     /// The keys and values, locked.
     pub fn entries<'call>(self) -> Result<MutexGuard<'call, Entries>> {
-        static DEFINE: Once = Once::new();
         if self == INFO_ENV {
-            DEFINE.call_once(|| INFO_ENV.define(Mutex::default()));
-            *lock(self.get()?) = describe_environment();
+            define();
         }
         Ok(lock(self.get()?))
     }
@@ -60,14 +58,20 @@ impl Info {
     }
 }
 
+/// Fills `MPI_INFO_ENV`, at `MPI_Init` or an earlier use. It never changes after that.
+pub fn define() {
+    static DEFINE: Once = Once::new();
+    DEFINE.call_once(|| INFO_ENV.define(Mutex::new(describe_environment())));
+}
+
 fn describe_environment() -> Entries {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-    let runtime = environment::runtime().ok();
+    let (host, size) = Runtime::foresee();
     let entries = [
         ("command", words.next()),
         ("argv", words.reduce(|all, word| format!("{all} {word}"))),
-        ("maxprocs", runtime.map(|runtime| runtime.size().to_string())),
-        ("host", runtime.map(|runtime| runtime.host().into())),
+        ("maxprocs", size.map(|size| size.to_string())),
+        ("host", Some(host)),
         ("mpi_memory_alloc_kinds", Some(farside::raw::alloc_kinds())),
         ("wdir", std::env::current_dir().ok().map(|folder| folder.display().to_string())),
     ];

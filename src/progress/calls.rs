@@ -162,10 +162,14 @@ impl Runtime {
 
     /// Cancels a receive or a send, unless it has been matched. Its status says whether it was.
     ///
-    /// A send is complete once its receiver has answered, which needs no call there.
+    /// A send is complete once its receiver has answered, which needs no call there. One to this rank itself is
+    /// cancelled when this returns.
     pub fn cancel(&self, request: &Request) -> Result<()> {
         self.await_deferred_lock()?;
         self.engine().cancel(request);
+        if !request.is_complete() {
+            self.step_briefly(false, |_| request.is_complete());
+        }
         self.wake_waiters();
         Ok(())
     }

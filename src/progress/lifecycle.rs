@@ -40,6 +40,11 @@ struct RankStats<'a> {
 }
 
 impl Runtime {
+    /// The host that [`start`](Self::start) will find, and the job's size if the launcher tells that beforehand.
+    pub fn foresee() -> (String, Option<u32>) {
+        (super::node::host_name(), bootstrap::announced_size())
+    }
+
     /// Joins the job that the launcher describes, or makes a job of one rank. Call it once.
     pub fn start() -> Result<Self> {
         stdio::occupy_closed();

@@ -85,8 +85,6 @@ impl Node {
         bootstrap.put(MAILBOX_KEY, bytemuck::bytes_of(&inbox.address()))?;
         let mut mailboxes = vec![OnceLock::new(); neighbours.len()];
         mailboxes[seat] = OnceLock::from(Arc::clone(&inbox));
-        let host = std::env::var("FARSIDE_JOB_HOST")
-            .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
         let (size, cpus) = (bootstrap.size(), super::thread::job_cpus().count() as usize);
         // A millisecond, unless timers alone would fill the CPUs. Their threads preempt those that do the work.
         let tick = Duration::from_millis((sharing / (4 * cpus.max(1))).clamp(1, 500) as u64);
@@ -98,7 +96,7 @@ impl Node {
             rank,
             size,
             application: bootstrap.application(),
-            host,
+            host: host_name(),
             crowded: neighbours.len() > cpus,
             tick,
             simulated: false,
@@ -208,6 +206,12 @@ impl Node {
     pub(super) fn fail(&self, failure: &Error) {
         self.failure.get_or_init(|| failure.clone());
     }
+}
+
+/// The launcher's name for this host, or else its own.
+pub(super) fn host_name() -> String {
+    std::env::var("FARSIDE_JOB_HOST")
+        .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned())
 }
 
 fn other_version(rank: u32) -> Error {

@@ -3,6 +3,7 @@
 //! A "cpu" is a hardware thread, under the number that the kernel gives it.
 
 mod nic;
+mod resource;
 
 use std::fmt::Display;
 
@@ -14,6 +15,7 @@ use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 
 pub use nic::{Kind, Nic, has_rdma_device};
+pub use resource::Resource;
 
 use crate::{Error, Result};
 
@@ -23,7 +25,7 @@ const NEEDLESS: [&str; 7] = ["x86", "gl", "opencl", "cuda", "nvml", "rsmi", "lev
 
 /// The cpus of each core that this process may use, in hwloc's order.
 pub fn cores() -> Result<Vec<Vec<usize>>> {
-    let machine = Machine::load(Topology::builder(), TypeFilter::KeepNone)?;
+    let machine = Machine::discover_cpus()?;
     Ok(machine.cores(&machine.binding()))
 }
 
@@ -34,6 +36,11 @@ impl Machine {
     /// Discovers this host. That walks the PCI bus, which is slow on a large machine.
     pub fn discover() -> Result<Self> {
         Self::load(Topology::builder(), TypeFilter::KeepAll)
+    }
+
+    /// Discovers this host without its devices.
+    pub fn discover_cpus() -> Result<Self> {
+        Self::load(Topology::builder(), TypeFilter::KeepNone)
     }
 
     /// Reads a host from hwloc's XML form.
