@@ -75,10 +75,10 @@ fn body(function: &Function) -> String {
     format!("{SAFETY}\n    {call}")
 }
 
-/// Whose error handler hears of a failure: that of the first window or communicator passed.
+/// Whose error handler hears of a failure: that of the first window, communicator or file passed.
 fn scope(function: &Function) -> String {
     let object =
-        function.parameters.iter().find(|p| matches!(p.base, "Win" | "Comm") && p.stars == 0);
+        function.parameters.iter().find(|p| matches!(p.base, "Win" | "Comm" | "File") && p.stars == 0);
     match object {
         Some(Parameter { base, name, .. }) => format!("Scope::{base}({name})"),
         None if function.name.starts_with("MPI_T_") => "Scope::Tool".into(),

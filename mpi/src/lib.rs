@@ -24,6 +24,7 @@ mod errhandler;
 mod error;
 mod error_code;
 mod exports;
+mod file;
 mod group;
 mod handle;
 mod hardware;

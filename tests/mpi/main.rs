@@ -4,6 +4,7 @@
 pub mod support;
 
 mod building;
+mod files;
 mod fortran;
 mod harness;
 mod programs;

@@ -105,8 +105,7 @@ macro_rules! handle {
 
 pub(crate) use handle;
 
-// No function makes these, so only their null handles exist.
-handle!(File => (), FILE_NULL, ERR_FILE, "file");
+// No function makes one, so only the null handle exists.
 handle!(Session => (), SESSION_NULL, ERR_SESSION, "session");
 
 pub fn to_int(handle: impl Handle) -> c_int {
