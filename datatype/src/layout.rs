@@ -225,6 +225,15 @@ impl Layout {
         }
     }
 
+    /// The most copies in a row in which each byte lies after the one before it: none, one or any number.
+    #[doc(hidden)]
+    pub fn ascending_copies(&self) -> usize {
+        match self.shape().ascends() {
+            true if self.extent >= self.high - self.low => usize::MAX,
+            ascends => ascends.into(),
+        }
+    }
+
     /// The strides of `count` copies, if they are equal blocks on a regular grid.
     #[doc(hidden)]
     pub fn strides(&self, count: usize) -> Option<Strides> {

@@ -5,6 +5,7 @@
 //! one block. Its size and the distance between any two of its bytes fit in an `isize`. The three
 //! constructors here are the only makers of nodes, and return `None` rather than break these rules.
 
+mod ascent;
 mod balance;
 mod census;
 mod display;
