@@ -77,8 +77,10 @@ fn body(function: &Function) -> String {
 
 /// Whose error handler hears of a failure: that of the first window, communicator or file passed.
 fn scope(function: &Function) -> String {
-    let object =
-        function.parameters.iter().find(|p| matches!(p.base, "Win" | "Comm" | "File") && p.stars == 0);
+    let object = function
+        .parameters
+        .iter()
+        .find(|p| matches!(p.base, "Win" | "Comm" | "File") && p.stars == 0);
     match object {
         Some(Parameter { base, name, .. }) => format!("Scope::{base}({name})"),
         None if function.name.starts_with("MPI_T_") => "Scope::Tool".into(),

@@ -21,9 +21,11 @@ use crate::{environment, error_code};
 pub enum Scope {
     Comm(Comm),
     Win(Win),
+    /// A file, or else `MPI_FILE_NULL`.
+    File(File),
     /// None, or one whose handle is bad.
     Process,
-    /// The tool interface, whose functions only return their errors.
+    /// The tool interface, whose functions only return their errors, or a call that has told a handler itself.
     Tool,
 }
 
@@ -65,6 +67,23 @@ impl Drop for Held {
     }
 }
 
+/// A handle whose object has an error handler.
+pub trait Handled: Handle {
+    /// The handler of an object that was given none.
+    const UNSET: Errhandler;
+
+    /// Calls `access` with the handler that the object was given or inherited, locked.
+    fn with_handler<T>(self, access: impl FnOnce(&mut Option<Held>) -> T) -> Result<T>;
+}
+
+impl<H: Annotated> Handled for H {
+    const UNSET: Errhandler = ERRORS_ARE_FATAL;
+
+    fn with_handler<T>(self, access: impl FnOnce(&mut Option<Held>) -> T) -> Result<T> {
+        Ok(access(&mut self.notes()?.handler))
+    }
+}
+
 fn is_built_in(handler: Errhandler) -> bool {
     matches!(handler, ERRORS_ARE_FATAL | ERRORS_ABORT | ERRORS_RETURN)
 }
@@ -78,6 +97,9 @@ pub fn raise(function: &str, scope: Scope, error: Error) -> c_int {
     match error.0.scope.unwrap_or(scope) {
         Scope::Comm(comm) if comm.find().is_some() => invoke(comm, code, &text),
         Scope::Win(win) if win.find().is_some() => invoke(win, code, &text),
+        Scope::File(file) => {
+            invoke(if file.find().is_some() { file } else { FILE_NULL }, code, &text)
+        }
         Scope::Tool => {}
         // Before MPI 4.0 such errors went to MPI_COMM_WORLD, and many programs still set only its handler.
         _ if handler_of(COMM_SELF).is_none() => invoke(COMM_WORLD, code, &text),
@@ -86,13 +108,19 @@ pub fn raise(function: &str, scope: Scope, error: Error) -> c_int {
     code
 }
 
-/// The handler that the object was given or inherited.
-fn handler_of(object: impl Annotated) -> Option<Held> {
-    object.notes().ok()?.handler.clone()
+/// As [`raise`], for a call that goes on to free the object. It then returns the result.
+pub fn raise_now(function: &str, scope: Scope, error: Error) -> Error {
+    let returned = Error::new(error.0.class, format_args!("{}", error.0.message));
+    raise(function, scope, error);
+    returned.on(Scope::Tool)
 }
 
-fn invoke<H: Annotated>(mut object: H, mut code: c_int, text: &str) {
-    let handler = handler_of(object).unwrap_or(Held(ERRORS_ARE_FATAL));
+fn handler_of(object: impl Handled) -> Option<Held> {
+    object.with_handler(|handler| handler.clone()).ok()?
+}
+
+fn invoke<H: Handled>(mut object: H, mut code: c_int, text: &str) {
+    let handler = handler_of(object).unwrap_or(Held(H::UNSET));
     if let Some(function) =
         handler.0.find().and_then(|user| user.function.downcast_ref::<Function<H>>())
     {
@@ -105,7 +133,7 @@ fn invoke<H: Annotated>(mut object: H, mut code: c_int, text: &str) {
     }
 }
 
-pub fn create<H: Annotated>(function: Option<Function<H>>, handler: Out<Errhandler>) -> Result {
+pub fn create<H: Handled>(function: Option<Function<H>>, handler: Out<Errhandler>) -> Result {
     let function = Box::new(function.ok_or_else(|| argument::null("the function"))?);
     handler.give(Errhandler::new(UserHandler {
         function,
@@ -114,17 +142,15 @@ pub fn create<H: Annotated>(function: Option<Function<H>>, handler: Out<Errhandl
     })?)
 }
 
-pub fn set<H: Annotated>(object: H, handler: Errhandler) -> Result {
-    object.get()?;
+pub fn set<H: Handled>(object: H, handler: Errhandler) -> Result {
+    object.with_handler(|_| ())?;
     let fits = is_built_in(handler) || handler.get()?.function.is::<Function<H>>();
     ensure!(fits, ERR_ERRHANDLER, "the error handler was not made for a {}", H::NOUN);
-    object.notes()?.handler = Some(Held::new(handler));
-    Ok(())
+    object.with_handler(|held| *held = Some(Held::new(handler)))
 }
 
-pub fn get(object: impl Annotated, handler: Out<Errhandler>) -> Result {
-    object.get()?;
-    let held = handler_of(object).unwrap_or(Held(ERRORS_ARE_FATAL));
+pub fn get<H: Handled>(object: H, handler: Out<Errhandler>) -> Result {
+    let held = object.with_handler(|held| held.clone())?.unwrap_or(Held(H::UNSET));
     handler.set(held.0);
     // The reference is now the program's, until MPI_Errhandler_free.
     if let Some(user) = held.0.find() {
@@ -134,8 +160,8 @@ pub fn get(object: impl Annotated, handler: Out<Errhandler>) -> Result {
     Ok(())
 }
 
-pub fn call<H: Annotated>(object: H, code: c_int) -> Result {
-    object.get()?;
+pub fn call<H: Handled>(object: H, code: c_int) -> Result {
+    object.with_handler(|_| ())?;
     let text = error_code::text_of(code).unwrap_or_default();
     invoke(
         object,

@@ -7,6 +7,7 @@ use std::ffi::c_int;
 use std::fmt;
 
 use farside::ErrorClass;
+use farside_io::Cause;
 
 use crate::abi::*;
 use crate::errhandler::Scope;
@@ -91,6 +92,31 @@ impl From<farside::Error> for Error {
             _ => ERR_OTHER,
         };
         Self::new(class, format_args!("{error}"))
+    }
+}
+
+impl From<farside_io::Error> for Error {
+    #[cold]
+    #[inline(never)]
+    fn from(farside_io::Error { cause, message }: farside_io::Error) -> Self {
+        let class = match cause {
+            Cause::General(class) => return farside::Error::new(class, message).into(),
+            Cause::Mode => ERR_AMODE,
+            Cause::NotSame => ERR_NOT_SAME,
+            Cause::ReadOnly | Cause::System(libc::EROFS) => ERR_READ_ONLY,
+            Cause::WriteOnly | Cause::System(libc::EACCES | libc::EPERM) => ERR_ACCESS,
+            Cause::System(libc::EBUSY | libc::ETXTBSY) => ERR_FILE_IN_USE,
+            Cause::System(libc::EDQUOT) => ERR_QUOTA,
+            Cause::System(libc::EEXIST) => ERR_FILE_EXISTS,
+            Cause::System(libc::EISDIR | libc::ELOOP | libc::ENAMETOOLONG | libc::ENOTDIR) => {
+                ERR_BAD_FILE
+            }
+            Cause::System(libc::ENOENT) => ERR_NO_SUCH_FILE,
+            Cause::System(libc::ENOMEM) => ERR_NO_MEM,
+            Cause::System(libc::ENOSPC) => ERR_NO_SPACE,
+            Cause::System(_) => ERR_IO,
+        };
+        Self::new(class, format_args!("{message}"))
     }
 }
 

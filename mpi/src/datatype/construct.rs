@@ -212,7 +212,7 @@ pub unsafe fn structure<N: Listed>(
         .give(Shape::structure(lengths, bytes, &fields), new)
 }
 
-fn storage_order(order: c_int) -> Result<Order> {
+pub(super) fn storage_order(order: c_int) -> Result<Order> {
     match order {
         ORDER_C => Ok(Order::C),
         ORDER_FORTRAN => Ok(Order::Fortran),
@@ -239,7 +239,7 @@ pub unsafe fn subarray<N: Listed>(
     call.with(sizes).with(subsizes).with(starts).with(&[order]).give(built, new)
 }
 
-fn distribution((&kind, &length): (&c_int, &c_int)) -> Result<Distribution> {
+pub(super) fn distribution((&kind, &length): (&c_int, &c_int)) -> Result<Distribution> {
     let length = (length != DISTRIBUTE_DFLT_DARG).then_some(length.into());
     match kind {
         DISTRIBUTE_NONE => Ok(Distribution::None),

@@ -23,7 +23,7 @@ impl Definition {
     }
 
     /// The handle of a predefined type, or a new one that the program frees.
-    fn handle(self: &Arc<Self>) -> Result<Datatype> {
+    pub fn handle(self: &Arc<Self>) -> Result<Datatype> {
         match &self.origin {
             Origin::Named(named) => Ok(named.handle),
             Origin::Built(call) if self.is_predefined() => {

@@ -52,6 +52,10 @@ impl Format {
         }
     }
 
+    fn is_only_reversed(&self) -> bool {
+        self.native == self.external && !self.x87 && !self.boolean
+    }
+
     /// The number in the low `len` bytes of `bits`, with its sign extended if it has one.
     fn widen(&self, bits: u128, len: usize) -> u128 {
         let unused = 8 * (16 - len);
@@ -106,36 +110,76 @@ fn recode<From: FloatConvert<To>, To: Float>(bits: u128) -> To {
     From::from_bits(bits).convert(&mut false).value
 }
 
-/// Calls `convert` with the format of each number in `count` copies, and its offsets in the packed
-/// stream and in external32.
-fn for_each_number(
+/// Reverses the bytes of each number of `len` bytes.
+fn reverse_each(numbers: &mut [u8], len: usize) {
+    fn of<const LEN: usize>(numbers: &mut [u8]) {
+        numbers.as_chunks_mut::<LEN>().0.iter_mut().for_each(|number| number.reverse());
+    }
+    match len {
+        1 => {}
+        4 => of::<4>(numbers),
+        8 => of::<8>(numbers),
+        _ => numbers.chunks_mut(len).for_each(<[u8]>::reverse),
+    }
+}
+
+/// Calls `convert` for each run of like numbers in `count` copies, with their format, their offsets in the
+/// packed stream and in external32, and how many they are. It stops at the first element that
+/// `limit` bytes of external32 do not hold, and returns the bytes of the packed stream until there.
+fn for_each_run(
     definition: &Definition,
     count: usize,
-    mut convert: impl FnMut(&Format, usize, usize) -> Result,
-) -> Result {
+    limit: usize,
+    mut convert: impl FnMut(&Format, usize, usize, usize) -> Result,
+) -> Result<usize> {
     let (mut native, mut external) = (0, 0);
     for (named, elements) in definition.runs(count) {
-        let format = Format::of(named);
-        for _ in 0..elements * format.numbers {
-            convert(&format, native, external)?;
-            native += format.native;
-            external += format.external;
+        let (format, held) = (Format::of(named), elements.min((limit - external) / size(named)));
+        let numbers = held * format.numbers;
+        convert(&format, native, external, numbers)?;
+        native += numbers * format.native;
+        external += numbers * format.external;
+        if held < elements {
+            break;
         }
     }
-    Ok(())
+    Ok(native)
 }
 
 /// Turns the start of a packed `stream` into external32, in place: no number is longer there.
 pub fn encode(definition: &Definition, count: usize, stream: &mut [u8]) -> Result {
-    for_each_number(definition, count, |format, from, to| {
-        let bytes = format.encode(&stream[from..][..format.native])?.to_be_bytes();
-        stream[to..][..format.external].copy_from_slice(&bytes[16 - format.external..]);
-        Ok(())
-    })
+    let convert = |format: &Format, from: usize, to: usize, numbers: usize| {
+        let &Format { native, external, .. } = format;
+        if format.is_only_reversed() {
+            stream.copy_within(from..from + numbers * native, to);
+            reverse_each(&mut stream[to..][..numbers * native], native);
+            return Ok(());
+        }
+        (0..numbers).try_for_each(|index| {
+            let bytes = format.encode(&stream[from + index * native..][..native])?.to_be_bytes();
+            stream[to + index * external..][..external].copy_from_slice(&bytes[16 - external..]);
+            Ok(())
+        })
+    };
+    for_each_run(definition, count, usize::MAX, convert).map(drop)
 }
 
-pub fn decode(definition: &Definition, count: usize, external: &[u8], packed: &mut [u8]) -> Result {
-    for_each_number(definition, count, |format, to, from| {
-        format.decode(&external[from..][..format.external], &mut packed[to..][..format.native])
+/// Converts the whole elements that `external` has. Returns their bytes in the `packed` stream.
+pub fn decode(
+    definition: &Definition,
+    count: usize,
+    external: &[u8],
+    packed: &mut [u8],
+) -> Result<usize> {
+    for_each_run(definition, count, external.len(), |format, to, from, numbers| {
+        let from = &external[from..][..numbers * format.external];
+        let to = &mut packed[to..][..numbers * format.native];
+        if format.is_only_reversed() {
+            to.copy_from_slice(from);
+            reverse_each(to, format.native);
+            return Ok(());
+        }
+        let mut pairs = from.chunks(format.external).zip(to.chunks_mut(format.native));
+        pairs.try_for_each(|(external, native)| format.decode(external, native))
     })
 }

@@ -2,7 +2,8 @@
 
 pub mod construct;
 pub mod decode;
-mod external32;
+pub mod external32;
+mod external_shape;
 pub mod pack;
 pub mod predefined;
 mod signature;
@@ -94,6 +95,10 @@ impl Definition {
             self.combiner(),
             COMBINER_NAMED | COMBINER_F90_REAL | COMBINER_F90_COMPLEX | COMBINER_F90_INTEGER
         )
+    }
+
+    pub fn shape(&self) -> &farside::Datatype {
+        &self.datatype
     }
 
     pub fn size(&self) -> usize {
