@@ -1,6 +1,7 @@
 //! Communicator handles. Hints are accepted, and none is used.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
@@ -14,7 +15,7 @@ use crate::error::{Result, ensure, error};
 use crate::handle::{Handle, handle};
 use crate::message::buffered::Attachment;
 use crate::topology::Topology;
-use crate::{error_code, group};
+use crate::{errhandler, error_code, group};
 
 pub struct CommObject {
     pub comm: raw::Comm,
@@ -181,6 +182,70 @@ pub fn intercomm_create(
         local.create_inter(leader, None, tag)
     };
     new.give(comm.child(Some(joined?), None)?)
+}
+
+/// The communicator of `group`, and the tag that stands for `name`.
+fn found(group: Group, name: &CStr, info: Info) -> Result<(Option<raw::Comm>, c_int)> {
+    let (group, world) = (info.hints().and(group.get())?, COMM_WORLD.raw()?);
+    ensure!(
+        group.is_empty() || group.rank_of(world.rank()).is_some(),
+        ERR_GROUP,
+        "the group does not have the caller, world rank {}",
+        world.rank()
+    );
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    let tag = hasher.finish() as c_int & c_int::MAX;
+    Ok((world.create_group(group, tag)?, tag))
+}
+
+/// Gives the program a communicator that has no parent.
+fn adopt(comm: Option<raw::Comm>, handler: Errhandler, new: Out<Comm>) -> Result {
+    let comm = COMM_WORLD.child(comm, None)?;
+    if comm != COMM_NULL && handler != ERRHANDLER_NULL {
+        errhandler::set(comm, handler).inspect_err(|_| drop(comm.remove()))?;
+    }
+    new.give(comm)
+}
+
+pub fn create_from_group(
+    group: Group,
+    name: &CStr,
+    info: Info,
+    handler: Errhandler,
+    new: Out<Comm>,
+) -> Result {
+    adopt(found(group, name, info)?.0, handler, new)
+}
+
+pub fn intercomm_create_from_groups(
+    local: Group,
+    leader: c_int,
+    remote: Group,
+    remote_leader: c_int,
+    name: &CStr,
+    info: Info,
+    handler: Errhandler,
+    new: Out<Comm>,
+) -> Result {
+    let leader = leader.natural(ERR_RANK, "local_leader")? as u32;
+    let (Some(local), tag) = found(local, name, info)? else { return new.give(COMM_NULL) };
+    let (world, mut partner) = (COMM_WORLD.raw()?, None);
+    if local.rank() == leader {
+        let remote = remote.get()?;
+        partner = Some(remote.world_rank(remote_leader as u32).ok_or_else(|| {
+            error!(
+                ERR_RANK,
+                "remote_leader is {remote_leader}, but the group has {} ranks",
+                remote.len()
+            )
+        })?);
+    }
+    adopt(
+        Some(local.create_inter(leader, partner.map(|partner| (&world, partner)), tag)?),
+        handler,
+        new,
+    )
 }
 
 pub fn intercomm_merge(comm: Comm, high: c_int, new: Out<Comm>) -> Result {

@@ -1,4 +1,5 @@
-/* Graph topologies. Every rank draws the same random graph, and so knows what it must be told. */
+/* Graph topologies, and communicators made from groups alone. Every rank draws the same random graph, and so
+ * knows what it must be told. */
 #include "check.h"
 
 enum { MOST = 40 };
@@ -96,6 +97,25 @@ static void a_graph_is_known_whole(void) {
     MPI_Comm_free(&comm);
 }
 
+static void groups_need_no_parent(void) {
+    MPI_Group all, halves[2];
+    MPI_Comm half, comm;
+    MPI_Errhandler handler;
+    int sum, likeness, own = rank % 2;
+    MPI_Comm_group(world, &all);
+    for (int odd = 0; odd < 2; odd++) MPI_Group_range_incl(all, 1, (int[][3]){{odd, size - 1, 2}}, &halves[odd]);
+    MPI_Comm_split(world, own, 0, &half);
+    MPI_Comm_create_from_group(halves[own], "half", MPI_INFO_NULL, MPI_ERRORS_ABORT, &comm);
+    MPI_Comm_compare(half, comm, &likeness);
+    MPI_Comm_get_errhandler(comm, &handler);
+    CHECK(likeness == MPI_CONGRUENT && handler == MPI_ERRORS_ABORT);
+    REFUSED(MPI_ERR_GROUP, "the caller", MPI_Comm_create_from_group(halves[!own], "", MPI_INFO_NULL, handler, &comm));
+    MPI_Intercomm_create_from_groups(halves[own], !own, halves[!own], own, "both", MPI_INFO_NULL, handler, &comm);
+    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, comm);
+    for (int other = !own; other < size; other += 2) sum -= other;
+    CHECK(sum == 0);
+}
+
 static void mistakes_are_named(void) {
     const int zero[] = {0}, one[] = {1}, far[] = {99}, negative[] = {-1};
     MPI_Comm comm = world;
@@ -119,6 +139,7 @@ int main(void) {
     for (int seed = 1; seed <= 12; seed++) a_distributed_graph_reaches_both_ends(seed);
     MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
     a_graph_is_known_whole();
+    if (size > 2) groups_need_no_parent();
     mistakes_are_named();
     return end();
 }
