@@ -137,7 +137,10 @@ static int make_places(struct place *places) {
         MPI_Comm_idup(inter, &comm, &request);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         places[count++] = place_of("inter", comm, side);
-        MPI_Comm_split(inter, 0, -me, &comm);
+        MPI_Comm_free(&half);
+        /* Not by splitting the first, after which an allgather hangs in MPICH 5.0. */
+        MPI_Comm_split(MPI_COMM_WORLD, side, -me, &half);
+        MPI_Intercomm_create(half, places[count - 1].size - 1, MPI_COMM_WORLD, !side, 0, &comm);
         places[count++] = place_of("reversed inter", comm, side);
         MPI_Comm_free(&inter);
         MPI_Comm_free(&half);
