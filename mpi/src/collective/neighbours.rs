@@ -41,9 +41,12 @@ unsafe fn addressed(
     ranks: &[Option<u32>],
     turn: usize,
 ) -> Result<Vec<(u32, HeldBuffer)>> {
-    (0..ranks.len())
-        .filter_map(|place| Some((place ^ turn, ranks[place ^ turn]?)))
-        // SAFETY: the caller's promise.
-        .map(|(index, rank)| Ok((rank, unsafe { blocks.block(index) }?)))
-        .collect()
+    let mut addressed = Vec::with_capacity(ranks.len());
+    for index in (0..ranks.len()).map(|place| place ^ turn) {
+        if let Some(rank) = ranks[index] {
+            // SAFETY: the caller's promise.
+            addressed.push((rank, unsafe { blocks.block(index) }?));
+        }
+    }
+    Ok(addressed)
 }
