@@ -57,7 +57,7 @@ pub fn shortcut(
 fn panicked(function: &'static str, scope: Scope, panic: Box<dyn Any + Send>) -> c_int {
     let error = Error::from_panic(panic);
     // A matched receive names neither a communicator nor a window, but starts inside the engine.
-    if matches!(scope, Scope::Comm(_) | Scope::Win(_))
+    if matches!(scope, Scope::Comm(_) | Scope::Win(_) | Scope::File(_))
         || environment::runtime().is_ok_and(|runtime| runtime.is_poisoned())
     {
         environment::end_job(ERR_INTERN, &error.0.describe(function));

@@ -3,12 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use farside_datatype::Buffer;
 use farside_fabric::shm::{Block, Share};
 
-use super::tasks::{Task, poll};
+use super::tasks::{IS_WORKER, Task, poll};
+use super::thread::job_cpus;
 use super::{AbortOnPanic, Locked, Pollers, Runtime};
+use crate::background;
 use crate::error::{Error, Result, error};
 use crate::link::BULK;
 use crate::memory::{AllocRequest, Allocation, HostBlock, Residence, ValidBuffer};
@@ -207,6 +210,22 @@ impl Runtime {
             }
         }
         request
+    }
+
+    /// Starts a thread of the library that may communicate and wait, on any of the job's CPUs. It runs none of the
+    /// program's code, and a panic on it ends the job.
+    pub fn spawn_worker(
+        &self,
+        name: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let runtime = self.clone();
+        let started = background::spawn(std::thread::Builder::new().name(name.into()), move || {
+            IS_WORKER.set(true);
+            let _ = rustix::thread::sched_setaffinity(None, &job_cpus());
+            runtime.abort_on_panic(work);
+        });
+        started.map_err(|cause| error!(Other, "cannot start the thread {name}: {cause}"))
     }
 
     /// Allocates zeroed memory over which a window is mapped by its neighbours.

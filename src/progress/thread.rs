@@ -11,9 +11,8 @@ use farside_fabric::transport::Armed;
 use rustix::thread::CpuSet;
 use smallvec::SmallVec;
 
-use super::tasks::IS_WORKER;
 use super::wakeups::{Load, Rest, Worker};
-use super::{AbortOnPanic, Locked, Runtime};
+use super::{Locked, Runtime};
 use crate::error::error;
 use crate::{Result, background};
 
@@ -43,24 +42,6 @@ pub fn spawn(runtime: Runtime) -> Result<JoinHandle<()>> {
         }
     });
     started.map_err(|cause| error!(Other, "cannot start the progress thread: {cause}"))
-}
-
-impl Runtime {
-    /// Starts a thread of the library that may communicate and wait, on any of the job's CPUs. It runs none of the
-    /// program's code, and a panic on it ends the job.
-    pub fn spawn_worker(
-        &self,
-        name: &str,
-        work: impl FnOnce() + Send + 'static,
-    ) -> Result<JoinHandle<()>> {
-        let runtime = self.clone();
-        let started = background::spawn(std::thread::Builder::new().name(name.into()), move || {
-            IS_WORKER.set(true);
-            let _ = rustix::thread::sched_setaffinity(None, &job_cpus());
-            runtime.abort_on_panic(work);
-        });
-        started.map_err(|cause| error!(Other, "cannot start the thread {name}: {cause}"))
-    }
 }
 
 /// Asks to get a core at once when woken.

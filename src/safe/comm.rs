@@ -144,9 +144,8 @@ impl Comm {
     ) -> Result<()> {
         let (buffer, op) = (buffer.describe_elements()?, Reduction::Predefined(op));
         // SAFETY: the sink is borrowed for the call.
-        self.collectively(|comm| {
-            comm.run(&Allreduce(unsafe { Terms::new(buffer, buffer.base, op) }?))
-        })
+        let terms = unsafe { Terms::new(buffer, buffer.base, op) };
+        self.collectively(|comm| comm.run(&Allreduce(terms?)))
     }
 
     /// Sends `data` to rank `to` under `tag`, which is not negative. It may wait until the message

@@ -1,16 +1,12 @@
 //! The three forms of a collective: blocking, nonblocking and persistent. A few on plain values have short names.
 
-#![allow(unsafe_code)]
-
 use std::borrow::Borrow;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
-use super::data::{self, Blocks};
+use super::data::{self, Blocks, Detached};
 use super::{Allreduce, Barrier, Broadcast, Collective, Reduction, Root, Sides, Terms, Tiers};
 use crate::comm::{Among, Comm};
 use crate::error::Result;
@@ -129,20 +125,5 @@ impl<C: Collective> Persistent<C> {
     /// Starts it on what its buffers hold now.
     pub fn start(&self) -> Request {
         self.comm.spawn::<C>(Arc::clone(&self.collective), self.tag)
-    }
-}
-
-/// A nonblocking collective, which may pass from one thread to another.
-struct Detached(Pin<Box<dyn Future<Output = Result<()>>>>);
-
-// SAFETY: only `Comm::spawn` makes one, from the algorithms of this module. All that keeps those
-// from being `Send` is pointers to staging areas that they own and to buffers lent to them.
-unsafe impl Send for Detached {}
-
-impl Future for Detached {
-    type Output = Result<()>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
-        self.0.as_mut().poll(context)
     }
 }

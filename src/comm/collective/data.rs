@@ -8,6 +8,8 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use bytemuck::Pod;
 use farside_datatype::{Buffer, Element, Layout};
@@ -208,5 +210,20 @@ impl Staged {
 
     pub fn one(&self, rank: u32) -> ValidBuffer<'_> {
         self.of(rank..rank + 1)
+    }
+}
+
+/// A nonblocking collective, which may take its buffers and staging areas from one thread to another.
+pub(super) struct Detached(pub Pin<Box<dyn Future<Output = Result<()>>>>);
+
+// SAFETY: only `Comm::spawn` makes one, from the algorithms of the collectives. All that keeps those
+// from being `Send` is pointers to staging areas that they own and to buffers lent to them.
+unsafe impl Send for Detached {}
+
+impl Future for Detached {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        self.0.as_mut().poll(context)
     }
 }
