@@ -99,7 +99,7 @@ pub use storage::{FileRoute, FileTransfer, Staging};
 /// It is not part of the public API, and may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use farside_datatype::Buffer;
+    pub use farside_datatype::{Buffer, Cursor};
     pub use farside_fabric::{bootstrap, sim, topology};
 
     pub use crate::comm::{Comm, Reduction, UserFunction, collective};

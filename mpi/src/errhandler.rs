@@ -30,9 +30,10 @@ pub enum Scope {
 }
 
 type Function<H> = unsafe extern "C" fn(*mut H, *mut c_int, ...);
+type Call<H> = Box<dyn Fn(H, c_int) + Send + Sync>;
 
 pub struct UserHandler {
-    /// A [`Function`] for one type of handle.
+    /// A [`Call`] for one type of handle.
     function: Box<dyn Any + Send + Sync>,
     references: AtomicUsize,
     /// How many of the references are the program's, so that freeing twice cannot take an object's.
@@ -119,13 +120,12 @@ fn handler_of(object: impl Handled) -> Option<Held> {
     object.with_handler(|handler| handler.clone()).ok()?
 }
 
-fn invoke<H: Handled>(mut object: H, mut code: c_int, text: &str) {
+fn invoke<H: Handled>(object: H, code: c_int, text: &str) {
     let handler = handler_of(object).unwrap_or(Held(H::UNSET));
     if let Some(function) =
-        handler.0.find().and_then(|user| user.function.downcast_ref::<Function<H>>())
+        handler.0.find().and_then(|user| user.function.downcast_ref::<Call<H>>())
     {
-        // SAFETY: the program registered the function as a handler for this type of object.
-        unsafe { function(&mut object, &mut code) }
+        function(object, code)
     } else if handler.0 != ERRORS_RETURN {
         let class =
             error_code::class_of(code).ok().filter(|class| (ERR_BUFFER..=ERR_ABI).contains(class));
@@ -134,17 +134,20 @@ fn invoke<H: Handled>(mut object: H, mut code: c_int, text: &str) {
 }
 
 pub fn create<H: Handled>(function: Option<Function<H>>, handler: Out<Errhandler>) -> Result {
-    let function = Box::new(function.ok_or_else(|| argument::null("the function"))?);
-    handler.give(Errhandler::new(UserHandler {
-        function,
-        references: 1.into(),
-        handed_out: 1.into(),
-    })?)
+    let function = function.ok_or_else(|| argument::null("the function"))?;
+    // SAFETY: the program registered the function as a handler for this type of object.
+    handler.give(calling(move |mut object, mut code| unsafe { function(&mut object, &mut code) })?)
+}
+
+/// A handler for objects of one type, in any language.
+pub fn calling<H: Handle>(call: impl Fn(H, c_int) + Send + Sync + 'static) -> Result<Errhandler> {
+    let function = Box::<Call<H>>::new(Box::new(call));
+    Errhandler::new(UserHandler { function, references: 1.into(), handed_out: 1.into() })
 }
 
 pub fn set<H: Handled>(object: H, handler: Errhandler) -> Result {
     object.with_handler(|_| ())?;
-    let fits = is_built_in(handler) || handler.get()?.function.is::<Function<H>>();
+    let fits = is_built_in(handler) || handler.get()?.function.is::<Call<H>>();
     ensure!(fits, ERR_ERRHANDLER, "the error handler was not made for a {}", H::NOUN);
     object.with_handler(|held| *held = Some(Held::new(handler)))
 }

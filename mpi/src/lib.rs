@@ -25,6 +25,7 @@ mod error;
 mod error_code;
 mod exports;
 mod file;
+mod fortran;
 mod group;
 mod handle;
 mod hardware;

@@ -5,6 +5,7 @@
 
 pub mod generalized;
 pub mod persistent;
+pub mod staged;
 mod vacancies;
 
 use std::ffi::c_int;
@@ -23,6 +24,7 @@ use crate::handle::{Handle, handle};
 use crate::{environment, error_code, status};
 use generalized::{Generalized, Outcome};
 use persistent::Persistent;
+use staged::Staged;
 use vacancies::Vacancies;
 
 /// What a request stands for. `farside run --timeout` prints it.
@@ -71,6 +73,7 @@ enum Kind {
     Companion(raw::Request),
     Generalized(Arc<Generalized>),
     Promised(Arc<Outcome>),
+    Staged(Staged),
 }
 
 impl Kind {
@@ -83,6 +86,7 @@ impl Kind {
             Self::Companion(send) => send.is_complete(),
             Self::Generalized(generalized) => generalized.is_complete(),
             Self::Promised(outcome) => outcome.is_known(),
+            Self::Staged(staged) => staged.settle(),
         }
     }
 }
@@ -108,11 +112,11 @@ impl Started {
 
     #[inline(always)]
     fn persistent(&self) -> Option<&Persistent> {
-        if let Kind::Persistent(persistent) = self.kind.as_deref()? {
-            Some(persistent)
-        } else {
-            None
-        }
+        let kind = match self.kind.as_deref()? {
+            Kind::Staged(staged) => staged.innermost(|_| {}).kind.as_deref()?,
+            kind => kind,
+        };
+        if let Kind::Persistent(persistent) = kind { Some(persistent) } else { None }
     }
 
     #[inline(always)]
@@ -149,6 +153,7 @@ impl Started {
                 if last { generalized.free().and(answer) } else { answer }
             }
             Kind::Promised(outcome) => outcome.report(status).map_err(|error| error.on(self.scope)),
+            Kind::Staged(staged) => staged.inner.report(status, last),
         }
     }
 
@@ -450,7 +455,7 @@ pub fn cancel(request: Out<Request>) -> Result {
         Some(Kind::Generalized(generalized)) => return Arc::clone(generalized).cancel(),
         Some(Kind::Persistent(persistent)) => (persistent.active().cloned(), None),
         Some(Kind::Companion(send)) => (Some(started.request.clone()), Some(send.clone())),
-        Some(Kind::Promised(_)) | None => (Some(started.request.clone()), None),
+        Some(Kind::Promised(_) | Kind::Staged(_)) | None => (Some(started.request.clone()), None),
     };
     let Some(request) = request.filter(|request| !request.is_complete()) else { return Ok(()) };
     runtime.cancel(&request)?;

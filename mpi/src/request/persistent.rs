@@ -49,13 +49,16 @@ pub fn create(
 #[inline(always)]
 fn activate(request: Request) -> Result {
     let started = request.get()?;
-    let attempt = || match started.kind.as_deref() {
-        Some(Kind::Persistent(persistent)) if persistent.active().is_none() => {
+    let attempt = || match started.persistent() {
+        Some(persistent) if persistent.active().is_none() => {
+            if let Some(Kind::Staged(staged)) = started.kind.as_deref() {
+                staged.innermost(|staging| staging.copy_in());
+            }
             // SAFETY: one thread starts a request, and none waits for it meanwhile.
             unsafe { persistent.active.get().write(Some((*persistent.start.get())()?)) };
             Ok(())
         }
-        Some(Kind::Persistent(_)) => {
+        Some(_) => {
             bail!(ERR_REQUEST, "{} is still active; wait for it first", started.purpose)
         }
         _ => bail!(ERR_REQUEST, "{} is not a persistent request", started.purpose),
