@@ -95,5 +95,7 @@ fn prototype(function: &Function, prefix: &str) -> String {
 fn parameter(parameter: &Parameter) -> String {
     let Parameter { name, base, stars, brackets, .. } = parameter;
     let qualifier = if parameter.constant { "const " } else { "" };
-    format!("{qualifier}{} {}{name}{brackets}", c_type(base), "*".repeat(*stars))
+    // GCC warns if an array parameter gets an address as low as MPI_UNWEIGHTED.
+    let (stars, brackets) = if name.ends_with("weights") { (1, "") } else { (*stars, *brackets) };
+    format!("{qualifier}{} {}{name}{brackets}", c_type(base), "*".repeat(stars))
 }
