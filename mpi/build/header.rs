@@ -34,7 +34,7 @@ pub fn render(table: &Table) -> String {
         )
 }
 
-fn c_type(name: &str) -> String {
+pub fn c_type(name: &str) -> String {
     match name {
         "Address" => "void".into(),
         _ if name.starts_with(char::is_uppercase) => format!("MPI_{name}"),
@@ -92,7 +92,7 @@ fn prototype(function: &Function, prefix: &str) -> String {
     )
 }
 
-fn parameter(parameter: &Parameter) -> String {
+pub fn parameter(parameter: &Parameter) -> String {
     let Parameter { name, base, stars, brackets, .. } = parameter;
     let qualifier = if parameter.constant { "const " } else { "" };
     // GCC warns if an array parameter gets an address as low as MPI_UNWEIGHTED.

@@ -1,5 +1,6 @@
-//! Turns the tables in `abi/` into the header, the exported symbols and the list of functions.
+//! Turns the tables in `abi/` into the header, the exported symbols, the Fortran bindings and the list of functions.
 
+mod fortran;
 mod header;
 mod manual;
 mod rust;
@@ -13,6 +14,10 @@ fn main() -> io::Result<()> {
     fs::write(out.join("mpi.h"), header::render(&table))?;
     fs::write(out.join("constants.rs"), rust::constants(&table))?;
     fs::write(out.join("exports.rs"), rust::exports(&table))?;
+    fs::write(out.join("mpif.h"), fortran::interfaces::include_file(&table))?;
+    fs::write(out.join("modules.f90"), fortran::interfaces::modules(&table))?;
+    fs::write(out.join("entries.c"), fortran::entries::render(&table, ""))?;
+    fs::write(out.join("twins.c"), fortran::entries::render(&table, "P"))?;
     fs::write(out.join("mpi-functions.md"), manual::render(&table))?;
 
     println!("cargo::rerun-if-changed=abi");

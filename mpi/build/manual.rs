@@ -1,5 +1,6 @@
 //! Renders `docs/mpi-functions.md`, which a test keeps equal to this.
 
+use crate::fortran::{Binding, Method, bindings};
 use crate::table::{CONVERSIONS, Function, Section, Table};
 
 pub fn render(table: &Table) -> String {
@@ -16,21 +17,30 @@ pub fn render(table: &Table) -> String {
          Farside supports {} of the {} functions of the MPI 5.0 standard ABI. The others are exported too, and\n\
          raise `MPI_ERR_UNSUPPORTED_OPERATION`. Every function has its `PMPI_` twin.\n\
          [MPI programs](mpi.md) says how to use them.\n\n\
+         In [Fortran](fortran.md) the same functions are supported, unless their chapter says otherwise. Only `mpi_f08`\n\
+         has the large-count (`_c`) forms.\n\n\
          This page is generated from `mpi/abi/functions.txt` by `UPDATE_DOCS=1 cargo test -p farside-mpi manual`.\n{}",
         standard().filter(|function| function.implementation.is_some()).count(),
         standard().count(),
-        table.chapters.iter().map(chapter).collect::<String>(),
+        table.chapters.iter().map(|it| chapter(it, table)).collect::<String>(),
     )
 }
 
-fn chapter(Section { title, items }: &Section<Function>) -> String {
+fn chapter(Section { title, items }: &Section<Function>, table: &Table) -> String {
+    let [classic, f08] = [Method::Classic, Method::F08].map(|method| bindings(table, method));
+    let has = |bindings: &[Binding], it: &Function| bindings.iter().any(|b| b.name() == it.name);
+    let lists: [(_, &dyn Fn(&Function) -> bool); 3] = [
+        ("Supported", &|it| it.implementation.is_some()),
+        ("Unsupported", &|it| it.implementation.is_none()),
+        ("Not in `mpi_f08`", &|it| has(&classic, it) && !has(&f08, it)),
+    ];
     let mut text = format!("\n## {title}\n");
-    for (label, supported) in [("Supported", true), ("Unsupported", false)] {
-        let names: Vec<_> = items
-            .iter()
-            .filter(|function| function.implementation.is_some() == supported)
-            .map(|function| format!("`{}`", function.name))
-            .collect();
+    if !items.iter().any(|it| has(&classic, it)) {
+        text += "\nThese are C functions.\n";
+    }
+    for (label, is_listed) in lists {
+        let listed = items.iter().filter(|function| is_listed(function));
+        let names: Vec<_> = listed.map(|function| format!("`{}`", function.name)).collect();
         if !names.is_empty() {
             let rows: Vec<_> = names.chunks(4).map(|row| row.join(", ")).collect();
             text += &format!("\n**{label}:**\n{}\n", rows.join(",\n"));

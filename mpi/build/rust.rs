@@ -25,12 +25,7 @@ pub fn constants(table: &Table) -> String {
 pub fn exports(table: &Table) -> String {
     let mut text = String::new();
     for function in table.chapters.iter().flat_map(|chapter| &chapter.items) {
-        let parameters: Vec<_> = function
-            .parameters
-            .iter()
-            .map(|p| format!("{}: {}", p.name, raw_type(p, table)))
-            .collect();
-        let parameters = parameters.join(", ");
+        let parameters = parameters(function, &table.callbacks);
         let (returns, mut body) = (scalar(function.returns.unwrap_or("int")), body(function));
         let names: Vec<_> = function.parameters.iter().map(|p| p.name).collect();
         let names = names.join(", ");
@@ -47,12 +42,30 @@ pub fn exports(table: &Table) -> String {
         }
         // The twins do not call each other, so that either can be replaced. The compiler folds them into one.
         for name in [&function.name, &format!("P{}", function.name)] {
-            text += &format!(
-                "#[unsafe(no_mangle)]\nunsafe extern \"C\" fn {name}({parameters}) -> {returns} {{\n    {body}\n}}\n"
-            );
+            text += &export(name, &parameters, returns, &body);
         }
     }
+    for variant in &table.fortran_variants {
+        let parameters = parameters(variant, &table.fortran_callbacks);
+        // Only a callback takes the address of one of these, and Fortran's takes that of an integer.
+        let integers = |text: String, it: &&str| text.replace(&format!("*mut {it}"), "*mut c_int");
+        let parameters =
+            ["Comm", "Datatype", "File", "Session", "Win"].iter().fold(parameters, integers);
+        text += &export(&variant.fortran_entry(), &parameters, "c_int", &body(variant));
+    }
     text
+}
+
+fn export(name: &str, parameters: &str, returns: &str, body: &str) -> String {
+    format!(
+        "#[unsafe(no_mangle)]\nunsafe extern \"C\" fn {name}({parameters}) -> {returns} {{\n    {body}\n}}\n"
+    )
+}
+
+fn parameters(function: &Function, callbacks: &[Function]) -> String {
+    let list =
+        function.parameters.iter().map(|p| format!("{}: {}", p.name, raw_type(p, callbacks)));
+    list.collect::<Vec<_>>().join(", ")
 }
 
 const SAFETY: &str = "// SAFETY: the program keeps MPI's rules for these arguments.";
@@ -105,10 +118,10 @@ fn argument(parameter: &Parameter) -> String {
     }
 }
 
-fn raw_type(parameter: &Parameter, table: &Table) -> String {
-    let callback = table.callbacks.iter().find(|callback| callback.name[4..] == *parameter.base);
+fn raw_type(parameter: &Parameter, callbacks: &[Function]) -> String {
+    let callback = callbacks.iter().find(|callback| callback.name[4..] == *parameter.base);
     if let Some(Function { parameters, variadic, returns, .. }) = callback {
-        let list: Vec<_> = parameters.iter().map(|p| raw_type(p, table)).collect();
+        let list: Vec<_> = parameters.iter().map(|p| raw_type(p, callbacks)).collect();
         let ellipsis = if *variadic { ", ..." } else { "" };
         let returns = returns.filter(|&name| name != "void").map_or("()", scalar);
         return format!(

@@ -22,6 +22,8 @@ pub struct Table {
     pub constants: Vec<Section<Constant>>,
     pub callbacks: Vec<Function>,
     pub chapters: Vec<Section<Function>>,
+    pub fortran_callbacks: Vec<Function>,
+    pub fortran_variants: Vec<Function>,
 }
 
 /// The lines under one `[title]`.
@@ -80,11 +82,22 @@ pub struct Parameter {
 
 impl Table {
     pub fn read() -> Self {
+        let mut fortran = sections(include_str!("../abi/fortran.txt"), functions).into_iter();
+        let mut next = || fortran.next().expect("callbacks, then functions").items;
         Self {
             constants: sections(include_str!("../abi/constants.txt"), constants),
             callbacks: lines(include_str!("../abi/callbacks.txt")).flat_map(functions).collect(),
             chapters: sections(include_str!("../abi/functions.txt"), functions),
+            fortran_callbacks: next(),
+            fortran_variants: next(),
         }
+    }
+}
+
+impl Function {
+    /// The symbol of a function of `fortran.txt`.
+    pub fn fortran_entry(&self) -> String {
+        self.name.replace("MPI_", "farside_fortran_").to_lowercase()
     }
 }
 

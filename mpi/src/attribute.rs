@@ -7,8 +7,8 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::atomic::{AtomicI32, AtomicIsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use crate::abi::*;
 use crate::argument::Out;
@@ -51,23 +51,55 @@ pub struct Notes<H> {
     pub handler: Option<Held>,
 }
 
-/// Each attribute has a copy of its key, which the program may free meanwhile.
-#[derive(Clone, Copy)]
+/// Each attribute keeps its key, which the program may free meanwhile.
+#[derive(Clone)]
 struct Attribute<H> {
-    key: Key<H>,
-    value: usize,
+    key: Arc<Key<H>>,
+    value: Value,
 }
 
-#[derive(Clone, Copy)]
+/// Its callbacks are in any language, and return an error code.
 struct Key<H> {
     id: c_int,
-    copy: Option<CopyFunction<H>>,
-    delete: Option<DeleteFunction<H>>,
-    extra_state: usize,
+    copy: Box<Copier<H>>,
+    delete: Box<Deleter<H>>,
+}
+
+type Copier<H> = dyn Fn(H, c_int, &Value) -> (c_int, Option<Value>) + Send + Sync;
+type Deleter<H> = dyn Fn(H, c_int, &Value) -> c_int + Send + Sync;
+
+/// What C sets is an address, which Fortran reads as an integer. What Fortran sets is an integer, whose
+/// address C reads.
+#[derive(Clone)]
+pub enum Value {
+    Address(usize),
+    Integer(Arc<AtomicIsize>),
+}
+
+const _: () = assert!(cfg!(target_endian = "little"), "C reads MPI_ATTR_PUT's integer as an int");
+
+impl Value {
+    pub fn integer(value: Aint) -> Self {
+        Self::Integer(Arc::new(value.into()))
+    }
+
+    fn in_c(&self) -> *mut c_void {
+        match self {
+            Self::Address(address) => pointer(*address),
+            Self::Integer(integer) => integer.as_ptr().cast(),
+        }
+    }
+
+    pub fn in_fortran(&self) -> Aint {
+        match self {
+            Self::Address(address) => *address as Aint,
+            Self::Integer(integer) => integer.load(Relaxed),
+        }
+    }
 }
 
 /// Each is a [`Key`] for one type of handle.
-static KEYS: Mutex<BTreeMap<c_int, Box<dyn Any + Send>>> = Mutex::new(BTreeMap::new());
+static KEYS: Mutex<BTreeMap<c_int, Arc<dyn Any + Send + Sync>>> = Mutex::new(BTreeMap::new());
 /// Starts above the ABI's predefined keys.
 static NEXT_KEY: AtomicI32 = AtomicI32::new(1 << 12);
 
@@ -84,8 +116,8 @@ fn callback_result(code: c_int, kind: &str, key: c_int) -> Result {
     }
 }
 
-fn key<H: Annotated>(id: c_int) -> Result<Key<H>> {
-    let key = lock(&KEYS).get(&id).and_then(|key| key.downcast_ref().copied());
+fn key<H: Annotated>(id: c_int) -> Result<Arc<Key<H>>> {
+    let key = lock(&KEYS).get(&id).and_then(|key| Arc::clone(key).downcast().ok());
     key.ok_or_else(|| {
         error!(
             ERR_KEYVAL,
@@ -96,7 +128,7 @@ fn key<H: Annotated>(id: c_int) -> Result<Key<H>> {
 }
 
 fn attribute<H: Annotated>(object: H, id: c_int) -> Result<Option<Attribute<H>>> {
-    let found = object.notes()?.attributes.iter().find(|attribute| attribute.key.id == id).copied();
+    let found = object.notes()?.attributes.iter().find(|attribute| attribute.key.id == id).cloned();
     if found.is_none() {
         key::<H>(id)?;
     }
@@ -109,12 +141,42 @@ pub fn create_keyval<H: Annotated>(
     keyval: Out<c_int>,
     extra_state: *mut c_void,
 ) -> Result {
+    let state = extra_state.expose_provenance();
+    let copy = move |old, key, value: &Value| match copy {
+        None => (SUCCESS, None),
+        Some(copy) if copy as usize == DUP_FN => (SUCCESS, Some(value.clone())),
+        Some(copy) => {
+            let (mut new, mut flag) = (ptr::null_mut::<c_void>(), 0);
+            // SAFETY: the program registered the callback for this key and type of object.
+            let code = unsafe {
+                copy(old, key, pointer(state), value.in_c(), (&raw mut new).cast(), &mut flag)
+            };
+            // The address of Fortran's integer must not outlive it.
+            let copy = || {
+                if new == value.in_c() {
+                    value.clone()
+                } else {
+                    Value::Address(new.expose_provenance())
+                }
+            };
+            (code, (flag != 0).then(copy))
+        }
+    };
+    let delete = move |object, key, value: &Value| {
+        // SAFETY: the program registered the callback for this key and type of object.
+        delete
+            .map_or(SUCCESS, |delete| unsafe { delete(object, key, value.in_c(), pointer(state)) })
+    };
+    keyval.give(new_key(copy, delete))
+}
+
+pub fn new_key<H: Annotated>(
+    copy: impl Fn(H, c_int, &Value) -> (c_int, Option<Value>) + Send + Sync + 'static,
+    delete: impl Fn(H, c_int, &Value) -> c_int + Send + Sync + 'static,
+) -> c_int {
     let id = NEXT_KEY.fetch_add(1, Relaxed);
-    lock(&KEYS).insert(
-        id,
-        Box::new(Key { id, copy, delete, extra_state: extra_state.expose_provenance() }),
-    );
-    keyval.give(id)
+    lock(&KEYS).insert(id, Arc::new(Key { id, copy: Box::new(copy), delete: Box::new(delete) }));
+    id
 }
 
 pub fn free_keyval<H: Annotated>(keyval: Out<c_int>) -> Result {
@@ -124,11 +186,20 @@ pub fn free_keyval<H: Annotated>(keyval: Out<c_int>) -> Result {
 }
 
 pub fn set<H: Annotated>(object: H, id: c_int, value: *mut c_void) -> Result {
+    store(object, id, Value::Address(value.expose_provenance()))
+}
+
+pub fn store<H: Annotated>(object: H, id: c_int, value: Value) -> Result {
     object.get()?;
     let key = key(id)?;
     delete(object, id)?;
-    object.notes()?.attributes.push(Attribute { key, value: value.expose_provenance() });
+    object.notes()?.attributes.push(Attribute { key, value });
     Ok(())
+}
+
+/// The value under a key that the program made.
+pub fn value(object: impl Annotated, id: c_int) -> Result<Option<Value>> {
+    Ok(attribute(object, id)?.map(|attribute| attribute.value))
 }
 
 pub fn get<H: Annotated>(
@@ -139,7 +210,7 @@ pub fn get<H: Annotated>(
 ) -> Result {
     let found = match H::predefined_attribute(object.get()?, id) {
         Some(found) => found,
-        None => attribute(object, id)?.map(|attribute| pointer(attribute.value)),
+        None => attribute(object, id)?.map(|attribute| attribute.value.in_c()),
     };
     if let Some(found) = found {
         value.set(found);
@@ -149,14 +220,7 @@ pub fn get<H: Annotated>(
 
 pub fn delete<H: Annotated>(object: H, id: c_int) -> Result {
     if let Some(Attribute { key, value }) = attribute(object, id)? {
-        if let Some(delete) = key.delete {
-            callback_result(
-                // SAFETY: the program registered the callback for this key and type of object.
-                unsafe { delete(object, id, pointer(value), pointer(key.extra_state)) },
-                "delete",
-                id,
-            )?;
-        }
+        callback_result((key.delete)(object, id, &value), "delete", id)?;
         object.notes()?.attributes.retain(|attribute| attribute.key.id != id);
     }
     Ok(())
@@ -178,10 +242,9 @@ pub fn delete_all<H: Annotated>(object: H) -> Result {
 pub fn inherit<H: Annotated>(old: H, new: H) -> Result<H> {
     let attributes = old.notes()?.attributes.clone();
     for Attribute { key, value } in attributes {
-        match copy(old, key, value) {
-            Ok(value) => {
-                new.notes()?.attributes.extend(value.map(|value| Attribute { key, value }))
-            }
+        let (code, value) = (key.copy)(old, key.id, &value);
+        match callback_result(code, "copy", key.id) {
+            Ok(()) => new.notes()?.attributes.extend(value.map(|value| Attribute { key, value })),
             Err(error) => {
                 drop((delete_all(new), new.remove()));
                 return Err(error);
@@ -189,27 +252,6 @@ pub fn inherit<H: Annotated>(old: H, new: H) -> Result<H> {
         }
     }
     Ok(new)
-}
-
-fn copy<H: Annotated>(old: H, key: Key<H>, value: usize) -> Result<Option<usize>> {
-    let Some(copy) = key.copy else { return Ok(None) };
-    if copy as usize == DUP_FN {
-        return Ok(Some(value));
-    }
-    let (mut copied, mut flag) = (ptr::null_mut::<c_void>(), 0);
-    // SAFETY: the program registered the callback for this key and type of object.
-    let code = unsafe {
-        copy(
-            old,
-            key.id,
-            pointer(key.extra_state),
-            pointer(value),
-            (&raw mut copied).cast(),
-            &mut flag,
-        )
-    };
-    callback_result(code, "copy", key.id)?;
-    Ok((flag != 0).then(|| copied.expose_provenance()))
 }
 
 pub fn set_name(object: impl Annotated, name: &CStr) -> Result {

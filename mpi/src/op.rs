@@ -17,7 +17,14 @@ use crate::environment;
 use crate::error::{Error, Result, ensure, error};
 use crate::handle::{Handle, handle};
 
-type Function<N> = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut N, *mut Datatype);
+/// `D` is the datatype's handle, or in Fortran its integer.
+type Function<N, D> = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut N, *mut D);
+
+impl From<Datatype> for c_int {
+    fn from(datatype: Datatype) -> Self {
+        crate::handle::to_int(datatype)
+    }
+}
 
 pub struct UserOp {
     /// Combines at most `longest` elements.
@@ -143,16 +150,20 @@ impl Op {
     }
 }
 
-pub fn create<N: Integer>(function: Option<Function<N>>, commute: c_int, op: Out<Op>) -> Result {
+pub fn create<N: Integer, D: From<Datatype> + 'static>(
+    function: Option<Function<N, D>>,
+    commute: c_int,
+    op: Out<Op>,
+) -> Result {
     let function = function.ok_or_else(|| argument::null("user_fn"))?;
-    let call = move |left: *const u8, right: *mut u8, count, mut datatype| {
+    let call = move |left: *const u8, right: *mut u8, count, datatype: Datatype| {
         // SAFETY: the program registered the function for such buffers.
         unsafe {
             function(
                 left.cast_mut().cast(),
                 right.cast(),
                 &mut N::or_undefined(count),
-                &mut datatype,
+                &mut datatype.into(),
             )
         }
     };

@@ -26,6 +26,30 @@ fn show_prints_the_command_and_links_only_when_asked() {
 }
 
 #[test]
+fn the_wrappers_answer_the_questions_of_mpich_and_open_mpi() {
+    let prefix = fs::canonicalize(&*PREFIX).unwrap().display().to_string();
+    let answer = |words: &[&str]| stdout_of(tool("mpicc").args(words));
+    assert_eq!(answer(&["-compile_info", "-cc=my-cc"]), format!("my-cc -I{prefix}/include\n"));
+    assert_eq!(answer(&["-link_info"]), answer(&["-show"]));
+    let questions = ["incdirs", "libdirs", "libs", "command"];
+    let answers = questions.map(|it| answer(&[&format!("--showme:{it}"), "-cc=my-cc"])).concat();
+    assert_eq!(answers, format!("{prefix}/include\n{prefix}/lib\nmpi_abi\nmy-cc\n"));
+    assert!(!tool("mpicc").arg("--showme:colour").output().unwrap().status.success());
+}
+
+#[test]
+fn a_program_that_converts_handles_needs_only_the_abi() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = "#include <mpi.h>\nint f(MPI_Status *s, int *f) { return MPI_Status_c2f(s, f) + MPI_Win_c2f(MPI_Win_f2c(*f)); }";
+    fs::write(folder.path().join("a.c"), source).unwrap();
+    let code = stdout_of(tool("mpicc").current_dir(&folder).args(["-S", "a.c", "-o", "-"]));
+    assert!(
+        code.contains("MPI_Win_toint") && !code.contains("c2f") && !code.contains("f2c"),
+        "{code}"
+    );
+}
+
+#[test]
 fn a_program_lets_the_library_path_choose_its_library() {
     let dynamic =
         stdout_of(Command::new("readelf").arg("--dynamic").arg(&Program::test("profiler").path));

@@ -14,11 +14,16 @@ pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// Where `mpi/install` has put a debug build.
 pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mpi");
-    let features = if cfg!(feature = "test-device") { "test-device" } else { "" };
-    let settings = [("PROFILE", "dev"), ("FEATURES", features)];
-    stdout_of(Command::new(format!("{ROOT}/mpi/install")).arg(&prefix).envs(settings));
+    stdout_of(&mut install(&prefix));
     prefix
 });
+
+pub fn install(prefix: &Path) -> Command {
+    let features = if cfg!(feature = "test-device") { "test-device" } else { "" };
+    let mut command = Command::new(format!("{ROOT}/mpi/install"));
+    command.arg(prefix).envs([("PROFILE", "dev"), ("FEATURES", features)]);
+    command
+}
 
 /// Runs a command that must succeed.
 pub fn stdout_of(command: &mut Command) -> String {

@@ -5,9 +5,9 @@
 //! thread may legally free the object, takes a clone.
 #![allow(unsafe_code)]
 
-pub mod fortran;
 mod table;
 
+use std::cell::RefCell;
 use std::ffi::c_int;
 
 pub use table::{Table, Vacancy};
@@ -68,14 +68,32 @@ pub trait Handle: Copy + Eq + From<usize> + Into<usize> + Send + 'static {
     }
 }
 
+/// No table has this handle.
+const REFUSED: usize = usize::MAX;
+
+thread_local! {
+    static REASON: RefCell<Option<Error>> = const { RefCell::new(None) };
+}
+
+/// A handle that makes this thread's next call fail with `reason`, but only if the call uses it.
+pub fn refused<H: Handle>(reason: Error) -> H {
+    REASON.set(Some(reason));
+    REFUSED.into()
+}
+
 #[cold]
 #[inline(never)]
 fn refusal(handle: usize, null: bool, class: c_int, noun: &str) -> Error {
+    let copy = |Error(it): &Error| Error::new(it.class, format_args!("{}", it.message));
     // Info objects and error handlers exist outside MPI_Init and MPI_Finalize too.
     if !matches!(class, ERR_INFO | ERR_ERRHANDLER)
         && let Err(error) = environment::runtime()
     {
         error
+    } else if handle == REFUSED
+        && let Some(reason) = REASON.with_borrow(|it| it.as_ref().map(copy))
+    {
+        reason
     } else if null {
         Error::new(class, format_args!("the {noun} is the null handle"))
     } else if table::is_kind(handle, class as u8) {

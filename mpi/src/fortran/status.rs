@@ -28,7 +28,7 @@ macro_rules! sentinels {
 
 sentinels!(MPI_F_STATUS_IGNORE 0 MPI_F_STATUSES_IGNORE 1 MPI_F08_STATUS_IGNORE 0 MPI_F08_STATUSES_IGNORE 1);
 
-pub unsafe fn convert_status<A, B>(from: *const A, to: *mut B) -> Result {
+pub unsafe fn convert<A, B>(from: *const A, to: *mut B) -> Result {
     ensure!(
         !from.is_null() && !to.is_null(),
         ERR_ARG,
