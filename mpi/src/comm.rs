@@ -262,7 +262,7 @@ fn release(comm: Out<Comm>, last_call: impl FnOnce(&raw::Comm) -> farside::Resul
             "a predefined communicator cannot be freed"
         );
         attribute::delete_all(handle)?;
-        handle.get()?.attachment.flush()?;
+        handle.get()?.attachment.close()?;
         last_call(&handle.raw()?)?;
         handle.remove()
     };

@@ -151,11 +151,9 @@ impl Attachment {
 
     /// Without a buffer it gives a null pointer, so that a library can set aside whatever the program has attached.
     fn detach<N: Integer>(&self, base: Out<*mut c_void>, size: Out<N>) -> Result {
-        self.flush()?;
-        let buffer = &mut lock(&self.0).buffer;
-        let (address, bytes) = buffer.unwrap_or_default();
+        let (address, bytes) = lock(&self.0).buffer.unwrap_or_default();
         size.set(N::exactly(bytes, "the size of the buffer")?);
-        *buffer = None;
+        self.close()?;
         base.give(ptr::with_exposed_provenance_mut(address))
     }
 
@@ -170,7 +168,12 @@ impl Attachment {
         }))
     }
 
-    pub fn flush(&self) -> Result {
+    /// Empties and detaches it. What a persistent request sends later goes through the buffer of the process.
+    pub fn close(&self) -> Result {
+        self.flush().map(|()| lock(&self.0).buffer = None)
+    }
+
+    fn flush(&self) -> Result {
         if !lock(&self.0).sends.is_empty() {
             environment::runtime()?.wait(&WHAT, &self.delivery()?)?;
             lock(&self.0).reserve(0);

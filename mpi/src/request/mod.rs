@@ -178,7 +178,19 @@ impl Started {
     #[inline(always)]
     pub fn wait(self, status: Option<Out<Status>>) -> Result {
         Mode::Wait.until(&self, || self.is_complete())?;
-        self.report(status, true)
+        let outcome = self.report(status, true);
+        self.dispose();
+        outcome
+    }
+
+    /// Drops it. The compiler's own way is a call, also for a plain one.
+    #[inline(always)]
+    fn dispose(self) {
+        #[inline(never)]
+        fn discard(_: Option<Box<Kind>>) {}
+        let Self { request, kind, .. } = self;
+        drop(request);
+        if kind.is_some() { discard(kind) } else { std::mem::forget(kind) }
     }
 
     /// Ends a nonblocking call.

@@ -54,7 +54,7 @@ impl Vacancies {
                 #[inline(always)]
                 |started| {
                     let outcome = last_look(&*started);
-                    started.drop_in_place();
+                    started.read().dispose();
                     outcome
                 },
             )

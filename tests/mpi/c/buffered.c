@@ -78,6 +78,26 @@ static void a_communicators_buffer_comes_first(void) {
     CHECK(MPI_Comm_free(&comm) == MPI_SUCCESS);
 }
 
+static void a_request_outlives_its_communicators_buffer(void) {
+    MPI_Request requests[2];
+    MPI_Comm comm;
+    MPI_Comm_dup(ring, &comm);
+    MPI_Comm_attach_buffer(comm, other, sizeof other);
+    MPI_Bsend_init(data, LONG, MPI_INT, next, 0, comm, &requests[0]);
+    MPI_Recv_init(data, LONG, MPI_INT, previous, 0, comm, &requests[1]);
+    MPI_Comm_free(&comm);
+    MPI_Buffer_attach(buffer, sizeof buffer);
+    for (int i = 0; i < LONG; i++) data[i] = i + rank;
+    CHECK(MPI_Start(&requests[0]) == MPI_SUCCESS);
+    MPI_Request_free(&requests[0]);
+    MPI_Barrier(ring);
+    MPI_Start(&requests[1]);
+    MPI_Wait(&requests[1], MPI_STATUS_IGNORE);
+    MPI_Request_free(&requests[1]);
+    for (int i = 0; i < LONG; i++) CHECK(data[i] == i + previous);
+    detaches(buffer, sizeof buffer);
+}
+
 /* More than a receiver holds unasked. A flush is about what was sent before it. */
 static void many_short_messages_keep_their_order(void) {
     enum { MANY = 10000 };
@@ -105,6 +125,7 @@ int main(void) {
     what_does_not_fit_is_refused();
     room_returns_in_any_order();
     a_communicators_buffer_comes_first();
+    a_request_outlives_its_communicators_buffer();
     many_short_messages_keep_their_order();
     /* Rank 0 finalizes with a message in its buffer. */
     if (rank == 0) CHECK(send(2, ring) == MPI_SUCCESS);
