@@ -20,7 +20,7 @@ static const struct Cut {
     {"1x1x4", {1, 1, 4}, 0, 0}, {"1x2x2-ghosts", {1, 2, 2}, 1, 0}, {"1x1x4-cyclic-4", {1, 1, 4}, 0, 4},
 };
 
-static int rank;
+static int rank, is_warm;
 static const char *path;
 
 static void time_call(const struct Cut *cut, const char *call, MPI_Datatype in_file, double *block, MPI_Datatype in_memory) {
@@ -35,7 +35,7 @@ static void time_call(const struct Cut *cut, const char *call, MPI_Datatype in_f
     MPI_File_close(&file);
     time = MPI_Wtime() - time;
     MPI_Allreduce(MPI_IN_PLACE, &time, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    if (rank == 0) printf("%s/%s %.1f\n", cut->name, call, 1e3 * time);
+    if (rank == 0 && is_warm) printf("%s/%s %.1f\n", cut->name, call, 1e3 * time);
 }
 
 static void require(int holds, const struct Cut *cut) {
@@ -80,7 +80,9 @@ static void measure(const struct Cut *cut, int repeats) {
                 int column = c ? (z / c * RANKS + rank) * c + z % c : start[2] + z;
                 block[((x + g) * padded[1] + y + g) * padded[2] + z + g] = ((start[0] + x) * Y + start[1] + y) * Z + column;
             }
-    while (repeats--) {
+    /* The first pass is not reported: a virtual machine may have to find the memory for its page cache. */
+    for (int pass = 0; pass <= repeats; pass++) {
+        is_warm = pass > 0;
         memset(found, 0, bytes);
         time_call(cut, "write", in_file, block, in_memory);
         check_file(cut);
