@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use farside::Op;
 use farside::raw::{Buffer, Comm, Hints};
 
-use crate::error::{Error, Result, ensure, error};
+use crate::agreement::agree;
+use crate::error::{Result, ensure, error};
 use crate::hints::{self, Gathering};
 use crate::pointer::SharedPointer;
 use crate::storage::{self, Storage};
@@ -57,37 +58,6 @@ struct State {
     gathering: Gathering,
 }
 
-/// Gives every rank an error if the `outcome` of any is one, or if they differ in one of the `same` values.
-/// Otherwise it tells whether `any` is true on some rank. A rank that has failed was trying to do `what`.
-fn agree<T>(
-    comm: &Comm,
-    (what, path): (&str, &Path),
-    outcome: Result<T>,
-    same: &[(&str, usize)],
-    any: bool,
-) -> Result<(T, bool)> {
-    let failure = outcome.as_ref().err().map_or(0, |error| {
-        u64::from(error.number().cast_unsigned()) << 32 | u64::from(!comm.rank())
-    });
-    let mut largest = vec![failure, any.into()];
-    largest.extend(same.iter().flat_map(|&(_, value)| [value as u64, !value as u64]));
-    comm.allreduce_pod(&mut largest, Op::Max)?;
-    let (value, path) = (outcome?, path.display());
-    match ((largest[0] >> 32) as i32, !(largest[0] as u32)) {
-        (0, _) => {}
-        (errno @ 1.., rank) => {
-            return Err(Error::system(errno, format_args!("rank {rank} cannot {what} {path}")));
-        }
-        (_, rank) => {
-            return Err(error!(General(Argument), "the call on {path} was refused on rank {rank}"));
-        }
-    }
-    for (&(name, _), bounds) in same.iter().zip(largest[2..].chunks(2)) {
-        ensure!(bounds[0] == !bounds[1], NotSame, "the ranks differ in {name}, but must agree");
-    }
-    Ok((value, largest[1] != 0))
-}
-
 fn given<T>(argument: Option<T>) -> Result<T> {
     argument.ok_or_else(|| error!(General(Argument), "an argument is not valid"))
 }
@@ -117,8 +87,8 @@ impl File {
         let is_remote = measured.as_ref().is_ok_and(|(_, storage)| !storage.is_local());
         let ((pointer, storage), is_remote) = agree(&comm, what, measured, &[], is_remote)?;
 
-        let mut aggregators =
-            [u64::from(comm.neighbours().iter().take(AGGREGATORS).any(|&it| it == comm.rank()))];
+        let seat = comm.neighbours().partition_point(|&neighbour| neighbour < comm.rank());
+        let mut aggregators = [u64::from(seat < AGGREGATORS)];
         comm.allreduce_pod(&mut aggregators, Op::Sum)?;
         let window = if is_remote { REMOTE_WINDOW } else { LOCAL_WINDOW };
         let gathering = Gathering { window, aggregators: aggregators[0] as usize, enabled: true };
@@ -230,8 +200,7 @@ impl File {
     /// Makes what any rank has written durable. Collective.
     pub fn sync(&self) -> Result {
         self.finish()?;
-        // Each rank's data may have been written by any other.
-        self.agree("synchronise", Ok(()), &[])?;
+        // The ranks wait for each other, since one's data may have been written by another.
         self.agree("synchronise", if self.mode.write { self.storage.sync() } else { Ok(()) }, &[])
     }
 

@@ -8,8 +8,9 @@
 //!
 //! | Module | Owns |
 //! | --- | --- |
-//! | `file` | What the ranks agree on: opening, views, sizes, and where an access lies |
-//! | `access`, `pointer`, `worker` | An access that has its place; the shared pointer; the threads of nonblocking calls |
+//! | `file` | Opening, views, sizes, and where an access lies |
+//! | `access`, `agreement` | An access that has its place; how a failure reaches every rank |
+//! | `pointer`, `worker` | The shared pointer; the threads of nonblocking calls |
 //! | `collective` | The exchange that gathers small interleaved pieces |
 //! | `independent` | One rank's buffer, to or from the file |
 //! | `storage`, `view`, `hints`, `mode` | System calls; positions and offsets; settings |
@@ -17,6 +18,7 @@
 //! This crate serves Farside's MPI library, and may change in any release.
 
 mod access;
+mod agreement;
 mod collective;
 mod error;
 mod file;

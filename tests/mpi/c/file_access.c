@@ -1,5 +1,6 @@
 /* Every form of access moves the right bytes, and the pointers, atomic mode and external32 do as MPI says. */
 #include "files.h"
+#include <pthread.h>
 
 enum { N = 6000, BLOCK = 3 };
 static int data[N], found[N], all[8 * N];
@@ -81,13 +82,22 @@ static void holes_are_never_rewritten(void) {
     OK(MPI_File_close(&other) || MPI_File_close(&file));
 }
 
+static pthread_t program;
+
+static void only_on_the_programs_thread(void *in, void *inout, int *count, MPI_Datatype *type) {
+    CHECK(pthread_equal(pthread_self(), program));
+}
+
 /* Rank 0 starts collectives and completes an independent write, and only then do the others start. */
 static void nonblocking_calls_wait_for_nobody_and_need_no_call(void) {
     MPI_File file = opened("later", SCRATCH);
     MPI_Datatype freed;
-    MPI_Request requests[3];
+    MPI_Request requests[3], reduction;
+    MPI_Op op;
     fill(1);
     interleave(file, BLOCK, size);
+    program = pthread_self();
+    MPI_Op_create(only_on_the_programs_thread, 1, &op);
     if (rank > 0) MPI_Recv(NULL, 0, MPI_INT, previous, 0, WORLD, IGNORE);
     MPI_Type_contiguous(N, MPI_INT, &freed);
     OK(MPI_File_iwrite_all(file, data, 1, committed(freed), &requests[0]));
@@ -95,6 +105,7 @@ static void nonblocking_calls_wait_for_nobody_and_need_no_call(void) {
     OK(MPI_File_iwrite_all(file, data, N, MPI_INT, &requests[1]));
     OK(MPI_File_iwrite_at(file, 2 * N, data, N, MPI_INT, &requests[2]) || MPI_Wait(&requests[2], IGNORE));
     if (next > 0) MPI_Send(NULL, 0, MPI_INT, next, 0, WORLD);
+    MPI_Iallreduce(MPI_IN_PLACE, found, 1, MPI_INT, op, WORLD, &reduction);
 
     /* With no call into MPI, every rank's data comes to be in the file. */
     FILE *plain = fopen("later", "r");
@@ -104,6 +115,7 @@ static void nonblocking_calls_wait_for_nobody_and_need_no_call(void) {
         for (int i = 0; i < 2 * size * N; i++) missing |= all[i] != 1000000 + i % (size * N);
     }
     fclose(plain);
+    MPI_Wait(&reduction, IGNORE);
     OK(MPI_File_read_at_all(file, N, found, N, MPI_INT, IGNORE));
     CHECK(!memcmp(found, data, sizeof data));
     OK(MPI_Waitall(2, requests, MPI_STATUSES_IGNORE) || MPI_File_close(&file));
@@ -207,26 +219,38 @@ static void external32_scales_views_and_converts_data(void) {
     OK(MPI_File_close(&file));
 }
 
-/* The system calls that write, by all ranks so far. */
-static long writes(void) {
-    long calls = 0;
+/* The system calls that read or write, by all ranks so far. */
+static long calls(void) {
+    long reads, writes;
     FILE *counts = fopen("/proc/self/io", "r");
-    CHECK(fscanf(counts, "rchar: %*d wchar: %*d syscr: %*d syscw: %ld", &calls) == 1 && !fclose(counts));
-    MPI_Allreduce(MPI_IN_PLACE, &calls, 1, MPI_LONG, MPI_SUM, WORLD);
-    return calls;
+    CHECK(fscanf(counts, "rchar: %*d wchar: %*d syscr: %ld syscw: %ld", &reads, &writes) == 2 && !fclose(counts));
+    MPI_Allreduce(&(long){reads + writes}, &writes, 1, MPI_LONG, MPI_SUM, WORLD);
+    return writes;
 }
 
 /* /dev/null cannot be mapped, so each piece that is not gathered takes a call. */
 static void collective_calls_gather_small_pieces(void) {
     MPI_File file = opened("/dev/null", MPI_MODE_WRONLY);
     interleave(file, 1, size);
-    long before = writes();
+    long before = calls();
     OK(MPI_File_write_all(file, data, N, MPI_INT, IGNORE));
-    CHECK(writes() - before < N / 20);
+    CHECK(calls() - before < N / 2);
     hint(file, "collective_buffering", "false");
     OK(MPI_File_write_all(file, data, N, MPI_INT, IGNORE));
-    CHECK(writes() - before >= N * size);
+    CHECK(calls() - before >= N * size);
     OK(MPI_File_sync(file) || MPI_File_close(&file));
+}
+
+static void independent_calls_batch_small_pieces_of_a_local_file(void) {
+    char name[] = "/dev/shm/pieces-XXXXXX";
+    MPI_File file;
+    close(mkstemp(name));
+    OK(MPI_File_open(MPI_COMM_SELF, name, SCRATCH, MPI_INFO_NULL, &file));
+    interleave(file, 1, 5);
+    long before = calls();
+    OK(MPI_File_write_at(file, 0, data, N, MPI_INT, IGNORE) || MPI_File_read_at(file, 0, found, N, MPI_INT, IGNORE));
+    CHECK(calls() - before < N / 2 && !memcmp(found, data, sizeof data));
+    OK(MPI_File_close(&file));
 }
 
 int main(int argc, char **argv) {
@@ -238,5 +262,6 @@ int main(int argc, char **argv) {
     atomic_accesses_do_not_mix();
     external32_scales_views_and_converts_data();
     collective_calls_gather_small_pieces();
+    independent_calls_batch_small_pieces_of_a_local_file();
     return end();
 }

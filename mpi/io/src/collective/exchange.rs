@@ -16,8 +16,8 @@ use std::ops::Range;
 use farside::raw::{Buffer, Comm, Request, SendMode};
 
 use super::Plan;
-use super::coverage::Coverage;
-use crate::storage::{Piece, Storage};
+use super::window::Window;
+use crate::storage::Storage;
 use crate::view::Region;
 use crate::{Direction, Error, Result};
 
@@ -37,23 +37,12 @@ struct Share {
     position: Option<usize>,
 }
 
-impl Share {
-    fn part(&self, positions: Range<usize>) -> Self {
-        let position = self.position.map(|position| position + positions.start);
-        Self { peer: self.peer, region: self.region.part(positions), position }
-    }
-}
-
 /// A round that has started.
 #[derive(Default)]
 struct Round {
     /// With the positions that each moves, if this rank is its client.
     messages: Vec<(Request, Option<Range<usize>>)>,
-    /// What this rank's clients have in the window.
-    shares: Vec<Share>,
-    /// The part of the window that they span, and its bytes.
-    span: Range<usize>,
-    window: Vec<u8>,
+    window: Window,
 }
 
 struct Exchange<'a> {
@@ -64,11 +53,6 @@ struct Exchange<'a> {
     memory: Buffer<'a>,
     /// What is left of each share, under the next round in which it has bytes.
     schedule: BTreeMap<usize, Vec<Share>>,
-    /// The round that is starting, and the one before it.
-    rounds: [Round; 2],
-    coverage: Coverage,
-    /// The layouts that this rank has sent, which their messages borrow.
-    places: Vec<Vec<u8>>,
     /// An `errno` or 0, from each of this rank's aggregators and for each of its clients.
     heard: Vec<(u32, i32)>,
     verdicts: BTreeMap<u32, i32>,
@@ -88,7 +72,7 @@ pub unsafe fn run(
     region: &Region,
     memory: Buffer,
 ) -> Result<usize> {
-    // Messages borrow its memory, so it is not dropped if the engine fails with some under way.
+    // What messages borrow is not dropped if the engine fails with some under way.
     let mut exchange = ManuallyDrop::new(Exchange {
         comm,
         plan,
@@ -96,19 +80,20 @@ pub unsafe fn run(
         direction,
         memory,
         schedule: BTreeMap::new(),
-        rounds: Default::default(),
-        coverage: Coverage::default(),
-        places: Vec::new(),
         heard: Vec::new(),
         verdicts: BTreeMap::new(),
         end: region.len(),
     });
+    let mut rounds = ManuallyDrop::new(<[Round; 2]>::default());
+    let [earlier, later] = &mut *rounds;
     exchange.share_places(region)?;
     while let Some((_, shares)) = exchange.schedule.pop_first() {
-        exchange.start_round(shares)?;
-        exchange.end_earlier_round()?;
+        exchange.start(later, shares)?;
+        exchange.complete(earlier)?;
+        mem::swap(earlier, later);
     }
-    exchange.end_earlier_round()?;
+    exchange.complete(earlier)?;
+    drop(ManuallyDrop::into_inner(rounds));
     exchange.share_verdicts()?;
 
     let Exchange { heard, end, .. } = ManuallyDrop::into_inner(exchange);
@@ -147,72 +132,58 @@ impl Exchange<'_> {
 
     fn share_places(&mut self, region: &Region) -> Result {
         let (rank, mut sent) = (self.comm.rank(), Vec::new());
+        let bytes = |places: &mut Vec<u8>| Buffer::bytes(places.as_mut_ptr(), places.len());
         for (peer, domain) in self.plan.domains_of(rank) {
             let positions = region.position_of(domain.start)..region.position_of(domain.end);
             let (position, region) = (Some(positions.start), region.part(positions));
-            let mut places = region.encode();
-            let data = Buffer::bytes(places.as_mut_ptr(), places.len());
-            self.places.push(places);
-            sent.push(self.post(true, data, peer, Tag::Places)?);
+            let mut places = ManuallyDrop::new(region.encode());
+            sent.push((self.post(true, bytes(&mut places), peer, Tag::Places)?, places));
             self.heard.extend((region.len() > 0).then_some((peer, 0)));
             self.schedule(Share { peer, region, position });
         }
         for peer in self.plan.clients_of(rank) {
             let len = self.comm.probe(Some(peer), Some(Tag::Places as i32))?.bytes;
             let mut places = ManuallyDrop::new(vec![0; len]);
-            self.wait(&self.post(
-                false,
-                Buffer::bytes(places.as_mut_ptr(), len),
-                peer,
-                Tag::Places,
-            )?)?;
+            self.wait(&self.post(false, bytes(&mut places), peer, Tag::Places)?)?;
             let region = Region::decode(&ManuallyDrop::into_inner(places))?;
             self.verdicts.extend((region.len() > 0).then_some((peer, 0)));
             self.schedule(Share { peer, region, position: None });
         }
-        sent.iter().try_for_each(|request| self.wait(request).map(drop))?;
-        self.places.clear();
+        for (request, places) in sent {
+            self.wait(&request)?;
+            drop(ManuallyDrop::into_inner(places));
+        }
         Ok(())
     }
 
-    fn start_round(&mut self, shares: Vec<Share>) -> Result {
-        let writes = self.direction == Direction::Write;
-        for share in shares {
-            let first = share.region.first().expect("a share on the schedule has bytes");
-            let len = share.region.position_of(self.plan.round_of(first).1);
-            self.schedule(share.part(len..share.region.len()));
-            let Some(position) = share.position else {
-                self.rounds[0].shares.push(share.part(0..len));
-                continue;
-            };
-            let Buffer { base, count, layout } = self.memory;
-            let part = layout.slice(count, position..position + len);
-            let request = self.post(writes, Buffer::new(base, 1, &part), share.peer, Tag::Data)?;
-            self.rounds[0].messages.push((request, Some(position..position + len)));
-        }
-
-        let round = &mut self.rounds[0];
-        round.span = super::hull(round.shares.iter().map(|share| share.region.span()));
-        round.window.resize(round.window.len().max(round.span.len()), 0);
-        let end = if writes { usize::MAX } else { self.access_window() };
-        let image = self.rounds[0].window.as_mut_ptr().wrapping_sub(self.rounds[0].span.start);
-        for index in 0..self.rounds[0].shares.len() {
-            let Share { peer, region, .. } = &self.rounds[0].shares[index];
-            let found = if end < self.rounds[0].span.end {
-                &region.part(0..region.position_of(end))
+    /// Starts to move the bytes that `shares` have in their next windows.
+    fn start(&mut self, Round { messages, window }: &mut Round, shares: Vec<Share>) -> Result {
+        let (writes, mut parts) = (self.direction == Direction::Write, Vec::new());
+        for Share { peer, region, position } in shares {
+            let first = region.first().expect("a share on the schedule has bytes");
+            let len = region.position_of(self.plan.round_of(first).1);
+            if let Some(positions) = position.map(|start| start..start + len) {
+                let part = self.memory.layout.slice(self.memory.count, positions.clone());
+                let data = Buffer::new(self.memory.base, 1, &part);
+                messages.push((self.post(writes, data, peer, Tag::Data)?, Some(positions)));
             } else {
-                region
-            };
-            let request = found.within(image, |data| self.post(!writes, data, *peer, Tag::Data))?;
-            self.rounds[0].messages.push((request, None));
+                parts.push((peer, region.part(0..len)));
+            }
+            let (region, position) = (region.part(len..region.len()), position.map(|it| it + len));
+            self.schedule(Share { peer, region, position });
         }
-        Ok(())
+        window.reset(parts);
+        if !writes {
+            self.access(window);
+        }
+        window.lend(|client, data| {
+            messages.push((self.post(!writes, data, client, Tag::Data)?, None));
+            Ok(())
+        })
     }
 
-    /// Also makes the round that has just started the earlier one.
-    fn end_earlier_round(&mut self) -> Result {
-        self.rounds.swap(0, 1);
-        for (request, positions) in mem::take(&mut self.rounds[0].messages) {
+    fn complete(&mut self, Round { messages, window }: &mut Round) -> Result {
+        for (request, positions) in messages.drain(..) {
             let received = self.wait(&request)?;
             if let (Direction::Read, Some(positions)) = (self.direction, positions)
                 && received < positions.len()
@@ -221,47 +192,15 @@ impl Exchange<'_> {
             }
         }
         if self.direction == Direction::Write {
-            self.access_window();
+            self.access(window);
         }
-        self.rounds[0].shares.clear();
         Ok(())
     }
 
-    /// Reads or writes the clients' bytes of the first round's window. Returns the offset up to which it has.
-    fn access_window(&mut self) -> usize {
-        let Round { shares, span, window, .. } = &mut self.rounds[0];
-        if shares.is_empty() {
-            return span.end;
+    fn access(&mut self, window: &mut Window) {
+        if let Err(error) = window.access(self.storage, self.direction) {
+            self.verdicts.extend(window.clients().map(|client| (client, error.number())));
         }
-        let (window, bytes) =
-            (&mut window[..span.len()], shares.iter().map(|it| it.region.len()).sum::<usize>());
-        self.coverage.reset(span.len());
-        if self.direction == Direction::Read && 2 * bytes >= span.len() {
-            // The gaps cost less to read than to find.
-            self.coverage.cover(0..span.len());
-        } else {
-            for Piece { offset, len, .. } in shares.iter().flat_map(|share| share.region.pieces()) {
-                self.coverage.cover(offset - span.start..offset - span.start + len);
-            }
-        }
-        let piece = |run: Range<usize>| Piece {
-            offset: span.start + run.start,
-            at: run.start,
-            len: run.len(),
-        };
-        let pieces = self.coverage.runs().map(piece);
-        let outcome =
-            self.storage.lock(self.direction, false, || span.clone()).and_then(|_lock| match self
-                .direction
-            {
-                Direction::Read => self.storage.read(window, pieces),
-                Direction::Write => self.storage.write(window, pieces).map(|()| window.len()),
-            });
-        let lost = |error: Error| {
-            self.verdicts.extend(shares.iter().map(|share| (share.peer, error.number())));
-            0
-        };
-        span.start + outcome.unwrap_or_else(lost)
     }
 
     fn share_verdicts(&mut self) -> Result {

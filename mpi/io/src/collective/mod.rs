@@ -7,6 +7,7 @@
 
 mod coverage;
 mod exchange;
+mod window;
 
 use std::ops::Range;
 
