@@ -157,6 +157,15 @@ impl Started {
         }
     }
 
+    /// If it is persistent, reports on its complete operation, and makes it inactive.
+    #[inline(always)]
+    fn rest(&self, status: Option<Out<Status>>) -> Option<Result> {
+        Some(match self.persistent()?.deactivate() {
+            Some(operation) => self.report_on(&operation, status),
+            None => report_nothing(status),
+        })
+    }
+
     #[inline(always)]
     fn report_on(&self, request: &raw::Request, status: Option<Out<Status>>) -> Result {
         if let Some(error) = request.error() {
@@ -213,18 +222,11 @@ fn report_nothing(status: Option<Out<Status>>) -> Result {
     Ok(())
 }
 
-/// Reports on a complete request, and frees it. A persistent one becomes inactive instead.
+/// Reports on a complete request that is not persistent, and frees it.
 #[inline(always)]
 fn retire(request: Out<Request>, status: Option<Out<Status>>, vacancies: &Vacancies) -> Result {
-    let handle = request.get();
-    let started = handle.get()?;
-    if let Some(persistent) = started.persistent() {
-        let Some(operation) = persistent.deactivate() else { return report_nothing(status) };
-        return started.report_on(&operation, status);
-    }
-    request.set(REQUEST_NULL);
     vacancies.vacate(
-        handle,
+        request.update(|request| std::mem::replace(request, REQUEST_NULL)),
         #[inline(always)]
         |started| started.report(status, true),
     )
@@ -313,8 +315,13 @@ impl Requests {
         match self.handles()[index] {
             REQUEST_NULL => report_nothing(status),
             handle if self.mode == Mode::Peek => handle.get()?.report(status, false),
-            // SAFETY: the constructor's condition, and the index was just used.
-            _ => retire(unsafe { Out::new(self.first.add(index), "requests") }?, status, vacancies),
+            handle => {
+                if let Some(outcome) = handle.get()?.rest(status) {
+                    return outcome;
+                }
+                // SAFETY: the constructor's condition, and the index was just used.
+                retire(unsafe { Out::new(self.first.add(index), "requests") }?, status, vacancies)
+            }
         }
     }
 
@@ -383,10 +390,13 @@ impl Requests {
 
     unsafe fn all(mut self, flag: Option<Out<c_int>>, statuses: *mut Status) -> Result {
         let mut ready = true;
-        if let Some((_, first)) = self.active().next() {
-            self.mode.until(first, || true)?;
-        }
         let pending = self.handles().get(self.pending.clone()).unwrap_or_default();
+        // Even if all are complete, the call makes progress once.
+        let first =
+            pending.first().and_then(|it| it.find()).or_else(|| Some(self.active().next()?.1));
+        if let Some(first) = first {
+            self.mode.until(first, || first.is_complete())?;
+        }
         for started in pending.iter().filter_map(|it| it.find()).filter(|it| !it.is_complete()) {
             ready =
                 self.mode == Mode::Wait && self.mode.until(started, || started.is_complete())?;
@@ -441,6 +451,9 @@ pub fn wait(request: Out<Request>, status: Option<Out<Status>>) -> Result {
         return request.update(|request| one(request, Mode::Wait, None, status));
     };
     Mode::Wait.until(started, || started.is_complete())?;
+    if let Some(outcome) = started.rest(status) {
+        return outcome;
+    }
     Vacancies::with(|vacancies| retire(request, status, vacancies))
 }
 
