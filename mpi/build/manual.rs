@@ -29,18 +29,19 @@ pub fn render(table: &Table) -> String {
 fn chapter(Section { title, items }: &Section<Function>, table: &Table) -> String {
     let [classic, f08] = [Method::Classic, Method::F08].map(|method| bindings(table, method));
     let has = |bindings: &[Binding], it: &Function| bindings.iter().any(|b| b.name() == it.name);
-    let lists: [(_, &dyn Fn(&Function) -> bool); 3] = [
-        ("Supported", &|it| it.implementation.is_some()),
-        ("Unsupported", &|it| it.implementation.is_none()),
-        ("Not in `mpi_f08`", &|it| has(&classic, it) && !has(&f08, it)),
+    let names = |is_listed: &dyn Fn(&Function) -> bool| -> Vec<_> {
+        items.iter().filter(|it| is_listed(it)).map(|it| format!("`{}`", it.name)).collect()
+    };
+    let lists = [
+        ("Supported", names(&|it| it.implementation.is_some())),
+        ("Unsupported", names(&|it| it.implementation.is_none())),
+        ("Not in `mpi_f08`", names(&|it| has(&classic, it) && !has(&f08, it))),
     ];
     let mut text = format!("\n## {title}\n");
     if !items.iter().any(|it| has(&classic, it)) {
         text += "\nThese are C functions.\n";
     }
-    for (label, is_listed) in lists {
-        let listed = items.iter().filter(|function| is_listed(function));
-        let names: Vec<_> = listed.map(|function| format!("`{}`", function.name)).collect();
+    for (label, names) in lists {
         if !names.is_empty() {
             let rows: Vec<_> = names.chunks(4).map(|row| row.join(", ")).collect();
             text += &format!("\n**{label}:**\n{}\n", rows.join(",\n"));

@@ -138,7 +138,7 @@ impl Section {
         let is_whole = |primitive: &Primitive| {
             let size = primitive.size();
             size == primitive.extent()
-                && self.run % size == 0
+                && self.run.is_multiple_of(size)
                 && blocks().all(|it| it.start % size == 0)
         };
         self.select(blocks(), layout.primitive().filter(is_whole).unwrap_or(Primitive::Byte))
@@ -231,11 +231,23 @@ unsafe extern "C" fn farside_fortran_section(
     // SAFETY: the Fortran library passes an array and its length.
     let dimensions = unsafe { slice::from_raw_parts(dimensions, rank) };
     let data = buffer.datatype.layout().ok().zip(usize::try_from(buffer.count).ok());
+    let is_first_element = |layout: &Layout| {
+        layout.is_gapless()
+            && layout.size() <= dimensions[0].count
+            && dimensions.iter().all(|it| it.count > 0)
+    };
     let outcome = match data {
         Some((layout, count)) if count == 0 || layout.size() == 0 => return,
+        // The first element alone keeps its datatype, which for an atomic has to be predefined.
+        Some((layout, 1)) if role == Role::Block && is_first_element(layout) => return,
         None if role != Role::Staged => return,
         Some((_, count)) if role != Role::Staged => KNOWN
-            .with_borrow_mut(|known| look_up(known, (buffer.datatype, count, role), dimensions)),
+            .try_with(|it| {
+                look_up(&mut it.borrow_mut(), (buffer.datatype, count, role), dimensions)
+            })
+            .unwrap_or_else(|_| {
+                Err(error!(ERR_BUFFER, "a thread that is exiting cannot pass an array section"))
+            }),
         _ => Ok(None),
     };
     let outcome = outcome.and_then(|answer| match answer {

@@ -132,6 +132,8 @@ pub fn to_int(handle: impl Handle) -> c_int {
 
 /// An integer that names no live object gives a handle that every call refuses.
 pub fn from_int<H: Handle>(integer: c_int) -> H {
-    let predefined = usize::try_from(integer).ok().filter(|&handle| handle < table::PREDEFINED);
-    predefined.or_else(|| H::table().lengthen(integer)).unwrap_or(0).into()
+    match integer.cast_unsigned() as usize {
+        handle @ ..table::PREDEFINED => handle.into(),
+        _ => H::table().lengthen(integer).unwrap_or(0).into(),
+    }
 }

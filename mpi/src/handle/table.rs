@@ -174,8 +174,11 @@ impl<T> Table<T> {
     }
 
     /// The live handle that [`shorten`] makes `short` of.
+    #[inline(always)]
     pub fn lengthen(&self, short: i32) -> Option<usize> {
-        self.current(short as usize % SLOTS).filter(|&handle| shorten(handle) == short)
+        // What a vacant slot holds has another index.
+        let handle = self.slot(short as usize)?.handle.load(Acquire);
+        (shorten(handle) == short).then_some(handle)
     }
 }
 

@@ -175,6 +175,8 @@ contains
       character(3) :: name
     end type
     type(particle) :: particles(4)
+    type(particle), asynchronous :: others(4)
+    type(MPI_Datatype) :: fields, record
     character(8) :: names
     integer :: i
     particles = [(particle(i, 10*i, 'abc'), i=1, 4)]
@@ -185,6 +187,23 @@ contains
     call MPI_Sendrecv(particles%name(2:3), 2, MPI_INTEGER, 0, 0, names, 2, MPI_INTEGER, 0, 0, MPI_COMM_SELF, &
                       MPI_STATUS_IGNORE)
     call check(names == 'bcbcbcbc', 'substrings')
+
+    call MPI_Type_create_struct(3, [1, 1, 3], [0_8, 8_8, 12_8], [MPI_REAL8, MPI_INTEGER, MPI_CHARACTER], fields)
+    call MPI_Type_create_resized(fields, 0_8, 16_8, record)
+    call MPI_Type_commit(record)
+    others = particle(0, 0, '')
+    exposed(20) = 5
+    dest(1, :, 1) = 2
+    call MPI_Win_fence(0, win)
+    call MPI_Put(particles(1:3:2), 2, record, right, 0_8, 2, record, win)
+    call MPI_Fetch_and_op(dest(1, 1:3, 1), dest(1, 4:6, 1), MPI_INTEGER, right, 19_8, MPI_SUM, win)
+    call MPI_Win_fence(0, win)
+    call MPI_Get(others(4:1:-3), 2, record, right, 0_8, 2, record, win)
+    call MPI_Win_fence(0, win)
+    call check(all(others%number == [30, 0, 0, 10]) .and. others(1)%name == 'abc', 'records')
+    call check(all([exposed(20), dest(1, 4:5, 1)] == [7, 5, 2]), 'the first element of a section')
+    call MPI_Type_free(fields)
+    call MPI_Type_free(record)
   end subroutine
 
   ! A persistent send reads its buffer when it starts, and a receive fills its own with no call on its request.
