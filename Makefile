@@ -6,7 +6,7 @@ CARGO_TARGET_DIR ?= target
 RELEASE := $(CARGO_TARGET_DIR)/release
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libhwloc-dev libudev-dev libfabric1 libucx0
-TEST_PACKAGES := g++ cmake libfabric-dev iproute2 nftables procps hostname util-linux valgrind
+TEST_PACKAGES := g++ gfortran cmake meson libfabric-dev iproute2 nftables procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
 LINT_PACKAGES := g++ git shellcheck python3-venv
 
