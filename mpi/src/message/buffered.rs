@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use farside::raw::{self, Buffer, SendMode};
 
+use super::both_forms;
 use crate::abi::*;
 use crate::argument::{self, Integer, Out};
 use crate::datatype::pack;
@@ -187,33 +188,14 @@ pub fn release() {
     *lock(&PROCESS.0) = State::EMPTY;
 }
 
-pub unsafe fn bsend(
-    data: *const c_void,
-    count: impl Integer,
-    datatype: Datatype,
-    to: c_int,
-    tag: c_int,
-    comm: Comm,
-) -> Result {
-    let (object, buffer) = (comm.get()?, datatype.buffer(data, count)?);
-    let Some(to) = argument::peer(to)? else { return Ok(()) };
-    // SAFETY: the caller's promise.
-    unsafe { object.attachment.send(&object.comm, buffer, datatype.block(data, count), to, tag) }
-}
-
-pub unsafe fn ibsend(
-    data: *const c_void,
-    count: impl Integer,
-    datatype: Datatype,
-    to: c_int,
-    tag: c_int,
-    comm: Comm,
-    request: Out<Request>,
-) -> Result {
-    // SAFETY: the caller's promise.
-    unsafe { bsend(data, count, datatype, to, tag, comm) }?;
-    Started::new(raw::Request::DONE, Purpose::Send { to, tag }, Scope::Comm(comm))
-        .hand_over(request)
+both_forms! {
+    bsend ibsend(data: *const c_void, count: N, datatype: Datatype, to: c_int, tag: c_int, comm: Comm) {
+        let (object, buffer) = (comm.get()?, datatype.buffer(data, count)?);
+        let send = |to| object.attachment.send(&object.comm, buffer, datatype.block(data, count), to, tag);
+        argument::peer(to)?.map_or(Ok(()), send).map(|()| {
+            Started::new(raw::Request::DONE, Purpose::Send { to, tag }, Scope::Comm(comm))
+        })
+    }
 }
 
 /// Defines each call for the buffer of the process and for that of a communicator.

@@ -116,6 +116,7 @@ macro_rules! both_forms {
         }
     )+};
 }
+use both_forms;
 
 both_forms! {
     send isend(data: *const c_void, count: N, datatype: Datatype, to: c_int, tag: c_int, comm: Comm) |mode| {
