@@ -66,8 +66,10 @@ static void measure(const struct Cut *cut, int repeats) {
         start[axis] = rest % cut->grid[axis] * own[axis];
         padded[axis] = own[axis] + 2 * g;
     }
-    if (cut->cycle) MPI_Type_create_darray(RANKS, rank, 3, whole, kinds, cycles, cut->grid, MPI_ORDER_C, MPI_DOUBLE, &in_file);
-    else MPI_Type_create_subarray(3, whole, own, start, MPI_ORDER_C, MPI_DOUBLE, &in_file);
+    if (cut->cycle)
+        MPI_Type_create_darray(RANKS, rank, 3, whole, kinds, cycles, cut->grid, MPI_ORDER_C, MPI_DOUBLE, &in_file);
+    else
+        MPI_Type_create_subarray(3, whole, own, start, MPI_ORDER_C, MPI_DOUBLE, &in_file);
     MPI_Type_create_subarray(3, padded, own, margin, MPI_ORDER_C, MPI_DOUBLE, &in_memory);
     MPI_Type_commit(&in_file);
     MPI_Type_commit(&in_memory);

@@ -81,7 +81,8 @@ static void report_file(const char *path) {
 
 /* This rank's part of a pattern of copies of `inner`, which it shares with no other rank. */
 static MPI_Datatype random_part(MPI_Datatype inner, const char **name) {
-    int axes = 1 + below(3), grid[3] = {0}, sizes[3], lengths[MOST_BLOCKS], starts[MOST_BLOCKS], kinds[3], blocks = 0, end = 0;
+    int axes = 1 + below(3), grid[3] = {0}, sizes[3], lengths[MOST_BLOCKS], starts[MOST_BLOCKS], kinds[3];
+    int blocks = 0, end = 0;
     int order = below(2) ? MPI_ORDER_C : MPI_ORDER_FORTRAN, longest = 1 << below(axes == 1 ? 12 : 9 / axes + 1);
     MPI_Aint lower, extent;
     MPI_Datatype type, bounded;

@@ -18,7 +18,8 @@ static int try_open(const char *name, int mode) {
 static void opening(void) {
     REFUSED(MPI_ERR_NO_SUCH_FILE, "missing", try_open("missing", MPI_MODE_RDONLY));
     REFUSED(MPI_ERR_NO_SUCH_FILE, "no/folder", try_open("no/folder", SCRATCH));
-    REFUSED(MPI_ERR_NO_SUCH_FILE, next ? "cannot open" : "missing", try_open(next ? "/dev/null" : "missing", MPI_MODE_RDONLY));
+    REFUSED(MPI_ERR_NO_SUCH_FILE, next ? "cannot open" : "missing",
+            try_open(next ? "/dev/null" : "missing", MPI_MODE_RDONLY));
     REFUSED(MPI_ERR_NO_SUCH_FILE, "delete", MPI_File_delete("missing", MPI_INFO_NULL));
     REFUSED(MPI_ERR_BAD_FILE, "directory", try_open(".", MPI_MODE_RDONLY));
     REFUSED(MPI_ERR_FILE_EXISTS, "exists", try_open("/dev/null", MPI_MODE_CREATE | MPI_MODE_EXCL | MPI_MODE_WRONLY));
@@ -41,7 +42,8 @@ static void modes(void) {
     file = opened("a:b", MPI_MODE_RDONLY | MPI_MODE_SEQUENTIAL | MPI_MODE_DELETE_ON_CLOSE);
     REFUSED(MPI_ERR_UNSUPPORTED_OPERATION, "sequential", MPI_File_read_at(file, 0, data, 1, MPI_INT, IGNORE));
     REFUSED(MPI_ERR_UNSUPPORTED_OPERATION, "sequential", MPI_File_seek_shared(file, 0, MPI_SEEK_SET));
-    REFUSED(MPI_ERR_ARG, "DISPLACEMENT_CURRENT", MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL));
+    REFUSED(MPI_ERR_ARG, "DISPLACEMENT_CURRENT",
+            MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL));
     MPI_File stale = file;
     OK(MPI_File_close(&file));
     REFUSED(MPI_ERR_FILE, "freed", MPI_File_sync(stale));
@@ -54,7 +56,8 @@ static void arguments(void) {
     MPI_Request request;
     REFUSED(MPI_ERR_TYPE, "negative", MPI_File_set_view(file, 0, MPI_INT, backwards, "native", MPI_INFO_NULL));
     REFUSED(MPI_ERR_TYPE, "whole number", MPI_File_set_view(file, 0, MPI_INT, MPI_SHORT, "native", MPI_INFO_NULL));
-    REFUSED(MPI_ERR_NOT_SAME, "etype", MPI_File_set_view(file, 0, rank ? MPI_INT : MPI_BYTE, MPI_INT, "native", MPI_INFO_NULL));
+    REFUSED(MPI_ERR_NOT_SAME, "etype",
+            MPI_File_set_view(file, 0, rank ? MPI_INT : MPI_BYTE, MPI_INT, "native", MPI_INFO_NULL));
     REFUSED(rank ? MPI_ERR_ARG : MPI_ERR_UNSUPPORTED_DATAREP, rank ? "rank 0" : "xdr",
             MPI_File_set_view(file, 0, MPI_INT, MPI_INT, rank ? "native" : "xdr", MPI_INFO_NULL));
     REFUSED(MPI_ERR_NOT_SAME, "size", MPI_File_set_size(file, rank));
@@ -118,7 +121,8 @@ static void handlers(void) {
     MPI_Request request;
     OK(MPI_File_get_errhandler(MPI_FILE_NULL, &found));
     CHECK(found == MPI_ERRORS_RETURN);
-    OK(MPI_File_create_errhandler(handler, &mine) || MPI_File_set_errhandler(MPI_FILE_NULL, mine) || MPI_Errhandler_free(&mine));
+    OK(MPI_File_create_errhandler(handler, &mine) || MPI_File_set_errhandler(MPI_FILE_NULL, mine));
+    OK(MPI_Errhandler_free(&mine));
     CHECK(try_open("missing", MPI_MODE_RDONLY) && MPI_File_delete("missing", MPI_INFO_NULL));
     CHECK(calls == 2 && heard == MPI_FILE_NULL);
     MPI_File full = opened("/dev/full", MPI_MODE_WRONLY), gone = opened("gone", SCRATCH), was = gone;
