@@ -34,6 +34,12 @@ int count_neighbours(MPI_Comm comm, bool outgoing) {
     return outgoing ? out : in;
 }
 
+bool is_empty(const CFI_cdesc_t *array) {
+    for (int axis = 0; axis < array->rank; axis++)
+        if (array->dim[axis].extent <= 0) return true;
+    return !array->base_addr;
+}
+
 bool is_root(int root, MPI_Comm comm) {
     int is_inter, rank = MPI_ROOT;
     if (comm && comm != MPI_COMM_NULL && PMPI_Comm_test_inter(comm, &is_inter) == MPI_SUCCESS && !is_inter)

@@ -228,6 +228,9 @@ pub fn intercomm_create_from_groups(
     handler: Errhandler,
     new: Out<Comm>,
 ) -> Result {
+    if remote.find().is_some_and(|remote| remote.is_empty()) {
+        return new.give(COMM_NULL);
+    }
     let leader = leader.natural(ERR_RANK, "local_leader")? as u32;
     let (Some(local), tag) = found(local, name, info)? else { return new.give(COMM_NULL) };
     let (world, mut partner) = (COMM_WORLD.raw()?, None);

@@ -15,6 +15,7 @@ use std::sync::{Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use super::tasks::IS_WORKER;
 use crate::engine::Engine;
 use crate::mutex::lock;
 
@@ -77,6 +78,10 @@ impl DeferredLock {
 
     #[inline(never)]
     fn note_thread(&self) -> bool {
+        // What a worker does was ordered by the call that handed it over.
+        if IS_WORKER.get() {
+            return false;
+        }
         if self.word.load(Acquire) & WATCHED != 0
             && let this = thread::current().id()
             && *self.first_thread.get_or_init(|| this) != this

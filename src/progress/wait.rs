@@ -86,7 +86,7 @@ impl Runtime {
     /// It comes first in each call whose effect another rank could see, and in each that tells the
     /// program that something has not happened yet.
     #[inline(always)]
-    pub(crate) fn await_deferred_lock(&self) -> Result<()> {
+    pub fn await_deferred_lock(&self) -> Result<()> {
         if self.deferred_lock().note_call() { self.await_grant() } else { Ok(()) }
     }
 

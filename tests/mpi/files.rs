@@ -24,6 +24,14 @@ fn every_failure_on_a_file_has_its_class_and_leaves_no_rank_waiting() {
     passes_in_a_folder("file_errors", |command| command);
 }
 
+#[test]
+fn a_nonblocking_access_does_not_wait_for_its_ranks_lock() {
+    let (program, folder) = (Program::test("file_beside_lock"), tempfile::tempdir().unwrap());
+    if let Some(mut command) = program.on(&[1, 1]) {
+        assert_eq!(stdout_of(command.arg(folder.path())), "ok\n");
+    }
+}
+
 #[cfg(feature = "test-device")]
 #[test]
 fn device_buffers_are_written_and_read() {

@@ -221,6 +221,19 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// Whether this rank uses a `buffer` of a reduction, unless every rank does.
+    fn use_of(&self, buffer: &str) -> Option<&'static str> {
+        let is_exclusive = self.binding.name().contains("xscan");
+        match (buffer, self.binding.named("root").is_some()) {
+            ("recvbuf", true) => Some("is_root(*root, to_Comm(*comm))"),
+            ("sendbuf", true) => Some("*root >= 0"),
+            ("recvbuf", false) if is_exclusive => Some(
+                "!is_root(0, to_Comm(*comm)) || to_address(sendbuf->base_addr) == MPI_IN_PLACE",
+            ),
+            _ => None,
+        }
+    }
+
     /// Changes the arguments that describe `buffer`, so that they serve for an array section too.
     fn describe(&mut self, buffer: &'a Parameter, role: Role) {
         let (name, following) = (buffer.name, self.binding.after(buffer));
@@ -239,10 +252,8 @@ impl<'a> Entry<'a> {
             Role::Staged => ("STAGED", None, None),
         };
         let mut given_count = count.map_or("1", |it| &self.passed[it.name]).to_owned();
-        if role == Role::Staged && name == "recvbuf" && self.binding.named("root").is_some() {
-            given_count = format!(
-                "is_contiguous({name}) || is_root(*root, to_Comm(*comm)) ? {given_count} : 0"
-            );
+        if let Some(is_used) = self.use_of(name).filter(|_| role == Role::Staged) {
+            given_count = format!("is_contiguous({name}) || {is_used} ? {given_count} : 0");
         }
         let given_type = datatype.map_or("MPI_DATATYPE_NULL", |it| &self.passed[it.name]);
         self.before.push(format!(

@@ -22,6 +22,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn submit(&self, runtime: &Runtime, job: Job) -> Result {
+        runtime.await_deferred_lock()?;
         let mut thread = lock(&self.thread);
         let (queue, _) = match &mut *thread {
             Some(started) => started,

@@ -114,6 +114,8 @@ static void groups_need_no_parent(void) {
     MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, comm);
     for (int other = !own; other < size; other += 2) sum -= other;
     CHECK(sum == 0);
+    MPI_Intercomm_create_from_groups(halves[own], 0, MPI_GROUP_EMPTY, 0, "none", MPI_INFO_NULL, handler, &comm);
+    CHECK(comm == MPI_COMM_NULL);
 }
 
 static void mistakes_are_named(void) {

@@ -264,5 +264,10 @@ contains
       call MPI_Reduce(source, dest(1, 1:2, 1), 4, MPI_INTEGER, MPI_SUM, 0, WORLD, code)
     end if
     call check(code == MPI_SUCCESS, 'a buffer that is ignored')
+    call MPI_Exscan(source, dest(1, 1:merge(2, 4, rank == 0), 1), 4, MPI_INTEGER, MPI_SUM, WORLD, code)
+    call check(code == MPI_SUCCESS, 'the result of the first rank in an exclusive scan')
+    call MPI_Win_create(dest(1:0, :, 1), 0_8, 4, MPI_INFO_NULL, WORLD, other, code)
+    call check(code == MPI_SUCCESS, 'a window on a section with no elements')
+    call MPI_Win_free(other)
   end subroutine
 end program
