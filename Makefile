@@ -18,7 +18,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers bench-nic-costs lint fuzz halo packages test-packages
+.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers bench-files bench-fortran bench-nic-costs lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -88,6 +88,11 @@ bench-peers: test-packages
 	benches/peers/compare.py --prefix '$(CARGO_TARGET_DIR)/interop' --rounds $(ROUNDS) \
 	  --chart '$(CARGO_TARGET_DIR)/leads.svg' --markdown '$(CARGO_TARGET_DIR)/leads.md'
 	benches/peers/programs.py '$(CARGO_TARGET_DIR)/interop'
+
+# Collective access to a file, and puts of Fortran array sections, beside MPICH.
+bench-files bench-fortran: bench-%: test-packages
+	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
+	benches/$*/run '$(CARGO_TARGET_DIR)/interop'
 
 # Counts on imitated RDMA NICs, beside MPICH's.
 bench-nic-costs: test-packages

@@ -3,9 +3,9 @@
 //! A [`Collective`] is a value that holds its arguments. A communicator runs it, starts it, or prepares it to be
 //! started many times; `calls` has those three forms, and `kinds` the collectives.
 //!
-//! Those that every rank gains from sharing run in [`Tiers`]: on each host, and between one leader for each.
-//! On a host, a blocking call works in shared memory, as a [`Meeting`]. All else goes by the messages of a
-//! [`Team`]. On an intercommunicator, each of the two [`Sides`] runs those same algorithms.
+//! Those that every rank gains from sharing run in `Tiers`: on each host, and between one leader for each.
+//! On a host, a blocking call works in shared memory, as a `Meeting`. All else goes by the messages of a
+//! `Team`. On an intercommunicator, each of the two `Sides` runs those same algorithms.
 //!
 //! Each algorithm by messages is an `async fn`, written once: a blocking call runs it with `block_on`, and a
 //! nonblocking one hands it to `spawn`. All take O(log P) rounds, except where every pair of ranks has
