@@ -132,13 +132,13 @@ void farside_fortran_section(Buffer *buffer, Role role, const Dimension *dimensi
 void farside_fortran_unstage(struct Stage *stage, MPI_Request *request);
 int farside_fortran_refuse(const char *function, MPI_Comm comm, MPI_Win win);
 
-/* It has no element, or is not allocated, as programs do where a rank ignores a buffer. Its strides may then be anything. */
 INTERNAL bool is_empty(const CFI_cdesc_t *array);
 
+/* Where a rank ignores a buffer, programs pass arrays that are not allocated, whose strides may be anything. */
 INLINE bool is_contiguous(const CFI_cdesc_t *array) {
     CFI_index_t bytes = array->elem_len;
     for (int axis = 0; axis < array->rank; bytes *= array->dim[axis++].extent)
-        if (array->dim[axis].sm != bytes && array->dim[axis].extent > 1) return is_empty(array);
+        if (array->dim[axis].sm != bytes && array->dim[axis].extent > 1) return !array->base_addr;
     return true;
 }
 

@@ -37,7 +37,7 @@ int count_neighbours(MPI_Comm comm, bool outgoing) {
 bool is_empty(const CFI_cdesc_t *array) {
     for (int axis = 0; axis < array->rank; axis++)
         if (array->dim[axis].extent <= 0) return true;
-    return !array->base_addr;
+    return false;
 }
 
 bool is_root(int root, MPI_Comm comm) {

@@ -83,7 +83,7 @@ impl<'a> Entry<'a> {
             let scope = ["comm", "win"].map(|it| given(it).map_or("0", String::as_str));
             let (name, scope) = (&function.name, scope.join(", "));
             call = format!(
-                "is_contiguous({buffer}) ? {call} : farside_fortran_refuse({name:?}, {scope})"
+                "is_contiguous({buffer}) || is_empty({buffer}) ? {call} : farside_fortran_refuse({name:?}, {scope})"
             );
         }
         if self.binding.has_ierror() {

@@ -253,6 +253,8 @@ contains
     call refused(code, 'MPI_Send: 4 copies of the datatype cover bytes 0..16, but the array section has 12')
     call MPI_Allreduce(source, dest(1, 1:3, 1), 4, MPI_INTEGER, MPI_SUM, WORLD, code)
     call refused(code, 'but the array section has 12 (MPI_ERR_BUFFER)')
+    call MPI_Send(source(1:0, :, 1), 1, MPI_INTEGER, right, 0, WORLD, code)
+    call refused(code, 'but the array section has 0')
     call MPI_Send(source(1, 1:3, 1), -1, MPI_INTEGER, right, 0, WORLD, code)
     call refused(code, 'MPI_ERR_COUNT')
     call MPI_Win_create(dest(1, :, 1), 8_8, 4, MPI_INFO_NULL, WORLD, other, code)
