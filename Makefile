@@ -18,7 +18,7 @@ RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
 ON_SOFT_ROCE := $(RUNNER)=scripts/with-soft-roce
 ON_TWO_VERBS_HOSTS := $(RUNNER)='scripts/soft-roce/two-hosts $(RELEASE)/farside'
 
-.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers bench-files bench-fortran bench-nic-costs lint fuzz halo packages test-packages
+.PHONY: demo test test-replay test-scale soak soak-links install test-interop test-cluster test-gpu test-instructions bench-peers bench-files bench-fortran bench-nwchem bench-nic-costs lint fuzz halo packages test-packages
 
 demo: halo
 	$(RELEASE)/farside run -n 4 $(RELEASE)/examples/halo
@@ -47,7 +47,7 @@ soak-links: test-packages
 	FARSIDE_FABRIC=ucx benches/failover/run '$(CARGO_TARGET_DIR)/interop' $(LINK_SECONDS)
 
 install: packages
-	cargo build --release --package farside --package farside-mpi --features '$(FEATURES)'
+	cargo build --release --package farside --package farside-mpi --package farside-mpich --features '$(FEATURES)'
 	install -D $(RELEASE)/farside '$(PREFIX)/bin/farside'
 	ln -sf farside '$(PREFIX)/bin/mpiexec'
 	ln -sf farside '$(PREFIX)/bin/mpirun'
@@ -59,6 +59,7 @@ test-interop: halo test-packages
 	scripts/test-launchers $(RELEASE)/examples/halo
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
 	tests/interop/run '$(CARGO_TARGET_DIR)/interop'
+	TEST_ABI=mpich $(TESTS) --test mpi -- files:: programs:: solvers::
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib $(TRANSPORT_TESTS)
 	peers=$$(scripts/install-peers) && LD_LIBRARY_PATH=$$peers/mpich/lib \
 	  $(TESTS) --test conformance --test engine -- libfabric ucx
@@ -89,8 +90,8 @@ bench-peers: test-packages
 	  --chart '$(CARGO_TARGET_DIR)/leads.svg' --markdown '$(CARGO_TARGET_DIR)/leads.md'
 	benches/peers/programs.py '$(CARGO_TARGET_DIR)/interop'
 
-# Collective access to a file, and puts of Fortran array sections, beside MPICH.
-bench-files bench-fortran: bench-%: test-packages
+# Collective access to a file, puts of Fortran array sections, and NWChem, beside MPICH.
+bench-files bench-fortran bench-nwchem: bench-%: test-packages
 	$(MAKE) install PREFIX='$(CARGO_TARGET_DIR)/interop'
 	benches/$*/run '$(CARGO_TARGET_DIR)/interop'
 

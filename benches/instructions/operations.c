@@ -15,6 +15,8 @@ __attribute__((noipa)) static void repeat(const char *name, MPI_Win win) {
         for (int i = 0; i < TURNS; i++) MPI_Accumulate(&value, 1, MPI_DOUBLE, 0, 1, 1, MPI_DOUBLE, MPI_SUM, win);
     if (!strcmp(name, "flush"))
         for (int i = 0; i < TURNS; i++) MPI_Win_flush(0, win);
+    if (!strcmp(name, "flush-all"))
+        for (int i = 0; i < TURNS; i++) MPI_Win_flush_local_all(win);
 }
 
 int main(int argc, char **argv) {

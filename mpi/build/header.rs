@@ -1,6 +1,6 @@
 //! Renders `mpi.h`.
 
-use crate::table::{CONVERSIONS, Constant, Function, HANDLES, Parameter, Section, Table};
+use crate::table::{Abi, CONVERSIONS, Constant, Function, HANDLES, Parameter, Section, Table};
 
 const TOOL_HANDLES: [&str; 6] = [
     "T_enum",
@@ -15,15 +15,19 @@ const ENUMS: [&str; 2] = ["T_cb_safety", "T_source_order"];
 pub fn render(table: &Table) -> String {
     let (enums, macros): (Vec<_>, Vec<_>) =
         table.constants.iter().partition(|section| ENUMS.contains(&section.title));
-    let handles = HANDLES.map(|name| format!("typedef struct MPI_ABI_{name} *MPI_{name};\n"));
-    let tool_handles =
-        TOOL_HANDLES.map(|name| format!("typedef struct MPI_{name}_t *MPI_{name};\n"));
-    let types: String =
-        handles.into_iter().chain(tool_handles).chain(enums.into_iter().map(enumeration)).collect();
-    let callbacks: String =
-        table.callbacks.iter().map(|f| format!("typedef {};\n", prototype(f, ""))).collect();
+    let handles = HANDLES.iter().chain(&TOOL_HANDLES);
+    let handles = handles.map(|name| format!("typedef {}MPI_{name};\n", handle(name, table.abi)));
+    let types: String = handles.chain(enums.into_iter().map(enumeration)).collect();
+    let callbacks = table.callbacks.iter().map(|f| format!("typedef {};\n", prototype(f, "")));
+    let synonyms = ["Comm", "File", "Session", "Win"]
+        .map(|it| format!("typedef MPI_{it}_errhandler_function MPI_{it}_errhandler_fn;\n"));
+    let callbacks: String = callbacks.chain(synonyms).collect();
     let conversions = table.chapters.iter().filter(|chapter| chapter.title == CONVERSIONS);
-    include_str!("../abi/mpi.h.in")
+    let template = match table.abi {
+        Abi::Standard => include_str!("../abi/mpi.h.in"),
+        Abi::Mpich => include_str!("../abi/mpich/mpi.h.in"),
+    };
+    template
         .replace("@TYPES@", &types)
         .replace("@CALLBACKS@", &callbacks)
         .replace("@CONSTANTS@", &macros.into_iter().map(defines).collect::<String>())
@@ -32,6 +36,17 @@ pub fn render(table: &Table) -> String {
             "@CONVERSIONS@",
             &conversions.flat_map(|c| &c.items).map(inline).collect::<String>(),
         )
+}
+
+/// The type of a handle. The tags are those of the ABI, because C++ puts them into the names of functions.
+fn handle(name: &str, abi: Abi) -> String {
+    match (abi, name.starts_with("T_")) {
+        (Abi::Standard, false) => format!("struct MPI_ABI_{name} *"),
+        (Abi::Standard, true) => format!("struct MPI_{name}_t *"),
+        (Abi::Mpich, false) if name == "File" => "struct ADIOI_FileD *".into(),
+        (Abi::Mpich, false) => "int ".into(),
+        (Abi::Mpich, true) => format!("struct MPIR_{name}_s *"),
+    }
 }
 
 pub fn c_type(name: &str) -> String {
@@ -49,11 +64,18 @@ fn enumeration(Section { title, items }: &Section<Constant>) -> String {
 }
 
 fn defines(Section { title, items }: &Section<Constant>) -> String {
-    let define = |Constant { name, value }: &Constant| match *title {
-        "int" if name.starts_with("X_") => format!("#define MPI{name} {value}\n"),
-        "int" if value.starts_with('-') => format!("#define MPI_{name} ({value})\n"),
-        "int" => format!("#define MPI_{name} {value}\n"),
-        _ => format!("#define MPI_{name} (({}){value})\n", c_type(title)),
+    let define = |constant: &Constant| {
+        let (name, value) = (constant.full_name(), constant.value);
+        match (*title, title.strip_prefix("extern ")) {
+            (_, Some(base)) => format!("extern {} const {name};\n", c_type(base)),
+            ("int", _) if value.starts_with('-') => format!("#define {name} ({value})\n"),
+            ("int", _) => format!("#define {name} {value}\n"),
+            // The function has the type already.
+            ("Copy_function *", _) if value.starts_with("MPI") => {
+                format!("#define {name} {value}\n")
+            }
+            _ => format!("#define {name} (({}){value})\n", c_type(title)),
+        }
     };
     items.iter().map(define).collect()
 }
@@ -61,7 +83,8 @@ fn defines(Section { title, items }: &Section<Constant>) -> String {
 fn declarations(chapter: &Section<Function>) -> String {
     let twins = |function: &Function| {
         let note = if function.implementation.is_some() { "" } else { " /* unsupported */" };
-        format!("{};{note}\n{};\n", prototype(function, ""), prototype(function, "P"))
+        let prefixes = function.prefixes().iter().zip([note, ""]);
+        prefixes.map(|(p, note)| format!("{};{note}\n", prototype(function, p))).collect::<String>()
     };
     format!("\n/* {} */\n{}", chapter.title, chapter.items.iter().map(twins).collect::<String>())
 }
@@ -95,7 +118,8 @@ fn prototype(function: &Function, prefix: &str) -> String {
 pub fn parameter(parameter: &Parameter) -> String {
     let Parameter { name, base, stars, brackets, .. } = parameter;
     let qualifier = if parameter.constant { "const " } else { "" };
-    // GCC warns if an array parameter gets an address as low as MPI_UNWEIGHTED.
-    let (stars, brackets) = if name.ends_with("weights") { (1, "") } else { (*stars, *brackets) };
+    // GCC warns if an array parameter gets an address as low as MPI_UNWEIGHTED, or MPICH's MPI_STATUSES_IGNORE.
+    let is_pointer = name.ends_with("weights") || name.ends_with("statuses");
+    let (stars, brackets) = if is_pointer { (1, "") } else { (*stars, *brackets) };
     format!("{qualifier}{} {}{name}{brackets}", c_type(base), "*".repeat(stars))
 }

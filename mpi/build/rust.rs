@@ -6,20 +6,39 @@
 use crate::table::{Constant, Form, Function, HANDLES, Parameter, Section, Table};
 
 pub fn constants(table: &Table) -> String {
-    let mut text = String::new();
+    let (mut text, mut handles, mut classes) = (String::new(), String::new(), String::new());
     for Section { title, items } in &table.constants {
-        for Constant { name, value } in items {
-            let (kind, value) = match *title {
-                "int" => ("c_int", value.to_string()),
-                "void *" => ("*mut c_void", format!("std::ptr::without_provenance_mut({value})")),
-                _ if HANDLES.contains(title) => (*title, format!("{title}({value})")),
+        let exported = title.strip_prefix("extern ");
+        for constant @ Constant { name, value } in items {
+            let (title, full_name) = (exported.unwrap_or(title), constant.full_name());
+            let pointer = |to| (format!("*mut {to}"), format!("{value}_isize as _"));
+            let (kind, value) = match title.strip_suffix(" *") {
+                Some(to @ ("void" | "int" | "Status")) => pointer(scalar(to)),
+                _ if exported.is_some() => pointer("c_void"),
+                _ if matches!(title, "int" | "Offset") => (scalar(title).into(), value.to_string()),
+                _ if HANDLES.contains(&title) => (title.into(), format!("{title}({value})")),
                 _ => continue,
             };
-            let guard = if name.starts_with(char::is_numeric) { "_" } else { "" };
-            text += &format!("/// `MPI_{name}`.\npub const {guard}{name}: {kind} = {value};\n");
+            let name =
+                format!("{}{name}", if name.starts_with(char::is_numeric) { "_" } else { "" });
+            text += &format!("/// `{full_name}`.\npub const {name}: {kind} = {value};\n");
+            if exported.is_some() {
+                text += &format!(
+                    "#[unsafe(no_mangle)]\nstatic {full_name}: Sentinel<c_void> = Sentinel({name} as _);\n"
+                );
+            } else if HANDLES.contains(&title) {
+                handles += &format!("    ({title}::KIND, {name}.bits(), {full_name:?}),\n");
+            } else if full_name.contains("_ERR_") {
+                classes += &format!("    ({name}, {full_name:?}),\n");
+            }
         }
     }
-    text
+    text + &format!(
+        "/// The kind, bits and name of each predefined handle.\n\
+         pub(crate) const HANDLE_NAMES: &[(u8, usize, &str)] = &[\n{handles}];\n\
+         /// Each predefined error class, with its name.\n\
+         pub(crate) const CLASS_NAMES: &[(c_int, &str)] = &[\n{classes}];\n"
+    )
 }
 
 pub fn exports(table: &Table) -> String {
@@ -41,16 +60,20 @@ pub fn exports(table: &Table) -> String {
             );
         }
         // The twins do not call each other, so that either can be replaced. The compiler folds them into one.
-        for name in [&function.name, &format!("P{}", function.name)] {
-            text += &export(name, &parameters, returns, &body);
+        for prefix in function.prefixes() {
+            text += &export(&format!("{prefix}{}", function.name), &parameters, returns, &body);
         }
     }
     for variant in &table.fortran_variants {
         let parameters = parameters(variant, &table.fortran_callbacks);
-        // Only a callback takes the address of one of these, and Fortran's takes that of an integer.
+        // Where C's callback takes the address of a handle, Fortran's takes that of an integer.
         let integers = |text: String, it: &&str| text.replace(&format!("*mut {it}"), "*mut c_int");
-        let parameters =
-            ["Comm", "Datatype", "File", "Session", "Win"].iter().fold(parameters, integers);
+        let parameters = match variant.parameters.iter().any(|it| it.base.contains("_function")) {
+            true => {
+                ["Comm", "Datatype", "File", "Session", "Win"].iter().fold(parameters, integers)
+            }
+            false => parameters,
+        };
         text += &export(&variant.fortran_entry(), &parameters, "c_int", &body(variant));
     }
     text

@@ -18,7 +18,15 @@ pub const HANDLES: [&str; 11] = [
 /// The chapter whose functions MPI has, but its ABI lacks.
 pub const CONVERSIONS: &str = "Conversions between C and Fortran";
 
+/// Whose types and constants a library has. The functions are the same, but for those that MPICH adds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Abi {
+    Standard,
+    Mpich,
+}
+
 pub struct Table {
+    pub abi: Abi,
     pub constants: Vec<Section<Constant>>,
     pub callbacks: Vec<Function>,
     pub chapters: Vec<Section<Function>>,
@@ -81,16 +89,34 @@ pub struct Parameter {
 }
 
 impl Table {
-    pub fn read() -> Self {
+    pub fn read(abi: Abi) -> Self {
         let mut fortran = sections(include_str!("../abi/fortran.txt"), functions).into_iter();
         let mut next = || fortran.next().expect("callbacks, then functions").items;
-        Self {
+        let mut table = Self {
+            abi,
             constants: sections(include_str!("../abi/constants.txt"), constants),
             callbacks: lines(include_str!("../abi/callbacks.txt")).flat_map(functions).collect(),
             chapters: sections(include_str!("../abi/functions.txt"), functions),
             fortran_callbacks: next(),
             fortran_variants: next(),
+        };
+        if abi == Abi::Mpich {
+            table.constants = sections(include_str!("../abi/mpich/constants.txt"), constants);
+            let added = sections(include_str!("../abi/mpich/functions.txt"), functions);
+            let is_added =
+                |name: &str| added.iter().flat_map(|it| &it.items).any(|it| it.name == name);
+            table.chapters.iter_mut().for_each(|it| it.items.retain(|it| !is_added(&it.name)));
+            table.chapters.extend(added);
+            let variants = lines(include_str!("../abi/mpich/fortran.txt")).flat_map(functions);
+            table.fortran_variants.extend(variants);
         }
+        table
+    }
+}
+
+impl Constant {
+    pub fn full_name(&self) -> String {
+        full_name(self.name)
     }
 }
 
@@ -98,6 +124,20 @@ impl Function {
     /// The symbol of a function of `fortran.txt`.
     pub fn fortran_entry(&self) -> String {
         self.name.replace("MPI_", "farside_fortran_").to_lowercase()
+    }
+
+    /// Nothing, and the `P` of its twin if it has one.
+    pub fn prefixes(&self) -> &'static [&'static str] {
+        let has_twin = self.name.starts_with("MPI_") || self.name.starts_with("MPIX_");
+        if has_twin { &["", "P"] } else { &[""] }
+    }
+}
+
+pub fn full_name(name: &str) -> String {
+    match name {
+        _ if name.starts_with("X_") => format!("MPI{name}"),
+        _ if name.starts_with("MPI") || name.starts_with("QMPI") => name.into(),
+        _ => format!("MPI_{name}"),
     }
 }
 
@@ -134,12 +174,12 @@ fn functions(line: &'static str) -> Vec<Function> {
         Some(name) => (name, FORMS.iter().map(Some).collect()),
         None => (name, vec![None]),
     };
-    let prefix = if name.starts_with("X_") { "MPI" } else { "MPI_" };
     let function = |form: Option<&'static Form>, large: bool| {
-        let (name, added) = form.map_or((name.into(), &[][..]), |it| ((it.spell)(name), it.added));
+        let (name, added): (String, _) =
+            form.map_or((name.into(), &[][..]), |it| ((it.spell)(name), it.added));
         let list = list.split_terminator(", ").chain(added.iter().copied());
         Function {
-            name: format!("{prefix}{name}{}", if large { "_c" } else { "" }),
+            name: full_name(&name) + if large { "_c" } else { "" },
             parameters: list.map(|text| parameter(text, large)).collect(),
             variadic: ellipsis.is_some(),
             returns,

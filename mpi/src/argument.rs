@@ -16,17 +16,18 @@ pub struct Out<T>(NonNull<T>);
 
 impl<T: Copy> Out<T> {
     /// # Safety
-    /// `pointer` is null, or points at a `T` for as long as the result lives.
+    /// `pointer` is not [given](is_given), or points at a `T` for as long as the result lives.
     #[inline]
     pub unsafe fn optional(pointer: *mut T) -> Option<Self> {
-        NonNull::new(pointer).map(Self)
+        NonNull::new(pointer).filter(|_| is_given(pointer)).map(Self)
     }
 
     /// # Safety
     /// As for [`Out::optional`].
     #[inline]
     pub unsafe fn new(pointer: *mut T, name: &str) -> Result<Self> {
-        NonNull::new(pointer).map(Self).ok_or_else(|| null(name))
+        // SAFETY: the same condition.
+        unsafe { Self::optional(pointer) }.ok_or_else(|| null(name))
     }
 
     #[inline]
@@ -74,6 +75,12 @@ impl Out<c_char> {
     }
 }
 
+/// Whether `pointer` is neither null nor `MPI_STATUS_IGNORE`.
+#[inline(always)]
+pub fn is_given<T>(pointer: *const T) -> bool {
+    pointer.addr() > STATUS_IGNORE.addr()
+}
+
 #[cold]
 pub fn null(name: &str) -> Error {
     error!(ERR_ARG, "{name} is a null pointer")
@@ -87,10 +94,10 @@ pub unsafe fn string<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr>
 }
 
 /// # Safety
-/// `pointer` is null or points at a `T`.
+/// `pointer` is not [given](is_given), or points at a `T`.
 pub unsafe fn value<T: Copy>(pointer: *const T, name: &str) -> Result<T> {
     // SAFETY: the condition above.
-    unsafe { pointer.as_ref() }.copied().ok_or_else(|| null(name))
+    Ok(unsafe { Out::new(pointer.cast_mut(), name) }?.get())
 }
 
 /// # Safety

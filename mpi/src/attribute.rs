@@ -21,7 +21,7 @@ type CopyFunction<H> =
     unsafe extern "C" fn(H, c_int, *mut c_void, *mut c_void, *mut c_void, *mut c_int) -> c_int;
 type DeleteFunction<H> = unsafe extern "C" fn(H, c_int, *mut c_void, *mut c_void) -> c_int;
 
-/// The address that stands for `MPI_COMM_DUP_FN` and its kin.
+/// The address that stands for `MPI_COMM_DUP_FN` and its kin in the standard ABI.
 const DUP_FN: usize = 1;
 
 /// A handle whose object has [`Notes`].

@@ -182,7 +182,12 @@ pub fn free(handler: Out<Errhandler>) -> Result {
     if !is_built_in(handler.get()) {
         let handed_out = &handler.get().get()?.handed_out;
         let owned = handed_out.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)).is_ok();
-        ensure!(owned, ERR_ERRHANDLER, "the error handler {:#x} has been freed", handler.get().0);
+        ensure!(
+            owned,
+            ERR_ERRHANDLER,
+            "the error handler {:#x} has been freed",
+            handler.get().bits()
+        );
         drop(Held(handler.get()));
     }
     handler.give(ERRHANDLER_NULL)

@@ -16,19 +16,20 @@ use crate::argument::Out;
 use crate::error::{Result, bail, ensure, error};
 use crate::lock;
 
-const CLASS_BITS: u32 = 6;
-const TOOL_CLASSES: RangeInclusive<c_int> = T_ERR_CANNOT_INIT..=T_ERR_PVAR_NO_ATOMIC;
-/// The places in the ring. The first gives codes above the tool interface's classes.
-const PLACES: RangeInclusive<c_int> =
-    (T_ERR_PVAR_NO_ATOMIC >> CLASS_BITS) + 1..=ERR_LASTCODE >> CLASS_BITS;
+const CLASS_BITS: u32 = ERR_ABI.ilog2() + 1;
+/// The places in the ring. In each ABI their codes are above every class, and at most `MPI_ERR_LASTCODE`.
+const PLACES: RangeInclusive<c_int> = 1024 >> CLASS_BITS..=16383 >> CLASS_BITS;
 
 macro_rules! classes {
     ($($class:ident $meaning:literal)+) => {
         /// The name and meaning of a predefined class.
-        fn describe(class: c_int) -> Option<&'static str> {
+        fn describe(class: c_int) -> Option<String> {
             match class {
-                $($class => Some(concat!("MPI_", stringify!($class), ": ", $meaning)),)+
-                _ => TOOL_CLASSES.contains(&class).then_some("MPI_T_ERR: a failure in the tool interface"),
+                $($class => Some(concat!("MPI_", stringify!($class), ": ", $meaning).into()),)+
+                _ => {
+                    let (_, name) = CLASS_NAMES.iter().find(|(known, _)| *known == class)?;
+                    Some(format!("{name}: a failure in an interface that Farside lacks"))
+                }
             }
         }
     };
@@ -125,8 +126,8 @@ pub static LAST_CLASS: AtomicI32 = AtomicI32::new(ERR_LASTCODE);
 
 /// The name of `class`, such as `MPI_ERR_TYPE`.
 pub fn name(class: c_int) -> String {
-    let name = describe(class).and_then(|text| text.split(':').next());
-    name.map_or_else(|| format!("error code {class}"), Into::into)
+    let name = describe(class).and_then(|text| text.split(':').next().map(Into::into));
+    name.unwrap_or_else(|| format!("error code {class}"))
 }
 
 /// The code for a failure of `class`, whose string is `text`.

@@ -1,4 +1,4 @@
-//! Farside as a C library with the MPI 5.0 standard ABI.
+//! Farside as a C library with the MPI 5.0 standard ABI, or with MPICH's: see [`abi`].
 //!
 //! This crate checks arguments, keeps handles and reports errors; the work is done in
 //! `farside::raw`. The table in `abi/functions.txt` names the Rust function behind each C function,
@@ -31,6 +31,8 @@ mod handle;
 mod hardware;
 mod info;
 mod message;
+#[cfg(mpich)]
+mod mpich;
 mod op;
 mod request;
 mod status;
@@ -44,7 +46,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(mpich)))]
 mod tests {
     use std::{env, fs};
 

@@ -73,8 +73,11 @@ pub fn advance_collectives() -> Result {
     if is_in_use() { progress() } else { Ok(()) }
 }
 
-/// The predefined operations, by their distance from `MPI_OP_NULL`.
-const BUILT_IN: [Option<farside::Op>; NO_OP.0 - OP_NULL.0 + 1] = {
+/// The handles of the predefined operations lie between this and `MPI_NO_OP`.
+const FIRST: usize = NO_OP.bits() & !0x1f;
+
+/// The predefined operations, by their distance from [`FIRST`].
+const BUILT_IN: [Option<farside::Op>; NO_OP.bits() - FIRST + 1] = {
     use farside::Op::*;
     let known = [
         (SUM, Sum),
@@ -94,7 +97,7 @@ const BUILT_IN: [Option<farside::Op>; NO_OP.0 - OP_NULL.0 + 1] = {
     ];
     let (mut table, mut next) = ([None; _], 0);
     while next < known.len() {
-        table[known[next].0.0 - OP_NULL.0] = Some(known[next].1);
+        table[known[next].0.bits() - FIRST] = Some(known[next].1);
         next += 1;
     }
     table
@@ -103,7 +106,7 @@ const BUILT_IN: [Option<farside::Op>; NO_OP.0 - OP_NULL.0 + 1] = {
 impl Op {
     #[inline(always)]
     fn predefined(self) -> Option<farside::Op> {
-        *BUILT_IN.get(self.0.wrapping_sub(OP_NULL.0))?
+        *BUILT_IN.get(self.bits().wrapping_sub(FIRST))?
     }
 
     /// The operation of an accumulate, which must be predefined.

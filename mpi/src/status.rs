@@ -14,25 +14,22 @@ pub const EMPTY: raw::Status =
 /// The status of a receive from `MPI_PROC_NULL`.
 pub const FROM_NOBODY: raw::Status = raw::Status { source: PROC_NULL as u32, ..EMPTY };
 
+/// The bit of the hidden fields that says so. The others count bytes.
+const CANCELLED: usize = 1 << 63;
+
 impl Status {
     /// All of it but `MPI_ERROR`.
     pub(crate) fn get(&self) -> raw::Status {
-        let (source, cancelled) = (self.source as u32, self.cancelled != 0);
-        raw::Status { source, tag: self.tag, bytes: self.bytes(), cancelled }
+        let hidden = (self.hidden[1] as usize) << 32 | self.hidden[0] as usize;
+        let (bytes, cancelled) = (hidden & !CANCELLED, hidden & CANCELLED != 0);
+        raw::Status { source: self.source as u32, tag: self.tag, bytes, cancelled }
     }
 
     #[inline(always)]
     pub(crate) fn set(&mut self, raw::Status { source, tag, bytes, cancelled }: raw::Status) {
-        (self.source, self.tag, self.cancelled) = (source as c_int, tag, cancelled.into());
-        self.set_bytes(bytes);
-    }
-
-    fn bytes(&self) -> usize {
-        (self.bytes[1] as usize) << 32 | self.bytes[0] as usize
-    }
-
-    fn set_bytes(&mut self, bytes: usize) {
-        self.bytes = [bytes as u32, (bytes >> 32) as u32];
+        let hidden = bytes | if cancelled { CANCELLED } else { 0 };
+        (self.source, self.tag) = (source as c_int, tag);
+        self.hidden = [hidden as u32, (hidden >> 32) as u32];
     }
 }
 
@@ -50,7 +47,7 @@ pub fn report_error(status: Option<Out<Status>>, code: c_int) {
 }
 
 pub fn get_count<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) -> Result {
-    let (bytes, size) = (status.bytes(), datatype.definition()?.size());
+    let (bytes, size) = (status.get().bytes, datatype.definition()?.size());
     count.give(N::or_undefined(if bytes.is_multiple_of(size) {
         bytes / size.max(1)
     } else {
@@ -59,16 +56,26 @@ pub fn get_count<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) 
 }
 
 pub fn get_elements<N: Integer>(status: Status, datatype: Datatype, count: Out<N>) -> Result {
-    let received = datatype.definition()?.prefix(status.bytes(), |length| length.bytes);
+    let received = datatype.definition()?.prefix(status.get().bytes, |length| length.bytes);
     count.give(N::or_undefined(received.map_or(usize::MAX, |length| length.elements)))
 }
 
 pub fn set_elements(status: Out<Status>, datatype: Datatype, count: impl Integer) -> Result {
     let length = datatype.definition()?.prefix(count.count("count")?, |length| length.elements);
-    let length = length.ok_or_else(|| {
+    let bytes = length.map(|length| length.bytes).filter(|&bytes| bytes < CANCELLED);
+    let bytes = bytes.ok_or_else(|| {
         error!(ERR_COUNT, "no number of copies of the datatype has {count} elements")
     })?;
-    status.update(|status| status.set_bytes(length.bytes));
+    status.update(|status| status.set(raw::Status { bytes, ..status.get() }));
+    Ok(())
+}
+
+pub fn test_cancelled(status: Status, flag: Out<c_int>) -> Result {
+    flag.give(status.get().cancelled)
+}
+
+pub fn set_cancelled(status: Out<Status>, flag: c_int) -> Result {
+    status.update(|status| status.set(raw::Status { cancelled: flag != 0, ..status.get() }));
     Ok(())
 }
 
@@ -85,4 +92,4 @@ macro_rules! accessors {
     )+};
 }
 
-accessors!(source: get_source set_source, tag: get_tag set_tag, error: get_error set_error, cancelled: test_cancelled set_cancelled);
+accessors!(source: get_source set_source, tag: get_tag set_tag, error: get_error set_error);

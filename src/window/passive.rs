@@ -229,22 +229,32 @@ impl Window {
     }
 
     /// As [`flush`](Self::flush), for every target that has work outstanding.
+    #[inline]
     pub fn flush_all(&self) -> Result<()> {
         self.flush_every(Completeness::Remote)
     }
 
     /// As [`flush_local`](Self::flush_local), for every target that has work outstanding.
+    #[inline]
     pub fn flush_local_all(&self) -> Result<()> {
         self.flush_every(Completeness::Local)
     }
 
+    /// Global Arrays calls it on each of its windows for every transfer, so most calls find no work.
+    #[inline(always)]
     fn flush_every(&self, goal: Completeness) -> Result<()> {
-        let _span = tracing::trace_span!("flush all").entered();
         if !self.epochs.is_passive() {
-            self.epochs.state().check_flush(None)?;
+            self.check_flush_all()?;
         }
-        fence(SeqCst);
+        if goal == Completeness::Remote {
+            fence(SeqCst);
+        }
         self.targets.flush_dirty("flush_all", goal)
+    }
+
+    #[cold]
+    fn check_flush_all(&self) -> Result<()> {
+        self.epochs.state().check_flush(None)
     }
 
     /// Orders this thread's loads and stores of window memory against operations.

@@ -388,14 +388,20 @@ impl Targets {
     }
 
     /// Waits for the operations so far on every target.
-    #[inline]
+    #[inline(always)]
     pub fn flush_dirty(&self, call: &str, goal: Completeness) -> Result<()> {
-        if self.all_mapped {
-            return Ok(());
-        }
+        if self.all_mapped { Ok(()) } else { self.flush_unmapped(call, goal) }
+    }
+
+    #[inline(never)]
+    fn flush_unmapped(&self, call: &str, goal: Completeness) -> Result<()> {
         let mut held = self.runtime().hold_engine();
         let dirty = held.engine.dirty_targets(self.id, goal);
-        if dirty.is_empty() { Ok(()) } else { self.flush(held.into(), call, &dirty, goal) }
+        if dirty.is_empty() {
+            return Ok(());
+        }
+        let _span = tracing::trace_span!("flush all").entered();
+        self.flush(held.into(), call, &dirty, goal)
     }
 
     /// As [`flush_dirty`](Self::flush_dirty), for `targets`. A fault that one has reported is returned

@@ -38,7 +38,38 @@ pub fn tool(name: &str) -> Command {
     Command::new(PREFIX.join("bin").join(name))
 }
 
-/// A C program, built with `mpicc`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Abi {
+    Standard,
+    Mpich,
+}
+
+/// `TEST_ABI=mpich` builds the C programs for that ABI.
+pub static ABI: LazyLock<Abi> = LazyLock::new(|| match std::env::var("TEST_ABI").as_deref() {
+    Err(_) => Abi::Standard,
+    Ok("mpich") => Abi::Mpich,
+    Ok(other) => panic!("TEST_ABI is {other}, but can only be mpich"),
+});
+
+impl Abi {
+    pub fn headers(self) -> PathBuf {
+        PREFIX.join(if self == Self::Mpich { "include/mpich-abi" } else { "include" })
+    }
+
+    fn compiler(self, source: &Path) -> Command {
+        if self == Self::Standard {
+            let mut mpicc = tool("mpicc");
+            mpicc.arg(source);
+            return mpicc;
+        }
+        let (mut cc, folder) = (Command::new("cc"), PREFIX.join("lib/mpich-abi"));
+        cc.arg(source).arg("-I").arg(self.headers()).arg("-L").arg(&folder).arg("-lmpi");
+        cc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(folder);
+        cc
+    }
+}
+
+/// A C program.
 pub struct Program {
     pub path: PathBuf,
     _folder: TempDir,
@@ -47,11 +78,15 @@ pub struct Program {
 impl Program {
     /// `source` is a path in the repository.
     pub fn build(source: &str) -> Self {
+        Self::build_for(*ABI, source)
+    }
+
+    pub fn build_for(abi: Abi, source: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("program");
         let flags =
             ["-g", "-O1", "-pthread", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror", "-o"];
-        stdout_of(tool("mpicc").args(flags).arg(&path).arg(Path::new(ROOT).join(source)));
+        stdout_of(abi.compiler(&Path::new(ROOT).join(source)).args(flags).arg(&path));
         Self { path, _folder: folder }
     }
 
@@ -75,7 +110,11 @@ pub const ONE_HOST_AND_TWO: &[&[u32]] = &[&[2], &[2, 1]];
 
 /// Runs a program of `c/` on each placement. It must print `ok`.
 pub fn passes(name: &str, placements: &[&[u32]], arguments: &[&str]) {
-    let program = Program::test(name);
+    passes_on(*ABI, name, placements, arguments);
+}
+
+pub fn passes_on(abi: Abi, name: &str, placements: &[&[u32]], arguments: &[&str]) {
+    let program = Program::build_for(abi, &format!("tests/mpi/c/{name}.c"));
     for mut command in placements.iter().filter_map(|hosts| program.on(hosts)) {
         assert_eq!(stdout_of(command.args(arguments)), "ok\n");
     }

@@ -7,5 +7,6 @@ mod building;
 mod files;
 mod fortran;
 mod harness;
+mod mpich;
 mod programs;
 mod solvers;

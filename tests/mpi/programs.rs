@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::harness::{ONE_HOST_AND_TWO, PREFIX, Program, job, passes, stdout_of};
+use crate::harness::{ABI, Abi, ONE_HOST_AND_TWO, Program, job, passes, stdout_of};
 use crate::support::require;
 
 #[test]
@@ -139,7 +139,7 @@ fn a_profiler_replaces_functions() {
 
 #[test]
 fn the_environment_works_and_unsupported_functions_say_so() {
-    let header = fs::read_to_string(PREFIX.join("include/mpi.h")).unwrap();
+    let header = fs::read_to_string(ABI.headers().join("mpi.h")).unwrap();
     let unsupported = header.lines().filter(|line| line.ends_with("/* unsupported */"));
     let names: Vec<_> = unsupported.map(|line| line.split([' ', '(']).nth(1).unwrap()).collect();
     passes("environment", &[&[2]], &names);
@@ -153,12 +153,13 @@ fn a_program_without_a_launcher_is_a_job_of_one_rank() {
 #[test]
 fn a_fatal_error_ends_the_job_with_its_message() {
     let program = Program::test("endings");
+    let [range, unsupported, other] = if *ABI == Abi::Mpich { [55, 44, 15] } else { [48, 55, 16] };
     let endings = [
         ("abort", 42, "MPI_Abort with error code 42"),
-        ("fatal", 48, "56..72"),
-        ("unsupported", 55, "MPI_Close_port: Farside does not support"),
-        ("early", 16, "MPI_Comm_rank: MPI is not initialised"),
-        ("late", 16, "MPI_Win_fence: MPI_Finalize has been called"),
+        ("fatal", range, "56..72"),
+        ("unsupported", unsupported, "MPI_Close_port: Farside does not support"),
+        ("early", other, "MPI_Comm_rank: MPI is not initialised"),
+        ("late", other, "MPI_Win_fence: MPI_Finalize has been called"),
     ];
     for (ending, status, message) in endings {
         let output = program.on(&[2]).unwrap().arg(ending).output().unwrap();
@@ -168,7 +169,7 @@ fn a_fatal_error_ends_the_job_with_its_message() {
             stderr.contains(message) && !stdout.contains("survived"),
             "{ending}: {stdout}{stderr}"
         );
-        assert!(status == 16 || stdout.contains("last words"), "{ending}: {stdout}");
+        assert!(status == other || stdout.contains("last words"), "{ending}: {stdout}");
         assert_eq!(output.status.code(), Some(status), "{ending}: {stderr}");
     }
 }

@@ -1,16 +1,20 @@
 //! Renders the entry points of the Fortran library, in C. Each converts its arguments with the
-//! helpers of `fortran/arguments.h`, and calls the C function of its name.
+//! helpers in `fortran/`, and calls the C function of its name.
 
 use std::collections::HashMap;
 
 use super::{Binding, Kind, Method, Role, bindings};
 use crate::header::{c_type, parameter};
-use crate::table::{Parameter, Table};
+use crate::table::{Abi, Parameter, Table};
 
 /// The `MPI_` entries, or with the `prefix` `P` their twins.
 pub fn render(table: &Table, prefix: &str) -> String {
+    let (header, methods) = match table.abi {
+        Abi::Standard => ("standard.h", &[Method::Classic, Method::F08][..]),
+        Abi::Mpich => ("mpich.h", &[Method::Classic][..]),
+    };
     let mut text =
-        String::from("/* Generated from the tables in mpi/abi. */\n#include \"arguments.h\"\n\n");
+        format!("/* Generated from the tables in mpi/abi. */\n#include \"{header}\"\n\n");
     for variant in &table.fortran_variants {
         let list = variant.parameters.iter().map(|it| match it.base.contains("_function") {
             true => format!("Procedure {}", it.name),
@@ -21,7 +25,7 @@ pub fn render(table: &Table, prefix: &str) -> String {
     }
     // Without a buffer the methods mostly pass the same bytes, and then share the code.
     let mut defined = HashMap::new();
-    for binding in [Method::Classic, Method::F08].into_iter().flat_map(|it| bindings(table, it)) {
+    for binding in methods.iter().flat_map(|&method| bindings(table, method)) {
         let symbol = match binding.takes_descriptors() {
             true => binding.specific(prefix),
             false => binding.specific(prefix).to_lowercase() + "_",
@@ -32,11 +36,26 @@ pub fn render(table: &Table, prefix: &str) -> String {
             first if *first != symbol => format!("ALIAS({symbol}, {first});\n"),
             _ => format!("\n{returns} {symbol}{definition}"),
         };
-        if binding.method == Method::Classic && binding.named("baseptr").is_some() {
-            text += &format!("ALIAS({symbol}cptr_, {symbol});\n");
+        for alias in aliases(binding, &symbol, table.abi) {
+            text += &format!("ALIAS({alias}, {symbol});\n");
         }
     }
     text
+}
+
+/// The other names of the entry `symbol`.
+fn aliases(binding: Binding, symbol: &str, abi: Abi) -> Vec<String> {
+    let has_cptr = binding.method == Method::Classic && binding.named("baseptr").is_some();
+    let names = [symbol.to_owned()].into_iter().chain(has_cptr.then(|| format!("{symbol}cptr_")));
+    let spellings = |name: String| match abi {
+        Abi::Standard => vec![name],
+        // The program may come from any compiler.
+        Abi::Mpich => {
+            let bare = name.trim_end_matches('_').to_owned();
+            vec![name.clone(), name + "_", bare.to_uppercase(), bare]
+        }
+    };
+    names.flat_map(spellings).skip(1).collect()
 }
 
 /// A C function as it is put together.
@@ -126,10 +145,10 @@ impl<'a> Entry<'a> {
                 let reads = if base == "Datatype" && !parameter.constant { "NULL" } else { name };
                 let writes = if parameter.constant { "NULL" } else { name };
                 self.around(
-                    format!("Array {name}_;\n    {c_type} *{name}_first = lend_{base}(&{name}_, {reads}, {})", self.length(name)),
-                    format!("return_{base}(&{name}_, {writes})"),
+                    format!("LEND({base}, {name}, {reads}, {})", self.length(name)),
+                    format!("RETURN({base}, {name}, {writes})"),
                 );
-                ("MPI_Fint", format!("{name}_first"))
+                ("MPI_Fint", format!("{name}_"))
             }
             Kind::Status => ("MPI_Status", format!("to_status({name})")),
             Kind::Text if binding.takes_descriptors() => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Binding, Kind, Method, bindings, is_logical};
-use crate::table::{Constant, Function, HANDLES, Parameter, Table};
+use crate::table::{Constant, Function, HANDLES, Parameter, Table, full_name};
 
 /// What `mpif.h` and the modules have, and C lacks.
 const INTEGERS: [(&str, i64); 8] = [
@@ -36,9 +36,7 @@ fn numbers(table: &Table) -> impl Iterator<Item = (String, &str, i64)> {
         })
     });
     let all = INTEGERS.into_iter().map(|(name, value)| (name, "int", value)).chain(standard);
-    all.map(|(name, base, value)| {
-        (format!("MPI{}{name}", if name.starts_with("X_") { "" } else { "_" }), base, value)
-    })
+    all.map(|(name, base, value)| (full_name(name), base, value))
 }
 
 /// The name and the type of each predefined callback.

@@ -10,7 +10,8 @@ use crate::table::{CONVERSIONS, Function, HANDLES, Parameter, Table};
 const LOGICALS: &str = "commute complete flag high is_set logical_false logical_true periods \
                         remain_dims reorder weighted";
 /// These chapters have no Fortran bindings, but for two conversions that `modules.f90.in` declares.
-const ONLY_IN_C: [&str; 3] = ["Handles as integers", CONVERSIONS, "Tool interface"];
+const ONLY_IN_C: [&str; 4] =
+    ["Handles as integers", CONVERSIONS, "Tool interface", "MPICH's extensions for C"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {

@@ -34,7 +34,10 @@ macro_rules! listed {
         impl Listed for $integer {
             #[inline(always)]
             fn append(arguments: &[Self], constructor: &mut Constructor) {
-                constructor.$list.extend_from_slice(arguments);
+                match *arguments {
+                    [one] => constructor.$list.push(one),
+                    _ => constructor.$list.extend_from_slice(arguments),
+                }
             }
         }
     )+};
@@ -109,7 +112,7 @@ pub fn hvector<N: Listed>(
 }
 
 /// The lengths and displacements of `count` blocks.
-unsafe fn blocks<'a, N: Listed, D>(
+pub unsafe fn blocks<'a, N: Listed, D>(
     count: N,
     lengths: *const N,
     displacements: *const D,

@@ -23,8 +23,14 @@ use crate::handle::{Handle, handle};
 use construct::Constructor;
 use signature::Signature;
 
-/// No data lies below this address, where `MPI_BOTTOM` and `MPI_IN_PLACE` are.
-pub const FIRST_PAGE: usize = 4096;
+/// No data lies below this address.
+const FIRST_PAGE: isize = 4096;
+
+/// Whether data can lie at `base`. `MPI_BOTTOM` and `MPI_IN_PLACE` are next to null, on either side.
+#[inline(always)]
+pub fn is_memory(base: *const c_void) -> bool {
+    base.addr().cast_signed() >= FIRST_PAGE
+}
 
 pub struct TypeObject {
     definition: Arc<Definition>,
@@ -136,7 +142,7 @@ impl Datatype {
     fn unusable(self, reason: &str) -> Error {
         self.get().map_or_else(
             |refusal| refusal,
-            |_| error!(ERR_TYPE, "the datatype {:#x} {reason}", self.0),
+            |_| error!(ERR_TYPE, "the datatype {:#x} {reason}", self.bits()),
         )
     }
 
@@ -144,7 +150,7 @@ impl Datatype {
     #[inline(always)]
     pub fn at<'call>(self, base: *const c_void, count: usize) -> Result<Buffer<'call>> {
         let layout = self.layout()?;
-        if base.addr() < FIRST_PAGE {
+        if !is_memory(base) {
             check_absolute(base.addr(), count, layout)?;
         }
         Ok(Buffer::new(base.cast_mut().cast(), count, layout))
@@ -154,8 +160,7 @@ impl Datatype {
     #[inline(always)]
     pub fn block(self, base: *const c_void, count: impl Integer) -> Option<usize> {
         let (size, count) = (self.unpadded()?.1, i32::try_from(count.wide()).ok()?);
-        (size > 0 && count >= 0 && base.addr() >= FIRST_PAGE)
-            .then(|| usize::from(size) * count as usize)
+        (size > 0 && count >= 0 && is_memory(base)).then(|| usize::from(size) * count as usize)
     }
 
     /// `count` copies of the type at `base`, with a length that does not overflow.
@@ -181,8 +186,7 @@ fn check_absolute(base: usize, count: usize, layout: &Layout) -> Result {
         ERR_BUFFER,
         "MPI_IN_PLACE is not allowed for this buffer"
     );
-    let usable =
-        layout.span(count).is_none_or(|span| span.is_empty() || span.start >= FIRST_PAGE as isize);
+    let usable = layout.span(count).is_none_or(|span| span.is_empty() || span.start >= FIRST_PAGE);
     ensure!(
         usable,
         ERR_BUFFER,

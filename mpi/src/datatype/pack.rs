@@ -30,7 +30,11 @@ fn advance<N: Integer>(
         ERR_TRUNCATE,
         "the data covers bytes {start}..{end}, but the packed buffer has {size}"
     );
-    ensure!(length == 0 || !packed.is_null(), ERR_BUFFER, "the packed buffer is a null pointer");
+    ensure!(
+        length == 0 || super::is_memory(packed.cast()),
+        ERR_BUFFER,
+        "the packed buffer is a null pointer or MPI_IN_PLACE"
+    );
     transfer(packed.cast::<u8>().cast_mut().wrapping_add(start))?;
     position.give(N::exactly(end, "position")?)
 }

@@ -68,12 +68,12 @@ named! {
 }
 
 /// The element and the size of each predefined type, by its handle. The size is 0 if it has padding.
-static UNPADDED: [(Primitive, u8); 512] = {
+static UNPADDED: [(Primitive, u8); NAMED_TYPES.end - NAMED_TYPES.start] = {
     let (mut table, mut index) = ([(Primitive::Byte, 0); _], 0);
     while index < NAMED.len() {
         let Named { handle, primitive, .. } = NAMED[index];
-        if primitive.size() == primitive.extent() {
-            table[handle.0 - DATATYPE_NULL.0] = (primitive, primitive.size() as u8);
+        if primitive.size() == primitive.extent() && handle.bits() < NAMED_TYPES.end {
+            table[handle.bits() - NAMED_TYPES.start] = (primitive, primitive.size() as u8);
         }
         index += 1;
     }
@@ -85,7 +85,7 @@ impl Datatype {
     /// none, or its size is 0.
     #[inline(always)]
     pub(crate) fn unpadded(self) -> Option<(Primitive, u8)> {
-        UNPADDED.get(self.0.wrapping_sub(DATATYPE_NULL.0)).copied()
+        UNPADDED.get(self.bits().wrapping_sub(NAMED_TYPES.start)).copied()
     }
 }
 

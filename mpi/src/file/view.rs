@@ -16,8 +16,6 @@ use crate::lock;
 /// The representations of data in a file. MPI lets the library choose the second, which is the first.
 const REPRESENTATIONS: [&str; 3] = ["native", "internal", "external32"];
 const EXTERNAL32: usize = 2;
-/// `MPI_DISPLACEMENT_CURRENT`.
-const DISPLACEMENT_CURRENT: i64 = -1;
 
 /// A view, as the program gave it.
 #[derive(Clone)]

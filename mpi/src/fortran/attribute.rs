@@ -28,6 +28,7 @@ pub fn get<H: Annotated, N: Integer>(
     value: Out<N>,
     flag: Out<c_int>,
 ) -> Result {
+    let key = key_in_c(key);
     let found = match H::predefined_attribute(object.get()?, key) {
         // SAFETY: C is given the address of a value of this type, which lasts as long as the object.
         Some(found) => found.map(|address| unsafe {

@@ -291,5 +291,5 @@ unsafe extern "C" fn farside_fortran_refuse(
     let function = unsafe { CStr::from_ptr(function) }.to_string_lossy();
     let error =
         error!(ERR_BUFFER, "the memory must be contiguous, but this array section has gaps");
-    raise(&function, if win.0 == 0 { Scope::Comm(comm) } else { Scope::Win(win) }, error)
+    raise(&function, if win.bits() == 0 { Scope::Comm(comm) } else { Scope::Win(win) }, error)
 }

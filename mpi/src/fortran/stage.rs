@@ -106,7 +106,7 @@ impl Drop for Stage {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn farside_fortran_unstage(stage: Box<Stage>, request: *mut Request) {
     // SAFETY: the Fortran library passes null or its own variable, which is 0 if the call has failed.
-    match unsafe { Out::optional(request) }.filter(|request| request.get().0 != 0) {
+    match unsafe { Out::optional(request) }.filter(|request| request.get().bits() != 0) {
         Some(request) => staged::attach(request, stage),
         None => stage.copy_out(),
     }

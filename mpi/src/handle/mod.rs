@@ -17,17 +17,17 @@ use crate::environment;
 use crate::error::{Error, Result, error};
 
 /// The handle of a type of object.
-pub trait Handle: Copy + Eq + From<usize> + Into<usize> + Send + 'static {
+pub trait Handle: Kind + Copy + Eq + From<usize> + Into<usize> + Send + 'static {
     type Object: Send + Sync;
     const NULL: Self;
-    /// The error class of a bad handle. It also tells the types apart within a handle.
+    /// The error class of a bad handle.
     const CLASS: c_int;
     const NOUN: &str;
 
     fn table() -> &'static Table<Self::Object>;
 
     fn new(object: Self::Object) -> Result<Self> {
-        let handle = Self::table().insert(Self::CLASS as u8, object);
+        let handle = Self::table().insert(Self::KIND, object);
         handle.map(Self::from).ok_or_else(Self::exhaustion)
     }
 
@@ -64,7 +64,7 @@ pub trait Handle: Copy + Eq + From<usize> + Into<usize> + Send + 'static {
 
     #[inline(always)]
     fn refusal(self) -> Error {
-        refusal(self.into(), self == Self::NULL, Self::CLASS, Self::NOUN)
+        refusal(self.into(), self == Self::NULL, Self::KIND, Self::CLASS, Self::NOUN)
     }
 }
 
@@ -83,8 +83,11 @@ pub fn refused<H: Handle>(reason: Error) -> H {
 
 #[cold]
 #[inline(never)]
-fn refusal(handle: usize, null: bool, class: c_int, noun: &str) -> Error {
+fn refusal(handle: usize, null: bool, kind: u8, class: c_int, noun: &str) -> Error {
     let copy = |Error(it): &Error| Error::new(it.class, format_args!("{}", it.message));
+    let predefined = |kind: Option<u8>| {
+        HANDLE_NAMES.iter().find(|it| it.1 == handle && kind.is_none_or(|kind| it.0 == kind))
+    };
     // Info objects and error handlers exist outside MPI_Init and MPI_Finalize too.
     if !matches!(class, ERR_INFO | ERR_ERRHANDLER)
         && let Err(error) = environment::runtime()
@@ -96,7 +99,11 @@ fn refusal(handle: usize, null: bool, class: c_int, noun: &str) -> Error {
         reason
     } else if null {
         Error::new(class, format_args!("the {noun} is the null handle"))
-    } else if table::is_kind(handle, class as u8) {
+    } else if let Some((.., name)) = predefined(Some(kind)) {
+        Error::new(class, format_args!("Farside does not support {name} in this call"))
+    } else if let Some((.., name)) = predefined(None) {
+        Error::new(class, format_args!("{name} is not the handle of any {noun}"))
+    } else if table::is_kind(handle, kind) {
         Error::new(class, format_args!("the {noun} {handle:#x} has been freed"))
     } else {
         Error::new(class, format_args!("{handle:#x} is not the handle of any {noun}"))
@@ -126,14 +133,17 @@ pub(crate) use handle;
 // No function makes one, so only the null handle exists.
 handle!(Session => (), SESSION_NULL, ERR_SESSION, "session");
 
+/// Whether a handle is its own integer.
+const IS_INTEGER: bool = size_of::<Bits>() == size_of::<c_int>();
+
 pub fn to_int(handle: impl Handle) -> c_int {
-    table::shorten(handle.into())
+    if IS_INTEGER { handle.into() as c_int } else { table::shorten(handle.into()) }
 }
 
 /// An integer that names no live object gives a handle that every call refuses.
 pub fn from_int<H: Handle>(integer: c_int) -> H {
     match integer.cast_unsigned() as usize {
-        handle @ ..table::PREDEFINED => handle.into(),
+        handle if IS_INTEGER || handle < PREDEFINED_SLOTS => handle.into(),
         _ => H::table().lengthen(integer).unwrap_or(0).into(),
     }
 }

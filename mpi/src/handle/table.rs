@@ -3,8 +3,7 @@
 //! A handle is the index of a slot, under a stamp: the kind of object, and how often the slot has
 //! been used. A slot holds the handle of its object, so one comparison refuses a handle that is
 //! freed, null, of another kind or made up. Slots never move and are never unmapped, so a lookup
-//! takes no lock and writes nothing. The ABI's predefined handles are small numbers, and name the
-//! first slots with no stamp.
+//! takes no lock and writes nothing. The ABI's predefined handles lead to the first slots.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -15,15 +14,13 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
+use crate::abi::{Bits, INDEX_BITS, PREDEFINED_SLOTS};
 use crate::lock;
 
 const CHUNK: usize = 1 << 8;
-const INDEX_BITS: u32 = 24;
-const KIND_BITS: u32 = 8;
+const KIND_BITS: u32 = 4;
 const SLOTS: usize = 1 << INDEX_BITS;
 const GENERATION: usize = 1 << (INDEX_BITS + KIND_BITS);
-/// The ABI keeps the numbers below this for predefined handles.
-pub const PREDEFINED: usize = 1 << 12;
 
 #[repr(C)]
 struct Slot<T> {
@@ -86,7 +83,7 @@ impl<T> Table<T> {
         if let Some(vacancy) = spare.vacancies.pop() {
             return Some(vacancy);
         }
-        let index = Some(PREDEFINED + spare.used).filter(|&index| index < SLOTS)?;
+        let index = Some(PREDEFINED_SLOTS + spare.used).filter(|&index| index < SLOTS)?;
         spare.used += 1;
         self.provide(spare, index);
         Some(Vacancy(usize::from(kind) << INDEX_BITS | index))
@@ -105,8 +102,9 @@ impl<T> Table<T> {
     /// Stores the object of a predefined handle, which can be done once.
     pub fn define(&self, handle: usize, object: T) {
         let mut spare = lock(&self.spare);
-        assert!(handle < PREDEFINED && self.current(handle).is_none());
-        self.provide(&mut spare, handle);
+        let index = handle % SLOTS;
+        assert!(index < PREDEFINED_SLOTS && self.current(index).is_none());
+        self.provide(&mut spare, index);
         self.fill(Vacancy(handle), || object);
     }
 
@@ -140,7 +138,7 @@ impl<T> Table<T> {
         let mut spare = lock(&self.spare);
         // SAFETY: the lock keeps other threads out, and the object is not used again.
         let (object, vacancy) = unsafe { self.vacate(handle, |object| ptr::read(object)) }?;
-        if handle >= PREDEFINED {
+        if handle % SLOTS >= PREDEFINED_SLOTS {
             spare.vacancies.push(vacancy);
         }
         Some(object)
@@ -158,7 +156,8 @@ impl<T> Table<T> {
     ) -> Option<(R, Vacancy)> {
         let slot = self.slot(handle).filter(|slot| slot.handle.load(Acquire) == handle)?;
         slot.handle.store(!(handle % SLOTS), Relaxed);
-        Some((dispose(slot.object.get().cast()), Vacancy(handle.wrapping_add(GENERATION))))
+        let next = handle.wrapping_add(GENERATION) & usize::MAX >> (usize::BITS - Bits::BITS);
+        Some((dispose(slot.object.get().cast()), Vacancy(next)))
     }
 
     /// The handle of the object in slot `index`.
@@ -168,7 +167,7 @@ impl<T> Table<T> {
 
     /// The handles of all objects that are not predefined.
     pub fn handles(&self) -> Vec<usize> {
-        (PREDEFINED..PREDEFINED + lock(&self.spare).used)
+        (PREDEFINED_SLOTS..PREDEFINED_SLOTS + lock(&self.spare).used)
             .filter_map(|index| self.current(index))
             .collect()
     }
@@ -189,7 +188,7 @@ pub fn shorten(handle: usize) -> i32 {
 
 /// Whether `handle` has the stamp of a table of `kind`.
 pub fn is_kind(handle: usize, kind: u8) -> bool {
-    (handle >> INDEX_BITS) as u8 == kind
+    handle % GENERATION / SLOTS == usize::from(kind) && handle % SLOTS >= PREDEFINED_SLOTS
 }
 
 #[cfg(test)]
@@ -213,6 +212,16 @@ mod tests {
             (None, None, None)
         );
         assert_eq!((read(&TABLE, new), TABLE.lengthen(shorten(new))), (Some(11), Some(new)));
+    }
+
+    #[test]
+    fn a_slot_that_is_used_again_and_again_gives_handles_that_fit_the_abi() {
+        static TABLE: Table<usize> = Table::new();
+        for value in 0..1000 {
+            let handle = TABLE.insert(11, value).unwrap();
+            assert!(Bits::try_from(handle).is_ok() && is_kind(handle, 11), "{handle:#x}");
+            assert_eq!(TABLE.remove(handle), Some(value));
+        }
     }
 
     #[test]

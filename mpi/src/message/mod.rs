@@ -152,9 +152,10 @@ fn look(
     wait: bool,
     status: Option<Out<Status>>,
 ) -> Result<bool> {
-    let found = match (comm.raw()?, pattern(source, tag)?) {
+    let found = match (&comm.get()?.comm, pattern(source, tag)?) {
         (_, None) => Some(status::FROM_NOBODY),
-        (comm, Some((source, tag))) if wait => Some(comm.probe(source, tag)?),
+        // Another thread may free the handle meanwhile.
+        (comm, Some((source, tag))) if wait => Some(comm.clone().probe(source, tag)?),
         (comm, Some((source, tag))) => comm.try_probe(source, tag)?,
     };
     Ok(found.inspect(|&found| status::report(status, found)).is_some())

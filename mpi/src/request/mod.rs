@@ -17,7 +17,7 @@ use std::sync::Arc;
 use farside::raw;
 
 use crate::abi::*;
-use crate::argument::{Integer, Out, array, fill};
+use crate::argument::{Integer, Out, array, fill, is_given};
 use crate::errhandler::Scope;
 use crate::error::{Error, Result, ensure, error};
 use crate::handle::{Handle, handle};
@@ -333,7 +333,7 @@ impl Requests {
     ) -> Result {
         let status = |place| {
             // SAFETY: the caller's promise: there is a status for each, unless they are ignored.
-            (!statuses.is_null()).then(|| unsafe { Out::optional(statuses.add(place)) }).flatten()
+            is_given(statuses).then(|| unsafe { Out::optional(statuses.add(place)) }).flatten()
         };
         let (count, mut failures) = (indices.len(), Vec::new());
         Vacancies::with(|vacancies| {

@@ -40,7 +40,7 @@ impl Vacancies {
 
     #[cold]
     fn borrow_more(own: &mut Vec<Vacancy>) -> Result<Vacancy> {
-        Request::table().lend(Request::CLASS as u8, BATCH, own);
+        Request::table().lend(Request::KIND, BATCH, own);
         own.pop().ok_or_else(Request::exhaustion)
     }
 

@@ -11,10 +11,6 @@ use crate::abi::*;
 use crate::argument::{Integer, Out, array};
 use crate::error::{Result, ensure};
 
-/// The addresses that are `MPI_UNWEIGHTED` and `MPI_WEIGHTS_EMPTY`.
-const UNWEIGHTED: usize = 10;
-const WEIGHTS_EMPTY: usize = 11;
-
 /// Those of the edges from the sources, and to the destinations.
 pub type Weights = [Vec<c_int>; 2];
 
@@ -27,11 +23,11 @@ unsafe fn weights<'call>(
     count: usize,
     name: &str,
 ) -> Result<Option<&'call [c_int]>> {
-    if first.addr() == UNWEIGHTED {
+    if first == UNWEIGHTED {
         return Ok(None);
     }
     ensure!(
-        first.addr() != WEIGHTS_EMPTY || count == 0,
+        first != WEIGHTS_EMPTY || count == 0,
         ERR_ARG,
         "{name} is MPI_WEIGHTS_EMPTY, but there are {count} edges"
     );
@@ -215,7 +211,7 @@ pub unsafe fn neighbors(
         // SAFETY: the caller's promise.
         unsafe { fill_some(array, room, &ranks, names[0]) }?;
         if let Some(weights) =
-            weights.filter(|_| !matches!(first_weight.addr(), UNWEIGHTED | WEIGHTS_EMPTY))
+            weights.filter(|_| ![UNWEIGHTED, WEIGHTS_EMPTY].contains(&first_weight))
         {
             // SAFETY: the caller's promise.
             unsafe { fill_some(first_weight, room, &weights[side], names[1]) }?;

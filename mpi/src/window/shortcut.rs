@@ -15,7 +15,7 @@ use farside::raw::{self, BlockOp, Update, Verb, Window};
 
 use crate::abi::*;
 use crate::argument::{Integer, Out};
-use crate::datatype::FIRST_PAGE;
+use crate::datatype::is_memory;
 use crate::errhandler::Scope;
 use crate::exports::{attempt, shortcut};
 use crate::handle::Handle;
@@ -57,7 +57,7 @@ unsafe extern "C" fn next<const LEAF: bool, F: Function, N: Integer>(
     win: Win,
     general: impl Fn(*mut u8, N, Datatype, c_int, Aint, Win) -> c_int,
 ) -> c_int {
-    let datatype = Datatype(datatype as usize);
+    let datatype = Datatype::from(datatype as usize);
     // SAFETY: the caller's promise.
     let op = unsafe { block::<F>(address, count, datatype, displacement) };
     let done = attempt(
@@ -99,7 +99,8 @@ unsafe extern "C" fn inject<F: Function, N: Integer>(
 ) -> c_int {
     // SAFETY: the caller's promise, and it has made the same operation of these.
     let op = unsafe {
-        block::<F>(address, count, Datatype(datatype as usize), displacement).unwrap_unchecked()
+        block::<F>(address, count, Datatype::from(datatype as usize), displacement)
+            .unwrap_unchecked()
     };
     let done = attempt(
         F::NAME,
@@ -136,7 +137,7 @@ macro_rules! shortcuts {
 
             if $($op == $sum &&)? datatype == target_type
                 && count.wide() == target_count.wide()
-                && address.addr() >= FIRST_PAGE
+                && is_memory(address)
                 // SAFETY: the caller's promise.
                 && let Some(op) = unsafe { block::<This>(address as _, count, datatype, displacement) }
                 && let Some(super::WindowObject { window, .. }) = win.find()
@@ -148,7 +149,7 @@ macro_rules! shortcuts {
                 let general = move |address: *mut u8, count, datatype, rank, displacement, win| {
                     general(address.cast(), count, datatype, rank, displacement, count, datatype, $($sum,)? win)
                 };
-                let small = Small(rank, datatype.0 as u32);
+                let small = Small(rank, datatype.bits() as u32);
                 // SAFETY: the caller's promise.
                 return unsafe {
                     if window.may_inject(op) {

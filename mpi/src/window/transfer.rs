@@ -10,6 +10,7 @@ use farside::raw::{self, Buffer, Target, Window};
 
 use crate::abi::*;
 use crate::argument::{self, Integer, Out};
+use crate::datatype::is_memory;
 use crate::errhandler::Scope;
 use crate::error::{Result, ensure};
 use crate::request::{Purpose, Started};
@@ -133,9 +134,9 @@ pub unsafe fn fetch_and_op(
     let Some(rank) = argument::peer(rank)? else { return Ok(()) };
     let origin = if op == farside::Op::NoOp { result } else { origin };
     ensure!(
-        !origin.is_null() && !result.is_null(),
+        is_memory(origin) && is_memory(result),
         ERR_BUFFER,
-        "origin_addr or result_addr is a null pointer"
+        "origin_addr or result_addr is a null pointer or MPI_IN_PLACE"
     );
     // SAFETY: the caller's promise.
     Ok(unsafe {
@@ -156,9 +157,9 @@ pub unsafe fn compare_and_swap(
     let (window, primitive) = (win.window()?, datatype.primitive()?);
     let Some(rank) = argument::peer(rank)? else { return Ok(()) };
     ensure!(
-        !origin.is_null() && !compare.is_null() && !result.is_null(),
+        is_memory(origin) && is_memory(compare) && is_memory(result),
         ERR_BUFFER,
-        "origin_addr, compare_addr or result_addr is a null pointer"
+        "origin_addr, compare_addr or result_addr is a null pointer or MPI_IN_PLACE"
     );
     // SAFETY: the caller's promise.
     Ok(unsafe {

@@ -6,6 +6,10 @@
 #include <pthread.h>
 #include <wchar.h>
 
+/* A text with constants, which differ between the ABIs. */
+#define WITH(...) (sprintf(formatted, __VA_ARGS__), formatted)
+static char formatted[200];
+
 /* The type has this combiner and these arguments. Frees it. */
 static void decodes(MPI_Datatype type, int combiner, const char *arguments) {
     MPI_Count lengths[4], counts[16];
@@ -42,10 +46,11 @@ static void constructors_keep_their_arguments(void) {
     decodes(MADE(create_struct, 2, lengths, bytes, fields), MPI_COMBINER_STRUCT, "i2 i2 i1 a0 a24 MPI_INTMPI_2INT");
     decodes(MADE(create_resized, MPI_INT, -4, 12), MPI_COMBINER_RESIZED, "a-4 a12 MPI_INT");
     decodes(MADE(create_subarray_c, 2, large_sizes, large_lengths, large_starts, MPI_ORDER_C, MPI_INT),
-            MPI_COMBINER_SUBARRAY, "i2 i12 c4 c6 c2 c1 c0 c3 MPI_INT");
+            MPI_COMBINER_SUBARRAY, WITH("i2 i%d c4 c6 c2 c1 c0 c3 MPI_INT", MPI_ORDER_C));
     decodes(MADE(create_darray, 2, 1, 2, sizes, (int[]){MPI_DISTRIBUTE_CYCLIC, MPI_DISTRIBUTE_NONE},
                  (int[]){1, MPI_DISTRIBUTE_DFLT_DARG}, lengths, MPI_ORDER_FORTRAN, MPI_INT),
-            MPI_COMBINER_DARRAY, "i2 i1 i2 i4 i6 i18 i16 i1 i19 i2 i1 i15 MPI_INT");
+            MPI_COMBINER_DARRAY, WITH("i2 i1 i2 i4 i6 i%d i%d i1 i%d i2 i1 i%d MPI_INT", MPI_DISTRIBUTE_CYCLIC,
+                                      MPI_DISTRIBUTE_NONE, MPI_DISTRIBUTE_DFLT_DARG, MPI_ORDER_FORTRAN));
 
     MPI_Datatype inner = vector_of(MPI_INT, 2, 5), outer = vector_of(inner, 3, 2);
     MPI_Type_free(&inner);

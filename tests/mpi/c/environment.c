@@ -102,7 +102,12 @@ int main(int argc, char **argv) {
     MPI_Initialized(&flag);
     MPI_Get_library_version(text, &length);
     MPI_Abi_get_version(&major, &minor);
-    CHECK(!flag && !strncmp(text, "Farside ", 8) && length == (int)strlen(text) && major == 1 && minor == 0);
+    CHECK(!flag && !strncmp(text, "Farside ", 8) && length == (int)strlen(text));
+#ifdef MPI_ABI_VERSION
+    CHECK(major == 1 && minor == 0);
+#else
+    CHECK(major == -1 && minor == -1);
+#endif
     info_objects_keep_their_order();
 
     begin();

@@ -1,6 +1,8 @@
 /* A null, freed, foreign or made-up handle gets the class of its type. */
 #include "check.h"
 
+#define AS(Type, value) ((Type)(intptr_t)(value))
+
 /* `use` is a call on `handle`. Another object takes the freed one's place before it is tried. */
 #define IS_CHECKED(Type, Name, null, class, make, use)                     \
     do {                                                                   \
@@ -19,7 +21,7 @@
         handle = stale;                                                    \
         REFUSED(class, "freed", use);                                      \
         REFUSED(class, "freed", MPI_##Name##_free(&handle));               \
-        Type others[] = {0, (Type)-1, (Type)&handle, (Type)MPI_FILE_NULL, (Type)foreign, MPI_##Name##_fromint(integer)}; \
+        Type others[] = {0, (Type)-1, AS(Type, &handle), AS(Type, MPI_FILE_NULL), AS(Type, foreign), MPI_##Name##_fromint(integer)}; \
         for (int i = 0; i < LENGTH(others); i++) {                         \
             handle = others[i];                                            \
             REFUSED(class, "", use);                                       \
@@ -64,7 +66,9 @@ int main(void) {
     REFUSED(MPI_ERR_COMM, "predefined", MPI_Comm_free((MPI_Comm[]){MPI_COMM_SELF}));
     REFUSED(MPI_ERR_TYPE, "predefined", MPI_Type_free((MPI_Datatype[]){MPI_INT}));
     REFUSED(MPI_ERR_OP, "predefined", MPI_Op_free((MPI_Op[]){MPI_SUM}));
-    REFUSED(MPI_ERR_KEYVAL, "501", MPI_Comm_set_attr(MPI_COMM_SELF, MPI_TAG_UB, NULL));
+    char key[16];
+    sprintf(key, "%d", MPI_TAG_UB);
+    REFUSED(MPI_ERR_KEYVAL, key, MPI_Comm_set_attr(MPI_COMM_SELF, MPI_TAG_UB, NULL));
     REFUSED(MPI_ERR_ARG, "size is a null pointer", MPI_Comm_size(MPI_COMM_SELF, NULL));
     return end();
 }

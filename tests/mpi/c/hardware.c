@@ -66,7 +66,8 @@ static void splits(MPI_Comm comm, int type, const char *resource, int (*place)(i
 
 static void splits_every_way(MPI_Comm comm) {
     splits(comm, MPI_COMM_TYPE_SHARED, "-", anywhere);
-    for (int type = MPI_COMM_TYPE_HW_GUIDED; type <= MPI_COMM_TYPE_RESOURCE_GUIDED; type++) {
+    for (int turn = 0; turn < 2; turn++) {
+        int type = turn ? MPI_COMM_TYPE_RESOURCE_GUIDED : MPI_COMM_TYPE_HW_GUIDED;
         splits(comm, type, "mpi_shared_memory", anywhere);
         splits(comm, type, "hwloc://Package", anywhere);
         splits(comm, type, "socket", anywhere);
