@@ -73,7 +73,9 @@ impl Site {
     pub fn bare(&self) -> Command {
         let mut command = Command::new(FARSIDE);
         command.arg("run").args(&self.options).stdin(Stdio::null());
-        command.env_remove("SLURM_JOB_ID").env_remove("SLURM_JOB_NODELIST");
+        let batch = "SLURM_JOB_ID SLURM_JOB_NODELIST LSB_MCPU_HOSTS LSB_DJOB_HOSTFILE LSB_HOSTS \
+                     PE_HOSTFILE PBS_NODEFILE";
+        batch.split(' ').for_each(|name| _ = command.env_remove(name));
         command
     }
 
@@ -106,6 +108,16 @@ impl Drop for Site {
         }
     }
 }
+
+/// `farside run` with a remote shell that runs `before`, and then the command on this host.
+pub fn with_shell(before: &str) -> Command {
+    let mut command = Site::local().bare();
+    command.arg("--rsh").arg(format!("sh -c '{before}; exec sh -c \"$1\"'"));
+    command
+}
+
+pub const WHERE: [&str; 3] =
+    ["sh", "-c", "echo $PMI_RANK $FARSIDE_JOB_HOST $FARSIDE_JOB_LOCAL_RANK"];
 
 /// In a rank of [`Site::this_test`], runs `body` and exits. Elsewhere it does nothing.
 pub fn as_rank(body: impl FnOnce(&mut dyn Bootstrap)) {

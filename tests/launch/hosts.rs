@@ -1,22 +1,13 @@
 //! Finding hosts, reaching them and losing them.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Job, Site, run};
-
-/// `farside run` with a remote shell that runs `before`, and then the command on this host.
-fn with_shell(before: &str) -> Command {
-    let mut command = Site::local().bare();
-    command.arg("--rsh").arg(format!("sh -c '{before}; exec sh -c \"$1\"'"));
-    command
-}
-
-const WHERE: [&str; 3] = ["sh", "-c", "echo $PMI_RANK $FARSIDE_JOB_HOST $FARSIDE_JOB_LOCAL_RANK"];
+use crate::harness::{Job, Site, WHERE, run, with_shell};
 
 #[test]
 fn hosts_come_from_a_file_and_a_bad_line_is_named() {
@@ -25,8 +16,8 @@ fn hosts_come_from_a_file_and_a_bad_line_is_named() {
     fs::write(&file, "\u{feff}# rack\r\nn[09-10]\r\n\r\nbig\tslots=2\r\nn09\r\n").unwrap();
     assert_eq!(launch().lines(), ["0 n09 0", "1 n09 1", "2 n10 0", "3 big 0", "4 big 1"]);
 
-    fs::write(&file, "a\nb cpus=2\n").unwrap();
-    let why = "line 2: expected HOST, HOST:SLOTS or HOST slots=SLOTS in `b cpus=2`";
+    fs::write(&file, "a\nb gpus=2\n").unwrap();
+    let why = "line 2: `gpus=` is not supported in `b gpus=2`";
     launch().assert_failed(1, &format!("host file {}: {why}", file.path().display()));
 }
 

@@ -3,6 +3,7 @@
 mod bootstrap;
 mod endings;
 mod foreign;
+mod habits;
 mod harness;
 mod hosts;
 mod library;

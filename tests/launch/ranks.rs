@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use farside_fabric::topology;
+use farside_fabric::topology::Machine;
 
 use crate::harness::{FARSIDE, Site, run};
 
@@ -74,7 +74,8 @@ fn mpiexec_and_mpirun_are_farside_run_and_find_a_program_in_the_working_folder()
 
 #[test]
 fn ranks_are_bound_only_if_there_are_enough_cores() {
-    let cores = topology::cores().unwrap();
+    let machine = Machine::discover_cpus().unwrap();
+    let cores = machine.cores(&machine.binding());
     let mut all = cores.concat();
     all.sort_unstable();
     let list = |cpus: &[usize]| cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
@@ -115,10 +116,14 @@ fn a_bad_command_line_starts_nothing_and_says_why() {
     for (arguments, message) in [
         ("echo : -n 1 echo", "each program of a job with `:` needs its own -n"),
         ("-n 1 : -n 1 echo", "there is no program before `:`"),
-        (
-            "-n 1 echo : -n 1",
-            "expected `[-n N] [-x NAME=VALUE] PROGRAM [ARGUMENT...]` after `:`, but found `-n 1`",
-        ),
+        ("-n 1 echo : -n 1", "there is no program after `:`"),
+        ("-wdri /tmp echo", "unknown option `-wdri`; --help lists the options"),
+        ("--stdin all echo", "`--stdin` is not supported; standard input goes to rank 0"),
+        ("-f /dev/zero echo", "host file /dev/zero: it has more than 64 MiB"),
+        ("-configfile /dev/zero", "-configfile /dev/zero: it has more than 64 MiB"),
+        ("-f / echo", "host file /: Is a directory"),
+        ("-H a:16777216 echo", "a job has at most 1048576 ranks, not 16777216"),
+        ("-H n[1-16777216] echo", "--hosts: more than 100000 hosts in `n[1-16777216]`"),
         ("-x =1 echo", "-x needs NAME or NAME=VALUE, not `=1`"),
         (
             "-x FARSIDE_PEER_TIMEOUT=soon echo",

@@ -23,12 +23,6 @@ use crate::{Error, Result};
 /// turn, or start a GPU's driver.
 const NEEDLESS: [&str; 7] = ["x86", "gl", "opencl", "cuda", "nvml", "rsmi", "levelzero"];
 
-/// The cpus of each core that this process may use, in hwloc's order.
-pub fn cores() -> Result<Vec<Vec<usize>>> {
-    let machine = Machine::discover_cpus()?;
-    Ok(machine.cores(&machine.binding()))
-}
-
 /// One host's tree of packages, NUMA domains, cores and PCI devices.
 pub struct Machine(Topology);
 
@@ -47,6 +41,12 @@ impl Machine {
     pub fn from_xml(xml: &str) -> Result<Self> {
         let builder = Topology::builder().from_xml(xml).map_err(unreadable)?;
         Self::load(builder, TypeFilter::KeepAll)
+    }
+
+    /// Makes up a host from hwloc's short form, such as `pack:2 core:4 pu:2`.
+    pub fn from_synthetic(description: &str) -> Result<Self> {
+        let builder = Topology::builder().from_synthetic(description).map_err(unreadable)?;
+        Self::load(builder, TypeFilter::KeepNone)
     }
 
     fn load(mut builder: TopologyBuilder, pci: TypeFilter) -> Result<Self> {
@@ -73,16 +73,7 @@ impl Machine {
 
     /// Groups `cpus` by core, in hwloc's order.
     pub fn cores(&self, cpus: &[usize]) -> Vec<Vec<usize>> {
-        let mut cores = self.0.objects_with_type(ObjectType::Core);
-        let mut threads = self.0.objects_with_type(ObjectType::PU);
-        let objects: &mut dyn Iterator<Item = _> = match cores.len() {
-            0 => &mut threads,
-            _ => &mut cores,
-        };
-        objects
-            .map(|core| cpus_of(core).into_iter().filter(|cpu| cpus.contains(cpu)).collect())
-            .filter(|usable: &Vec<usize>| !usable.is_empty())
-            .collect()
+        self.parts("Core", cpus)
     }
 
     /// The cpus nearest to `nic`, if its place is known.

@@ -1,5 +1,7 @@
 //! The kinds of hardware that ranks share, and which one of each kind lies under some cpus.
 
+use std::collections::HashSet;
+
 use hwlocality::cpu::binding::CpuBindingFlags;
 use hwlocality::object::types::ObjectType;
 
@@ -45,6 +47,24 @@ impl Machine {
             .map_or_else(|_| self.binding(), |bound| numbers(&bound))
     }
 
+    /// Groups `cpus` by the nearest part of that [kind](Resource::kind_named), in hwloc's order. A host
+    /// that shows no cores has one for each cpu, and one that lacks another kind is one such part.
+    pub fn parts(&self, kind: &str, cpus: &[usize]) -> Vec<Vec<usize>> {
+        let named = KINDS.iter().filter(|(_, names)| names[0] == kind);
+        let mut all: Vec<_> =
+            named.flat_map(|(kind, _)| self.0.objects_with_type(*kind)).map(cpus_of).collect();
+        if all.is_empty() {
+            return self.parts(if kind == "Core" { "PU" } else { "Machine" }, cpus);
+        }
+        // Memories of different speeds lie over the same cpus.
+        let mut smallest_first: Vec<_> = all.iter_mut().collect();
+        smallest_first.sort_by_key(|own| own.len());
+        let mut left: HashSet<_> = cpus.iter().collect();
+        smallest_first.into_iter().for_each(|own| own.retain(|cpu| left.remove(cpu)));
+        all.retain(|own| !own.is_empty());
+        all
+    }
+
     /// Each kind that the host has, as seen from `cpus`. Those of which it has fewer come first.
     pub fn resources(&self, cpus: &[usize]) -> Vec<Resource> {
         let mut found = Vec::new();
@@ -67,14 +87,10 @@ impl Machine {
 
 #[cfg(test)]
 mod tests {
-    use hwlocality::Topology;
-    use hwlocality::topology::builder::TypeFilter;
-
     use super::*;
 
     fn seen_from(synthetic: &str, cpus: &[usize]) -> String {
-        let builder = Topology::builder().from_synthetic(synthetic).unwrap();
-        let resources = Machine::load(builder, TypeFilter::KeepNone).unwrap().resources(cpus);
+        let resources = Machine::from_synthetic(synthetic).unwrap().resources(cpus);
         let show = |it: &Resource| {
             format!("{}={}", it.kind, it.instance.map_or("-".into(), |n| n.to_string()))
         };

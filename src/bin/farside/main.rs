@@ -13,7 +13,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// One-sided communication with any datatype, over shared memory and every nearby NIC
 #[derive(Parser)]
@@ -41,8 +41,14 @@ fn dispatch(mut words: Vec<OsString>) -> Result<ExitCode> {
     if name.is_some_and(|name| name == "mpiexec" || name == "mpirun") {
         words.insert(1, "run".into());
     }
-    if words.get(1).is_some_and(|word| word == "run") {
-        run::spell_out(&mut words[2..]);
+    let mut syntax = Command::command();
+    syntax.build();
+    let places_ranks = |it: &&clap::Command| it.get_arguments().any(|it| it.get_id() == "ranks");
+    if let Some(syntax) =
+        words.get(1).and_then(|it| syntax.find_subcommand(it)).filter(places_ranks)
+    {
+        let translated = run::translate(syntax, words.split_off(2))?;
+        words.extend(translated);
     }
     match Command::parse_from(words) {
         Command::Bench(options) => bench::measure(*options),

@@ -108,7 +108,7 @@ pub fn measure(options: Options) -> Result<ExitCode> {
     let placement = options.placement.or_two_ranks();
     let arguments = ["bench".into(), "--plan".into(), serde_json::to_string(&plan)?];
     let command = [env::current_exe()?.into()].into_iter().chain(arguments.map(OsString::from));
-    let job = run::Options { placement, command: command.collect(), ..Default::default() };
+    let job = run::Options::of(placement, command.collect());
 
     let (events, ranks_output) = io::pipe()?;
     let listener = thread::spawn(move || listen(&plan, BufReader::new(events)));

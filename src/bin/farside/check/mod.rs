@@ -116,13 +116,13 @@ pub fn prove(options: Options) -> Result<ExitCode> {
 }
 
 fn launch(mut placement: Placement, plan: String) -> Result<ExitCode> {
-    if env::var_os("SLURM_JOB_NODELIST").is_none() {
+    if run::Allocation::find().is_none() {
         placement = placement.or_two_ranks();
     }
     let arguments = ["check".into(), "--plan".into(), plan].map(OsString::from);
     let command = [os::this_program()?.into()].into_iter().chain(arguments).collect();
     // With a time limit, ranks say what they wait for. The monitor brings it forward if they hang.
     let timeout = Some(Duration::from_secs(u32::MAX.into()));
-    let job = run::Options { placement, command, timeout, ..Default::default() };
+    let job = run::Options { timeout, ..run::Options::of(placement, command) };
     run::launch(job, io::stdout().as_fd().try_clone_to_owned()?)
 }

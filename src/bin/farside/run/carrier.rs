@@ -7,6 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::allocation::SSH;
 use super::os;
 use super::pipe::{CHUNK, Inbox, Interest, Outbox, Ready};
 use super::placement::Host;
@@ -131,7 +132,7 @@ pub fn command(host: &Host, rsh: Option<&str>) -> Result<Command> {
         command.arg(AGENT_FLAG);
         return Ok(command);
     }
-    let words = match rsh.unwrap_or("ssh -T") {
+    let words = match rsh.unwrap_or(SSH) {
         path if Path::new(path).is_file() => Some(vec![path.to_owned()]),
         line => shlex::split(line),
     };

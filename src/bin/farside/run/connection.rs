@@ -63,7 +63,8 @@ pub struct Connections {
 
 impl Connections {
     /// Starts the agents, and through them the ranks.
-    pub fn open(job: &Job, rsh: Option<&str>) -> Result<Self> {
+    pub fn open(job: &Job) -> Result<Self> {
+        let rsh = job.rsh.as_deref();
         let hosts = job.hosts.iter().map(|_| Connection::default()).collect();
         let mut all = Self { hosts, routes: Vec::new() };
         let members = if rsh.is_none() { step::members(&job.hosts) } else { Vec::new() };

@@ -2,16 +2,18 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ops::Range;
+use std::path::{self, Path};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use farside_fabric::bootstrap::{Report, pmi};
 
-use super::options::seconds;
+use super::options::{Invocation, seconds};
 use super::placement::Host;
 use super::protocol::{Program, Seat, Setup};
-use super::{Options, os, preview};
+use super::translate::split_at_equals;
+use super::{Allocation, Options, os, preview};
 
 const PEER_TIMEOUT: &str = "FARSIDE_PEER_TIMEOUT";
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -22,6 +24,8 @@ const HOST_VARIABLES: [&str; 5] =
 
 pub struct Job {
     pub hosts: Vec<Host>,
+    /// How to reach the hosts, if not through Slurm or ssh.
+    pub rsh: Option<String>,
     /// How long a host may be silent.
     pub patience: Duration,
     /// What every agent is told, before the parts that depend on its host.
@@ -31,35 +35,15 @@ pub struct Job {
 impl Job {
     pub fn plan(options: &Options) -> Result<Self> {
         let sections = options.sections()?;
-        let counts = sections.iter().map(|section| section.ranks.map(u64::from));
-        let asked: Option<u64> = counts.sum();
-        ensure!(
-            asked.is_some() || sections.len() == 1,
-            "each program of a job with `:` needs its own -n"
-        );
-        let hosts = options.placement.place(asked)?;
-        let counts: Vec<u32> = hosts.iter().map(|host| host.ranks.len() as u32).collect();
-        let size = counts.iter().sum();
-
-        let mut shared = exports(&options.exports)?;
-        if let Some(netmap) = &options.placement.netmap {
-            shared.push(("FARSIDE_NETMAP".into(), netmap.into()));
-        }
-        let stand_in = match options.dry_run {
-            true => Some(vec![os::this_program()?.into(), preview::FLAG.into()]),
-            false => None,
-        };
+        let demands: Vec<_> = sections.iter().map(|section| &section.demand).collect();
+        let map = options.placement.place(&demands, Allocation::find())?;
         let mut programs: Vec<Program> = Vec::new();
-        for section in sections {
+        for (section, size) in sections.into_iter().zip(&map.sizes) {
             let first = programs.last().map_or(0, |program| program.ranks.end);
-            programs.push(Program {
-                ranks: first..first + section.ranks.unwrap_or(size),
-                command: stand_in.clone().unwrap_or(section.command),
-                exports: [shared.clone(), exports(&section.exports)?].concat(),
-            });
+            programs.push(program(section.program, first..first + size, options)?);
         }
 
-        let exported = shared.iter().rfind(|(name, _)| name == PEER_TIMEOUT);
+        let exported = programs[0].exports.iter().rfind(|(name, _)| name == PEER_TIMEOUT);
         let patience = exported.map(|(_, value)| value.clone()).or(env::var_os(PEER_TIMEOUT));
         let patience = match patience.filter(|text| !text.is_empty()) {
             None => DEFAULT_PEER_TIMEOUT,
@@ -73,20 +57,21 @@ impl Job {
         ];
         let reports = reports.into_iter().filter(|&(_, wanted)| wanted);
         let reports: Vec<_> = reports.map(|(kind, _)| pmi::report_name(kind)).collect();
+        let size = map.homes.len() as u32;
         let common = Setup {
             host: String::new(),
-            ranks: 0..0,
+            ranks: Vec::new(),
             size,
-            mapping: pmi::mapping::describe(&counts),
+            mapping: Some(map.describe()).filter(|text| text.len() < pmi::MAX_LINE / 2),
             programs,
-            directory: env::current_dir().context("cannot find the working folder")?.into(),
             environment: env::vars_os().filter(|(name, _)| travels(name)).collect(),
-            bind: options.placement.bind_to,
+            policy: map.policy,
+            report_bindings: options.report_bindings,
             reports: reports.join(","),
             heartbeat: (patience / 8).min(Duration::from_secs(1)),
             prompts: size == 1 || rustix::termios::isatty(std::io::stdin()),
         };
-        Ok(Self { hosts, patience, common })
+        Ok(Self { hosts: map.hosts, rsh: map.rsh, patience, common })
     }
 
     pub fn size(&self) -> u32 {
@@ -109,20 +94,32 @@ impl Job {
     }
 }
 
+fn program(invocation: Invocation, ranks: Range<u32>, options: &Options) -> Result<Program> {
+    let Invocation { envlist, wdir, path, mut command, .. } = invocation;
+    let absolute = |folder: &Path| {
+        let folder = path::absolute(Path::new(".").join(folder));
+        folder.map(OsString::from).context("cannot find the working folder")
+    };
+    let directory = absolute(wdir.as_deref().unwrap_or(".".as_ref()))?;
+    let mut exports = Vec::from_iter(wdir.map(|_| ("PWD".into(), directory.clone())));
+    for export in &invocation.exports {
+        let (name, value) = split_at_equals(export);
+        ensure!(!name.is_empty(), "-x needs NAME or NAME=VALUE, not `{}`", export.display());
+        // A bare name that is not set here sets nothing.
+        let value = value.map(OsString::from).or_else(|| env::var_os(name));
+        exports.extend(value.map(|value| (name.into(), value)));
+    }
+    exports.extend(options.placement.netmap.iter().map(|it| ("FARSIDE_NETMAP".into(), it.into())));
+    if options.dry_run {
+        command = vec![os::this_program()?.into(), preview::FLAG.into()];
+    }
+    let path =
+        path.iter().flat_map(env::split_paths).map(|it| absolute(&it)).collect::<Result<_>>()?;
+    let envlist = envlist.filter(|list| list != "*");
+    Ok(Program { ranks, command, directory, path, envlist, exports })
+}
+
 fn travels(name: &OsStr) -> bool {
     let name = format!("{}=", name.display());
     !HOST_VARIABLES.iter().any(|prefix| name.starts_with(prefix))
-}
-
-/// The variables that `-x` options set. A bare name that is not set here sets nothing.
-fn exports(options: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
-    let mut variables = Vec::new();
-    for option in options {
-        let mut parts = option.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().unwrap_or_default();
-        ensure!(!name.is_empty(), "-x needs NAME or NAME=VALUE, not `{}`", option.display());
-        let value = parts.next().map(OsString::from).or_else(|| env::var_os(name));
-        variables.extend(value.map(|value| (name.into(), value)));
-    }
-    Ok(variables)
 }

@@ -5,21 +5,28 @@
 //! cannot outlive the launcher. Neither event loop ever blocks on a descriptor.
 
 mod agent;
+mod allocation;
+mod binding;
 mod carrier;
 mod connection;
+mod deal;
+mod habits;
 mod hostfile;
 mod job;
 mod options;
 pub mod os;
 mod pipe;
 mod placement;
+mod policy;
 mod preview;
 mod printer;
 mod protocol;
 mod reports;
+mod source;
 mod stats;
 mod step;
 mod supervisor;
+mod translate;
 mod verdict;
 
 use std::ffi::OsStr;
@@ -28,8 +35,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-pub use options::{Options, seconds, spell_out};
+pub use allocation::Allocation;
+pub use options::{Options, seconds};
 pub use placement::Placement;
+pub use translate::translate;
 
 /// Runs a job, with the standard output of its ranks going to `stdout`.
 ///
@@ -37,6 +46,9 @@ pub use placement::Placement;
 pub fn launch(options: Options, stdout: OwnedFd) -> Result<ExitCode> {
     let job = job::Job::plan(&options)?;
     let reports = reports::Reports::create(&options)?;
+    if !options.ignored.is_empty() {
+        eprintln!("farside: ignoring options of another MPI: {}", options.ignored.join(", "));
+    }
     supervisor::supervise(&job, &options, reports, stdout).map(ExitCode::from)
 }
 

@@ -1,4 +1,4 @@
-//! The command line of `farside run`, `mpiexec` and `mpirun`.
+//! The command line of `farside run`, `mpiexec` and `mpirun`, once it is [translated](super::translate).
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,18 +8,21 @@ use anyhow::{Result, anyhow};
 use clap::{Args, Parser};
 
 use super::Placement;
-use super::placement::rank_count;
+use super::placement::Demand;
 
 /// Start the ranks of a job, on this host or on several
 #[derive(Args, Clone, Debug, Default)]
-#[command(after_help = "Several programs form one job: farside run -n 1 ./manager : -n 8 ./worker")]
+#[command(after_help = "\
+Several programs form one job: farside run -n 1 ./manager : -n 8 ./worker
+
+Long options also work with one dash. So do the usual ones of Hydra, Open MPI and Intel MPI, such as
+-machinefile, -genv, -npernode, -l and -configfile. Those that only tune another MPI are ignored.")]
 pub struct Options {
     #[command(flatten)]
     pub placement: Placement,
 
-    /// Set a variable for the ranks, which get the whole environment in any case
-    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
-    pub exports: Vec<OsString>,
+    #[command(flatten)]
+    pub program: Invocation,
 
     /// Start each line of output with its rank
     #[arg(long)]
@@ -45,9 +48,33 @@ pub struct Options {
     #[arg(long)]
     pub dry_run: bool,
 
-    /// Both are always allowed, but scripts written for Open MPI ask.
-    #[arg(long, alias = "allow-run-as-root", hide = true, action = clap::ArgAction::Count)]
-    pub oversubscribe: u8,
+    /// Print each rank's host and CPUs as it starts
+    #[arg(long)]
+    pub report_bindings: bool,
+
+    /// The options of another MPI that were given.
+    #[arg(long, hide = true)]
+    pub ignored: Vec<String>,
+}
+
+/// A program, and what it is started with. Of a repeated option the last counts, which is the program's own.
+#[derive(Args, Clone, Debug, Default)]
+pub struct Invocation {
+    /// Set a variable for this program. Before the first `:`, -x sets it for all
+    #[arg(short = 'x', long = "env", value_name = "NAME=VALUE")]
+    pub exports: Vec<OsString>,
+
+    /// Send only these variables to other hosts [default: all]
+    #[arg(long, value_name = "LIST", overrides_with = "envlist")]
+    pub envlist: Option<String>,
+
+    /// This program's working folder [default: the launcher's]
+    #[arg(long, value_name = "FOLDER", overrides_with = "wdir")]
+    pub wdir: Option<PathBuf>,
+
+    /// Look for this program here first
+    #[arg(long, value_name = "FOLDERS", overrides_with = "path")]
+    pub path: Option<OsString>,
 
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -58,62 +85,35 @@ pub struct Options {
 #[derive(Parser)]
 #[command(name = ":", no_binary_name = true, disable_help_flag = true)]
 pub struct Section {
-    #[arg(short = 'n', long = "np", value_name = "N", value_parser = rank_count())]
-    pub ranks: Option<u32>,
+    #[command(flatten)]
+    pub demand: Demand,
 
-    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
-    pub exports: Vec<OsString>,
-
-    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
-    pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub program: Invocation,
 }
 
 impl Options {
-    /// The programs of the job. The first one's `-x` options are for all of them.
-    pub(super) fn sections(&self) -> Result<Vec<Section>> {
-        let mut parts = self.command.split(|word| word == ":");
-        let mut sections = vec![Section {
-            ranks: self.placement.ranks,
-            exports: Vec::new(),
-            command: parts.next().unwrap_or_default().to_vec(),
-        }];
-        for words in parts {
-            let mut spelled = words.to_vec();
-            spell_out(&mut spelled);
-            let section = Section::try_parse_from(spelled);
-            sections.push(section.map_err(|_| {
-                anyhow!(
-                    "expected `[-n N] [-x NAME=VALUE] PROGRAM [ARGUMENT...]` after `:`, but found `{}`",
-                    words.join(" ".as_ref()).display()
-                )
-            })?);
-        }
-        anyhow::ensure!(!sections[0].command.is_empty(), "there is no program before `:`");
-        Ok(sections)
+    /// A job of one program, with no other options.
+    pub fn of(placement: Placement, command: Vec<OsString>) -> Self {
+        let program = Invocation { command, ..Default::default() };
+        Self { placement, program, ..Default::default() }
     }
-}
 
-/// Gives the long options that MPI launchers spell with one dash, such as `-np`, their second.
-/// The program and its arguments stay as they are.
-pub fn spell_out(words: &mut [OsString]) {
-    let syntax = Options::augment_args(clap::Command::new("run"));
-    let mut next = 0;
-    while let Some(word) = words.get(next).and_then(|word| word.to_str()) {
-        let name = word.trim_start_matches('-').to_owned();
-        if name == word || name.is_empty() {
-            break;
-        }
-        let is_long = |option: &&clap::Arg| {
-            let aliases = option.get_all_aliases().unwrap_or_default();
-            option.get_long() == Some(&name) || aliases.contains(&name.as_str())
-        };
-        let is_short = |option: &&clap::Arg| name.chars().eq(option.get_short());
-        let long = syntax.get_arguments().find(is_long);
-        if long.is_some() {
-            words[next] = format!("--{name}").into();
-        }
-        let option = long.or_else(|| syntax.get_arguments().find(is_short));
-        next += 1 + usize::from(option.is_some_and(|option| option.get_action().takes_values()));
+    /// The programs of the job.
+    pub(super) fn sections(&self) -> Result<Vec<Section>> {
+        let mut parts = self.program.command.split(|word| word == ":");
+        let command = parts.next().unwrap_or_default().to_vec();
+        anyhow::ensure!(!command.is_empty(), "there is no program before `:`");
+        let program = Invocation { command, ..self.program.clone() };
+        let first = Section { demand: self.placement.demand.clone(), program };
+        let others = parts.map(|words| {
+            Section::try_parse_from(words).map_err(|error| {
+                let text = error.to_string();
+                let why = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+                anyhow!("after `:`: {why}")
+            })
+        });
+        [Ok(first)].into_iter().chain(others).collect()
     }
 }
 

@@ -1,64 +1,92 @@
-//! Which ranks run where. Each host gets one run of consecutive ranks.
+//! Which ranks run on which host.
 
 use std::collections::HashMap;
-use std::env;
-use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use clap::builder::RangedI64ValueParser;
-use clap::{Args, ValueEnum};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
 
-use super::hostfile::{self, Entry};
+use super::allocation::{self, Allocation};
+use super::binding::Seating;
+use super::deal::{Bin, Order, deal, renumber};
+use super::hostfile::{self, Entry, MAX_HOSTS};
+use super::policy::Policy;
 
-pub const MAX_RANKS: u32 = 1 << 24;
+const MAX_RANKS: u64 = 1 << 20;
+const MAX_RANKS_ON_A_HOST: usize = 4096;
+
+static THIS_HOST: LazyLock<String> =
+    LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into());
 
 /// The options that say where ranks run.
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 pub struct Placement {
-    /// The number of ranks [default: one for each slot]
-    #[arg(short = 'n', long = "np", value_name = "N", value_parser = rank_count())]
-    pub ranks: Option<u32>,
-
-    /// The hosts, as a,b or a:2,b:2 [default: those of the Slurm allocation, or this one]
-    #[arg(short = 'H', long, alias = "host", value_name = "LIST")]
-    pub hosts: Option<String>,
-
-    /// A file with one HOST, HOST:SLOTS or HOST slots=SLOTS a line
-    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
-    pub hostfile: Option<PathBuf>,
+    #[command(flatten)]
+    pub demand: Demand,
 
     /// Give every host this many slots
-    #[arg(long, value_name = "N", value_parser = rank_count())]
+    #[arg(long, value_name = "N", value_parser = rank_count)]
     pub ppn: Option<u32>,
 
-    /// How to reach a host [default: ssh, or srun in a Slurm allocation]
+    /// Deal ranks out by slot (the default), node, seq, socket, numa, core or ppr:N:PART; :PE=N gives each N cores
+    #[arg(long, value_name = "HOW")]
+    pub map_by: Vec<String>,
+
+    /// Number ranks by slot, node, core, socket or numa [default: as they are mapped]
+    #[arg(long, value_name = "HOW")]
+    pub rank_by: Option<String>,
+
+    /// Bind each rank to a socket, numa, l3cache, core or hwthread, or to none [default: auto, an even share of the cores]
+    #[arg(long, value_name = "WHAT")]
+    pub bind_to: Option<String>,
+
+    /// How to reach a host [default: as the batch system does, or ssh]
     #[arg(long, value_name = "COMMAND")]
     pub rsh: Option<String>,
-
-    /// What each rank is bound to
-    #[arg(long, value_enum, value_name = "WHAT", default_value_t)]
-    pub bind_to: Binding,
 
     /// The NICs to use, by name or index: a,b deals them out to a host's ranks, a+b gives a rank both
     #[arg(long, value_name = "LIST")]
     pub netmap: Option<String>,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Binding {
-    /// An even share of its host's cores, on hosts that have one for each rank
-    #[default]
-    Auto,
-    /// A core of its own, on hosts that have enough
-    Core,
-    /// Nothing
-    None,
+/// Those that each program of a job may have for itself.
+#[derive(Args, Clone, Debug, Default, PartialEq)]
+pub struct Demand {
+    /// The number of ranks [default: one for each slot]
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = rank_count)]
+    pub ranks: Option<u32>,
+
+    /// The hosts, as a,b or a:2,b:2 [default: those of the batch job, or this one]
+    #[arg(short = 'H', long, value_name = "LIST")]
+    hosts: Vec<String>,
+
+    /// A file with one HOST, HOST:SLOTS or HOST slots=SLOTS a line
+    #[arg(short = 'f', long, value_name = "FILE", conflicts_with = "hosts")]
+    hostfile: Option<PathBuf>,
 }
 
-pub fn rank_count() -> RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS))
+fn rank_count(text: &str) -> Result<u32, String> {
+    let count =
+        text.trim().parse().ok().filter(|&count| (1..=MAX_RANKS).contains(&u64::from(count)));
+    count.ok_or_else(|| format!("a job has at least 1 rank, and at most {MAX_RANKS}"))
+}
+
+impl Demand {
+    fn names_hosts(&self) -> bool {
+        !self.hosts.is_empty() || self.hostfile.is_some()
+    }
+
+    fn entries(&self, allocated: Option<Result<Vec<Entry>>>) -> Result<Vec<Entry>> {
+        if let Some(path) = &self.hostfile {
+            allocation::file(path)
+        } else if self.hosts.is_empty() {
+            let here = Entry { name: THIS_HOST.clone(), slots: 1, max_slots: None };
+            allocated.unwrap_or(Ok(vec![here]))
+        } else {
+            hostfile::parse_list(&self.hosts.join(",")).map_err(|why| anyhow!("--hosts: {why}"))
+        }
+    }
 }
 
 /// A host that runs at least one rank.
@@ -67,144 +95,231 @@ pub struct Host {
     pub name: String,
     /// Whether the launcher runs on it.
     pub local: bool,
-    pub ranks: Range<u32>,
+    /// In ascending order.
+    pub ranks: Vec<u32>,
+}
+
+/// The ranks of a job, placed.
+pub struct Map {
+    /// In the order of their first ranks.
+    pub hosts: Vec<Host>,
+    /// The host of each rank.
+    pub homes: Vec<usize>,
+    /// The number of ranks of each program.
+    pub sizes: Vec<u32>,
+    pub policy: Policy,
+    /// The remote shell, if the user or the batch system has one.
+    pub rsh: Option<String>,
 }
 
 impl Placement {
     /// The same, with two ranks unless something says how many there are.
     pub fn or_two_ranks(mut self) -> Self {
-        if self.hosts.is_none() && self.hostfile.is_none() && self.ppn.is_none() {
-            self.ranks.get_or_insert(2);
+        let is_counted = |it: Policy| it.per_host.or(it.per_part).is_some();
+        if !self.demand.names_hosts() && !Policy::parse(&self).is_ok_and(is_counted) {
+            self.demand.ranks.get_or_insert(2);
         }
         self
     }
 
-    /// Places `ranks` ranks, or one in each slot.
-    pub(super) fn place(&self, ranks: Option<u64>) -> Result<Vec<Host>> {
-        let me = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let mut hosts = merge(self.entries(&me)?, &me);
-        if let Some(ppn) = self.ppn {
-            hosts.iter_mut().for_each(|(_, slots)| *slots = ppn.into());
-        }
-        let slots: u64 = hosts.iter().map(|(_, slots)| slots).sum();
-        let ranks = ranks.unwrap_or(slots);
-        ensure!(ranks <= MAX_RANKS.into(), "a job has at most {MAX_RANKS} ranks, not {ranks}");
-        ensure!(
-            self.ppn.is_none() || ranks <= slots,
-            "--ppn leaves room for {slots} ranks, not {ranks}; raise it or add hosts"
-        );
-
-        // Ranks beyond the slots go round again, but are still numbered host by host.
-        let (rounds, mut rest) = (ranks / slots, ranks % slots);
-        let mut first = 0;
-        let mut placed = Vec::new();
-        for (name, slots) in hosts {
-            let extra = rest.min(slots);
-            rest -= extra;
-            let ranks = first..first + (rounds * slots + extra) as u32;
-            first = ranks.end;
-            if !ranks.is_empty() {
-                let local = is_local(&name, &me);
-                placed.push(Host { name, local, ranks });
+    /// Places the programs that make these `demands`. One that names no hosts goes on with those before it.
+    pub(super) fn place(&self, demands: &[&Demand], batch: Option<Allocation>) -> Result<Map> {
+        let policy = Policy::parse(self)?;
+        let room = Seating::expected_room(&policy)?;
+        let (mut allocated, rsh) = batch.map(|it| (it.hosts, it.rsh)).unzip();
+        let rsh = self.rsh.clone().or(rsh.flatten().map(String::from));
+        let mut map = Map { hosts: Vec::new(), homes: Vec::new(), sizes: Vec::new(), policy, rsh };
+        let mut known = HashMap::new();
+        for group in demands.chunk_by(|_, next| !next.names_hosts()) {
+            let asked: Option<u64> = group.iter().map(|it| it.ranks.map(u64::from)).sum();
+            ensure!(
+                asked.is_some() || group.len() == 1,
+                "each program of a job with `:` needs its own -n"
+            );
+            let (names, bins) = bins(group[0].entries(allocated.take())?, &map.policy, room)?;
+            // The agents check the room wherever the job's shape rests on it.
+            let is_full = |bin: &Bin| room.is_some_and(|room| bin.slots >= room);
+            if map.policy.per_part.is_some() || (asked.is_none() && bins.iter().any(is_full)) {
+                map.policy.assumed_room = room;
+            }
+            let ranks = asked.unwrap_or_else(|| bins.iter().map(|bin| bin.slots).sum());
+            let size = ranks + map.homes.len() as u64;
+            ensure!(size <= MAX_RANKS, "a job has at most {MAX_RANKS} ranks, not {size}");
+            map.sizes.extend(group.iter().map(|it| it.ranks.unwrap_or(ranks as u32)));
+            let mut homes = vec![None; names.len()];
+            for bin in deal_to_hosts(&bins, ranks, &map.policy)? {
+                let home = *homes[bin].get_or_insert_with(|| {
+                    let name = &names[bin];
+                    *known.entry(identity(name)).or_insert_with(|| {
+                        let local = is_local(name);
+                        map.hosts.push(Host { name: name.clone(), local, ranks: Vec::new() });
+                        map.hosts.len() - 1
+                    })
+                });
+                map.hosts[home].ranks.push(map.homes.len() as u32);
+                map.homes.push(home);
             }
         }
-        Ok(placed)
+        let hosts = map.hosts.len();
+        ensure!(hosts <= MAX_HOSTS, "a job has at most {MAX_HOSTS} hosts, not {hosts}");
+        if let Some(host) = map.hosts.iter().find(|it| it.ranks.len() > MAX_RANKS_ON_A_HOST) {
+            let (name, ranks) = (&host.name, host.ranks.len());
+            bail!("a host runs at most {MAX_RANKS_ON_A_HOST} ranks, but {name} would get {ranks}");
+        }
+        Ok(map)
     }
+}
 
-    fn entries(&self, me: &str) -> Result<Vec<Entry>> {
-        if let Some(list) = &self.hosts {
-            hostfile::parse_list(list).map_err(|why| anyhow!("--hosts: {why}"))
-        } else if let Some(path) = &self.hostfile {
-            let name = || format!("host file {}", path.display());
-            let bytes = std::fs::read(path).with_context(name)?;
-            hostfile::parse_file(&bytes).map_err(|why| anyhow!("{}: {why}", name()))
-        } else if let Ok(nodes) = env::var("SLURM_JOB_NODELIST") {
-            allocation(&nodes, env::var("SLURM_TASKS_PER_NODE").ok())
-        } else {
-            Ok(vec![Entry { name: me.into(), slots: 1 }])
+/// Adds up the slots of each host, under the first name that it was given. None has more than `room`.
+fn bins(
+    entries: Vec<Entry>,
+    policy: &Policy,
+    room: Option<u64>,
+) -> Result<(Vec<String>, Vec<Bin>)> {
+    let (mut names, mut bins, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+    for Entry { name, slots, max_slots } in entries {
+        if policy.skips_local && is_local(&name) {
+            continue;
+        }
+        let next = bins.len();
+        let place =
+            if policy.sequential { next } else { *places.entry(identity(&name)).or_insert(next) };
+        if place == next {
+            names.push(name);
+            bins.push(Bin { slots: 0, limit: 0 });
+        }
+        bins[place].slots += u64::from(slots);
+        bins[place].limit += u64::from(max_slots.unwrap_or(u32::MAX));
+    }
+    ensure!(!bins.is_empty(), "NOLOCAL leaves the job no host");
+    let fixed = policy.per_host.map(u64::from).or(policy.per_part.and(room));
+    let most = room.map_or(u64::MAX, |room| room.max(1));
+    for bin in &mut bins {
+        bin.slots = fixed.unwrap_or(bin.slots.min(most)).min(bin.limit);
+        if fixed.is_some() || policy.oversubscribe == Some(false) {
+            bin.limit = bin.slots;
         }
     }
+    Ok((names, bins))
 }
 
-/// The hosts of a Slurm allocation. `tasks` reads like `4(x2),1`.
-fn allocation(nodes: &str, tasks: Option<String>) -> Result<Vec<Entry>> {
-    let entries = hostfile::parse_list(nodes);
-    let mut entries = entries.map_err(|why| anyhow!("SLURM_JOB_NODELIST: {why}"))?;
-    let Some(tasks) = tasks else {
-        return Ok(entries);
+fn deal_to_hosts(bins: &[Bin], ranks: u64, policy: &Policy) -> Result<Vec<usize>> {
+    let order = if policy.spreads { Order::Cyclic } else { Order::Block };
+    let mut dealt = deal(bins, ranks as usize, order).with_context(|| {
+        let bound = match policy {
+            Policy { per_host: Some(_), .. } => "--ppn",
+            Policy { per_part: Some(_), .. } => "--map-by ppr",
+            Policy { oversubscribe: Some(false), .. } => "the number of slots",
+            _ => "max_slots",
+        };
+        let room: u64 = bins.iter().map(|bin| bin.limit).sum();
+        format!("{bound} leaves room for {room} ranks, not {ranks}; raise it or add hosts")
+    })?;
+    policy.host_numbering.inspect(|&order| renumber(&mut dealt, order));
+    Ok(dealt)
+}
+
+/// What all names of one host have in common.
+fn identity(name: &str) -> Option<String> {
+    (!is_local(name)).then(|| name.to_ascii_lowercase())
+}
+
+/// Either `name` or the host's own may lack the domain.
+pub fn is_local(name: &str) -> bool {
+    let is_short_for = |short: &str, full: &str| {
+        full.split('.').next().is_some_and(|first| first.eq_ignore_ascii_case(short))
     };
-    let group = |text: &str| {
-        let repeated = text.strip_suffix(')').and_then(|text| text.split_once("(x"));
-        let (slots, hosts) = repeated.unwrap_or((text, "1"));
-        let slots = slots.parse::<u32>().ok().filter(|&slots| slots > 0)?;
-        Some(std::iter::repeat_n(slots, hosts.parse().ok()?))
-    };
-    let groups: Option<Vec<_>> = tasks.split(',').map(group).collect();
-    let groups = groups.with_context(|| format!("cannot read SLURM_TASKS_PER_NODE={tasks}"))?;
-    // Inside a step the variable covers only the nodes of the step.
-    for (entry, slots) in entries.iter_mut().zip(groups.into_iter().flatten()) {
-        entry.slots = slots;
-    }
-    Ok(entries)
+    ["localhost", "127.0.0.1", "::1", &THIS_HOST].iter().any(|own| own.eq_ignore_ascii_case(name))
+        || is_short_for(name, &THIS_HOST)
+        || is_short_for(&THIS_HOST, name)
 }
 
-/// Adds up the slots of each host, under the first name that it was given.
-fn merge(entries: Vec<Entry>, me: &str) -> Vec<(String, u64)> {
-    let mut places = HashMap::new();
-    let mut hosts = Vec::new();
-    for Entry { name, slots } in entries {
-        let identity = (!is_local(&name, me)).then(|| name.to_ascii_lowercase());
-        let place = *places.entry(identity).or_insert_with(|| {
-            hosts.push((name, 0));
-            hosts.len() - 1
-        });
-        hosts[place].1 += u64::from(slots);
+impl Map {
+    /// The value of `PMI_process_mapping`: blocks of a first host, a number of hosts, and the ranks of each.
+    pub fn describe(&self) -> String {
+        let runs: Vec<_> = self.homes.chunk_by(|a, b| a == b).map(|it| (it[0], it.len())).collect();
+        let blocks = runs.chunk_by(|a, b| (a.0 + 1, a.1) == *b);
+        let mut blocks: Vec<_> = blocks.map(|it| (it[0].0, it.len(), it[0].1)).collect();
+        // The pattern repeats by itself.
+        if blocks.iter().all(|block| *block == blocks[0]) {
+            blocks.truncate(1);
+        }
+        let blocks =
+            blocks.iter().map(|(first, hosts, ranks)| format!(",({first},{hosts},{ranks})"));
+        format!("(vector{})", blocks.collect::<String>())
     }
-    hosts
-}
-
-fn is_local(name: &str, me: &str) -> bool {
-    let short = me.split('.').next().unwrap_or(me);
-    ["localhost", "127.0.0.1", me, short].iter().any(|own| own.eq_ignore_ascii_case(name))
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::Parser;
+    use farside_fabric::bootstrap::pmi::mapping;
+
     use super::*;
 
-    fn place(hosts: &str, ppn: Option<u32>, ranks: Option<u64>) -> Result<String> {
-        let placement = Placement { hosts: Some(hosts.into()), ppn, ..Placement::default() };
-        let show = |host: &Host| format!("{}={:?}", host.name, host.ranks);
-        Ok(placement.place(ranks)?.iter().map(show).collect::<Vec<_>>().join(" "))
+    #[derive(Parser)]
+    #[command(no_binary_name = true)]
+    struct Line {
+        #[command(flatten)]
+        placement: Placement,
+    }
+
+    /// The host of each rank. In `line`, `~` stands for a space within a word.
+    fn place(line: &str) -> String {
+        let parse = |it: &str| Line::parse_from(it.split(' ').map(|it| it.replace('~', " ")));
+        let all: Vec<_> = line.split(" : ").map(|it| parse(it).placement).collect();
+        let demands: Vec<_> = all.iter().map(|it| &it.demand).collect();
+        let map = match all[0].place(&demands, None) {
+            Ok(map) => map,
+            Err(error) => return format!("{error:#}"),
+        };
+        let told = mapping::hosts(&map.describe(), map.sizes.iter().sum()).unwrap();
+        assert!(told.iter().map(|&host| host as usize).eq(map.homes.clone()), "{line}");
+        map.homes.iter().map(|&home| &*map.hosts[home].name).collect()
     }
 
     #[test]
-    fn slots_fill_in_order_and_then_go_round_again() {
-        for (hosts, ppn, ranks, expected) in [
-            ("a:2,b:3", None, None, "a=0..2 b=2..5"),
-            ("a:2,b:3", None, Some(2), "a=0..2"),
-            ("a:2,b:1", None, Some(7), "a=0..5 b=5..7"),
-            ("a,b", None, Some(4), "a=0..2 b=2..4"),
-            ("a,b,A", None, None, "a=0..2 b=2..3"),
-            ("localhost,127.0.0.1", None, None, "localhost=0..2"),
-            ("a:9,b", Some(2), None, "a=0..2 b=2..4"),
-            ("a,b", Some(2), Some(3), "a=0..2 b=2..3"),
+    fn ranks_go_to_hosts_as_asked() {
+        for (line, expected) in [
+            ("-H a:2,b:3", "aabbb"),
+            ("-H a:2,b:3 -n 2", "aa"),
+            ("-H a:2,b:1 -n 7", "aaaaabb"),
+            ("-H a -H b -n 4", "aabb"),
+            ("-H a,b,A", "aab"),
+            ("-H localhost,127.0.0.1,::1", "localhostlocalhostlocalhost"),
+            ("-H a:9,b --ppn 2", "aabb"),
+            ("-H a,b --ppn 2 -n 3", "aab"),
+            ("-H a,b --map-by ppr:2:node", "aabb"),
+            ("-H a,b --ppn 2 --rank-by node", "abab"),
+            ("-H a,b --map-by node -n 5", "ababa"),
+            ("-H a:3,b,c:2 --map-by node", "abcaca"),
+            ("-H a:4,b:4 --map-by node --rank-by slot -n 4", "aabb"),
+            ("-H a:4,b:4 --map-by socket:span -n 4", "aabb"),
+            ("-H b,a:2,b --map-by seq -n 5", "baabb"),
+            ("-H localhost,a --map-by :NOLOCAL -n 2", "aa"),
+            ("-H a:1~max_slots=2,b -n 6", "aabbbb"),
+            ("-H a,b -n 1 : -n 1 : -H c,a : -H b -n 2", "abcabb"),
         ] {
-            assert_eq!(place(hosts, ppn, ranks).unwrap(), expected);
+            assert_eq!(place(line), expected, "{line}");
         }
     }
 
     #[test]
-    fn more_ranks_than_fit_are_refused() {
-        assert!(place("a,b", Some(2), Some(5)).is_err());
-        assert!(place("a:4294967295,b:4294967295", None, None).is_err());
-    }
-
-    #[test]
-    fn an_allocation_gives_each_node_its_tasks() {
-        let entries = allocation("n[1-2],gpu", Some("4(x2),1".into())).unwrap();
-        let slots: Vec<_> = entries.iter().map(|entry| (&*entry.name, entry.slots)).collect();
-        assert_eq!(slots, [("n1", 4), ("n2", 4), ("gpu", 1)]);
-        assert!(allocation("n1", Some("4(x".into())).is_err());
+    fn what_does_not_fit_or_is_not_understood_is_refused() {
+        for (line, start) in [
+            ("-H a,b --ppn 2 -n 5", "--ppn leaves room for 4 ranks, not 5"),
+            ("-H a~max_slots=2 -n 3", "max_slots leaves room for 2 ranks, not 3"),
+            ("-H a:2 --map-by :nooversubscribe -n 3", "the number of slots leaves room for 2"),
+            ("-H a:4294967295,b:4294967295", "a job has at most 1048576 ranks, not 8589934590"),
+            ("-H a,b -n 8193", "a host runs at most 4096 ranks, but a would get 4097"),
+            ("--map-by :nolocal", "NOLOCAL leaves the job no host"),
+            ("--map-by node --map-by core", "ranks cannot be mapped both by `node` and by `core`"),
+            ("--map-by ppr:0:node", "--map-by ppr:0:node: expected a whole number above 0"),
+            ("--map-by ppr:2:node --ppn 3", "--map-by ppr:2:node: --ppn asks for 3"),
+            ("--map-by seq:file=f", "--map-by seq:file=f: `file=f` is not supported"),
+            ("--bind-to user:0,1", "--bind-to user:0,1: expected auto, none, socket"),
+        ] {
+            assert!(place(line).starts_with(start), "{line}: {}", place(line));
+        }
     }
 }

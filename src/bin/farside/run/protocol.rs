@@ -4,7 +4,7 @@
 //! then on both sides send frames: a length, a message and a newline. The newline makes a
 //! transport that buffers by lines, such as `srun`, pass the frame on at once.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::pipe::{Inbox, Outbox};
-use super::placement::Binding;
+use super::policy::Policy;
 
 /// The argument that makes the `farside` binary an agent.
 pub const AGENT_FLAG: &str = "--agent";
@@ -53,13 +53,15 @@ pub enum Order {
 #[derive(Serialize, Deserialize)]
 pub enum Event {
     Alive,
-    /// Whole lines, unless the stream ended, or a line is huge or a prompt.
+    /// Whole lines, unless the stream ended, or a line is huge, a prompt or being redrawn.
     Output {
         rank: u32,
         stream: Stream,
         bytes: Vec<u8>,
     },
     InputTaken,
+    /// A line for the launcher to print as its own.
+    Note(String),
     /// A rank has initialised for this many times. A script may run several programs in turn.
     Initialised(u32),
     /// Every rank of this host has entered the fence, and this is what they put.
@@ -99,21 +101,21 @@ pub struct Seat {
     pub host: String,
     /// The host's name for Slurm.
     pub node: String,
-    pub ranks: Range<u32>,
+    pub ranks: Vec<u32>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
     /// The agent takes this and `ranks` from its [`Seat`].
     pub host: String,
-    pub ranks: Range<u32>,
+    pub ranks: Vec<u32>,
     pub size: u32,
-    /// The value of `PMI_process_mapping`.
-    pub mapping: String,
+    /// The value of `PMI_process_mapping`, unless it is too long. Ranks then compare the names of their hosts.
+    pub mapping: Option<String>,
     pub programs: Vec<Program>,
-    pub directory: OsString,
     pub environment: Vec<(OsString, OsString)>,
-    pub bind: Binding,
+    pub policy: Policy,
+    pub report_bindings: bool,
     /// The kinds of report that the launcher wants, as PMI lists them.
     pub reports: String,
     pub heartbeat: Duration,
@@ -133,7 +135,20 @@ impl Setup {
 pub struct Program {
     pub ranks: Range<u32>,
     pub command: Vec<OsString>,
+    pub directory: OsString,
+    /// The folders in which it is looked for first.
+    pub path: Vec<OsString>,
+    /// The names of those of the launcher's variables that it gets, if not all.
+    pub envlist: Option<String>,
     pub exports: Vec<(OsString, OsString)>,
+}
+
+impl Program {
+    /// Farside's own settings always travel, since all ranks must agree on them.
+    pub fn inherits(&self, name: &OsStr) -> bool {
+        name.as_encoded_bytes().starts_with(b"FARSIDE_")
+            || self.envlist.as_ref().is_none_or(|list| list.split(',').any(|it| name == it))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -32,7 +32,7 @@ const TIMED_OUT: u8 = 124;
 pub fn supervise(job: &Job, options: &Options, reports: Reports, stdout: OwnedFd) -> Result<u8> {
     let (signals, waker) = os::catch_signals()?;
     os::make_room_for_descriptors(3 * job.hosts.len());
-    let connections = Connections::open(job, options.placement.rsh.as_deref())?;
+    let connections = Connections::open(job)?;
     let mut supervisor = Supervisor {
         job,
         connections,
@@ -204,6 +204,7 @@ impl Supervisor<'_> {
                 self.printer.print(Author::Rank { host, rank }, stream, bytes);
             }
             Event::InputTaken => self.input_in_flight = false,
+            Event::Note(text) => self.printer.say(&text),
             Event::Initialised(sessions) => self.verdict.initialised(sessions),
             Event::Fence(pairs) => {
                 self.fence.0 += 1;
@@ -265,7 +266,7 @@ impl Supervisor<'_> {
                 Phase::Done | Phase::Closed => "has exited",
             };
             let status = |rank| (rank, format!("rank {rank} on {} {until_it_answers}", host.name));
-            self.statuses.extend(host.ranks.clone().map(status));
+            self.statuses.extend(host.ranks.iter().copied().map(status));
         }
         self.connections.broadcast(&Order::Inquire);
         let message = format!("the job was ended after {} s (--timeout)", limit.as_secs_f64());

@@ -25,6 +25,7 @@ use self::rank::Rank;
 use super::os::{self, Signals};
 use super::pipe::{Interest, Outbox, Ready};
 use super::protocol::{self, Ending, Event, GRACE, Order, Setup, VERSION};
+use crate::table;
 
 /// With this many bytes waiting for the launcher, the agent takes no more requests from its ranks.
 const MAX_BACKLOG: usize = 4 << 20;
@@ -92,17 +93,19 @@ struct Agent<'a> {
 impl Agent<'_> {
     fn start(&mut self) -> Result<(), Failure> {
         let setup = self.setup;
-        env::set_current_dir(&setup.directory).map_err(|error| {
-            let (folder, why) = (setup.directory.display(), os::describe(&error));
-            (1, format!("cannot enter {folder} on {}: {why}", setup.host))
-        })?;
         os::make_room_for_descriptors(4 * setup.ranks.len());
         let job_cpus: Vec<_> = os::allowed_cpus().iter().map(usize::to_string).collect();
         let job_cpus = job_cpus.join(",");
-        let shares = cores::shares(setup.bind, setup.ranks.len());
-        for (index, number) in setup.ranks.clone().enumerate() {
+        let shares = cores::shares(&setup.policy, setup.ranks.len());
+        let shares = shares.map_err(|why| (1, format!("{} {why}", setup.host)))?;
+        for (index, number) in setup.ranks.iter().enumerate() {
             let cpus = shares.as_ref().map(|shares| &shares[index][..]);
-            let (rank, socket, input) = Rank::start(setup, number, cpus, &job_cpus)?;
+            if setup.report_bindings {
+                let bound = |cpus| format!("is bound to CPUs {}", table::ranges(cpus));
+                let binding = cpus.map_or("is not bound".into(), bound);
+                self.link.send(Event::Note(format!("rank {number} on {} {binding}", setup.host)));
+            }
+            let (rank, socket, input) = Rank::start(setup, index, cpus, &job_cpus)?;
             self.ranks.push(rank);
             self.pmi.admit(socket);
             self.input = self.input.take().or(input);

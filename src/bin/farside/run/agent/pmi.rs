@@ -60,14 +60,18 @@ impl<'a> Server<'a> {
             clients: Vec::new(),
             staged: Pairs::new(),
             staged_bytes: 0,
-            visible: HashMap::from([(pmi::mapping::KEY.into(), setup.mapping.clone())]),
+            visible: setup
+                .mapping
+                .iter()
+                .map(|it| (pmi::mapping::KEY.into(), it.clone()))
+                .collect(),
         }
     }
 
     /// Takes on the host's next rank.
     pub fn admit(&mut self, socket: Socket) {
         self.clients.push(Client {
-            rank: self.setup.ranks.start + self.clients.len() as u32,
+            rank: self.setup.ranks[self.clients.len()],
             socket,
             sessions: 0,
             in_session: false,

@@ -32,13 +32,20 @@ type Started = (Rank, Socket, Option<Outbox>);
 impl Rank {
     pub fn start(
         setup: &Setup,
-        number: u32,
+        index: usize,
         cpus: Option<&[usize]>,
         job_cpus: &str,
     ) -> Result<Started, Failure> {
-        let name = Path::new(&setup.program(number).1.command[0]);
-        let spawn = |path: &Path| Self::spawn(setup, number, path, cpus, job_cpus);
-        let started = match spawn(name) {
+        let number = setup.ranks[index];
+        let (_, program) = setup.program(number);
+        std::env::set_current_dir(&program.directory).map_err(|error| {
+            let (folder, why) = (program.directory.display(), os::describe(&error));
+            (1, format!("cannot enter {folder} on {}: {why}", setup.host))
+        })?;
+        let name = Path::new(&program.command[0]);
+        let found = program.path.iter().map(|it| Path::new(it).join(name)).find(|it| it.is_file());
+        let spawn = |path: &Path| Self::spawn(setup, index, path, cpus, job_cpus);
+        let started = match spawn(found.as_deref().unwrap_or(name)) {
             // Other launchers find a bare name in the working folder too.
             Err(error) if error.kind() == ErrorKind::NotFound && name.is_file() => {
                 spawn(&Path::new(".").join(name))
@@ -54,15 +61,17 @@ impl Rank {
 
     fn spawn(
         setup: &Setup,
-        number: u32,
+        index: usize,
         path: &Path,
         cpus: Option<&[usize]>,
         job_cpus: &str,
     ) -> io::Result<Started> {
+        let number = setup.ranks[index];
         let (_, program) = setup.program(number);
         let (ours, theirs) = UnixStream::pair()?;
         let (socket, socket_name) = Lender::new_socket()?;
-        let inherited = std::env::vars_os().chain(setup.environment.iter().cloned());
+        let sent = setup.environment.iter().filter(|(name, _)| program.inherits(name));
+        let inherited = std::env::vars_os().chain(sent.cloned());
         let variables = inherited.filter(|(name, _)| !is_from_another_launcher(name));
         let mut command = Command::new(path);
         command
@@ -75,7 +84,7 @@ impl Rank {
             .env(Lender::VARIABLE, socket_name)
             .env("FARSIDE_JOB_HOST", &setup.host)
             .env("FARSIDE_JOB_CPUS", job_cpus)
-            .env("FARSIDE_JOB_LOCAL_RANK", (number - setup.ranks.start).to_string())
+            .env("FARSIDE_JOB_LOCAL_RANK", index.to_string())
             .stdin(if number == 0 { Stdio::piped() } else { Stdio::null() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
