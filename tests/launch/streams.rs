@@ -77,6 +77,20 @@ fn a_prompt_shows_before_its_answer_is_typed() {
 }
 
 #[test]
+fn a_progress_bar_shows_as_it_is_drawn_and_shares_no_line() {
+    let script = r"initialise
+        on 3 && printf '\r1%%\r2%%'; on 0 && read -r; fence
+        on 0 && echo line && read -r; fence
+        on 3 && printf '\r3%%\r\n'; finalise";
+    let mut job = Job::start(Site::local().script(&["-l"], script).stdin(Stdio::piped()));
+    for shown in ["2%", "line\n"] {
+        until(shown, || job.out().ends_with(shown));
+        job.type_in("\n");
+    }
+    assert_eq!(job.finish().out, "[3] \r[3] 1%\r[3] 2%\n[0] line\n[3] \r[3] 3%\r\n");
+}
+
+#[test]
 fn a_reader_that_leaves_ends_the_job_quietly() {
     let (reader, writer) = io::pipe().unwrap();
     let job = Job::start_with(&mut Site::local().command(&["yes"]), Some(writer.into()));

@@ -77,8 +77,8 @@ struct Page {
     /// Whether both streams lead to one file or terminal.
     joined: bool,
     tagged: bool,
-    /// For each file, who has left a line unfinished.
-    unfinished: [Option<(Author, Stream)>; 2],
+    /// For each file, who wrote its last byte, and that byte.
+    last: [(Author, Stream, u8); 2],
 }
 
 impl Page {
@@ -86,24 +86,28 @@ impl Page {
         let files = [stdout, io::stderr().as_fd().try_clone_to_owned()?].map(File::from);
         let identity = |file: &File| file.metadata().map(|file| (file.dev(), file.ino()));
         let joined = identity(&files[0])? == identity(&files[1])?;
-        Ok(Self { files, joined, tagged, unfinished: [None; 2] })
+        Ok(Self { files, joined, tagged, last: [(Author::Launcher, Stream::Err, b'\n'); 2] })
     }
 
     fn print(&mut self, author: Author, stream: Stream, text: &[u8]) -> io::Result<()> {
-        let unfinished = &mut self.unfinished[if self.joined { 0 } else { stream as usize }];
-        let mut continues = *unfinished == Some((author, stream));
+        let last = &mut self.last[if self.joined { 0 } else { stream as usize }];
         let mut bytes = Vec::with_capacity(text.len() + 1);
-        if unfinished.is_some() && !continues {
-            bytes.push(b'\n');
+        let mut before = last.2;
+        if before != b'\n' && (last.0, last.1) != (author, stream) {
+            before = b'\n';
+            bytes.push(before);
         }
-        *unfinished = (!text.ends_with(b"\n")).then_some((author, stream));
+        *last = (author, stream, text.last().copied().unwrap_or(before));
         match author {
             Author::Rank { rank, .. } if self.tagged => {
-                for line in text.split_inclusive(|&byte| byte == b'\n') {
-                    if !std::mem::take(&mut continues) {
+                let is_break = |byte: &u8| b"\r\n".contains(byte);
+                for piece in text.split_inclusive(is_break) {
+                    // What follows a carriage return is drawn over the tag.
+                    if before == b'\n' || (before == b'\r' && !is_break(&piece[0])) {
                         write!(bytes, "[{rank}] ")?;
                     }
-                    bytes.extend(line);
+                    bytes.extend(piece);
+                    before = piece[piece.len() - 1];
                 }
             }
             _ => bytes.extend(text),

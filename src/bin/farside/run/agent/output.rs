@@ -1,4 +1,4 @@
-//! Cuts one output stream of a rank into whole lines.
+//! Cuts one output stream of a rank into whole lines. A prompt or a progress bar goes out unfinished.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,11 @@ const MAX_LINE: usize = 1 << 20;
 /// How much of a host's output may be on its way before its ranks have to wait.
 const WINDOW: usize = 512 << 10;
 
-/// How long an unfinished line lies before it counts as a prompt.
-const PROMPT_DELAY: Duration = Duration::from_millis(100);
+/// How long an unfinished line lies before it is shown, if it is a prompt or is being redrawn.
+const DELAY: Duration = Duration::from_millis(100);
+
+/// Carriage return and backspace.
+const REDRAWING: [u8; 2] = *b"\r\x08";
 
 /// The bytes that have been sent to the launcher and not yet written by it.
 #[derive(Default)]
@@ -34,12 +37,13 @@ pub struct Output {
     stream: Stream,
     pipe: Inbox,
     shows_prompts: bool,
-    prompt_due: Option<Instant>,
+    /// When the unfinished line is shown.
+    due: Option<Instant>,
 }
 
 impl Output {
     pub fn new(rank: u32, stream: Stream, pipe: Inbox, shows_prompts: bool) -> Self {
-        Self { rank, stream, pipe, shows_prompts, prompt_due: None }
+        Self { rank, stream, pipe, shows_prompts, due: None }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -48,13 +52,14 @@ impl Output {
 
     pub fn watch<'a>(&'a self, interest: &mut Interest<'a>, wake: &mut Instant) {
         interest.inbox(&self.pipe);
-        *wake = self.prompt_due.map_or(*wake, |due| due.min(*wake));
+        *wake = self.due.map_or(*wake, |due| due.min(*wake));
     }
 
     pub fn forward(&mut self, ready: &Ready, window: &mut Window, link: &mut Link) {
         if self.pipe.fill(ready) || self.has_ended() {
             self.send_lines(window, link);
-        } else if window.has_room() && self.prompt_due.is_some_and(|due| Instant::now() >= due) {
+        }
+        if window.has_room() && self.due.is_some_and(|due| Instant::now() >= due) {
             self.send(self.pipe.bytes().len(), window, link);
         }
     }
@@ -85,8 +90,9 @@ impl Output {
             link.send(Event::Output { rank: self.rank, stream: self.stream, bytes });
             window.0 += length;
         }
-        let may_be_prompt = self.shows_prompts && !self.pipe.bytes().is_empty();
-        let due = self.prompt_due.filter(|_| length == 0);
-        self.prompt_due = may_be_prompt.then(|| due.unwrap_or(Instant::now() + PROMPT_DELAY));
+        let rest = self.pipe.bytes();
+        let is_urgent = || rest.iter().any(|byte| self.shows_prompts || REDRAWING.contains(byte));
+        let due = self.due.filter(|_| length == 0);
+        self.due = due.or_else(|| is_urgent().then(|| Instant::now() + DELAY));
     }
 }
