@@ -210,3 +210,12 @@ fn a_mistake_is_named() {
         );
     }
 }
+
+#[test]
+fn a_huge_transfer_gets_its_paths_but_no_count_of_messages() {
+    let huge = "vector(1000000000000,1,2,f64)";
+    let text = String::from_utf8(explain(&[huge, huge]).stdout).unwrap();
+    let row = |name| text.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+    assert!(row("origin").split_whitespace().take(3).eq(["1", "8000000000000", "1000000000000"]));
+    assert!(row("other host, tcp").split_whitespace().take(2).eq(["pack-active-message", "many"]));
+}
