@@ -136,7 +136,9 @@ fn ctrl_c_and_sigterm_reach_the_ranks_and_end_the_job() {
 
 #[test]
 fn a_user_signal_is_passed_on_and_ends_nothing() {
-    let script = "trap 'echo got' USR1; (trap '' USR1; echo up; exec sleep 1000) & wait; kill $!";
+    // The signal may come before the shell waits, so the trap itself ends the wait.
+    let script =
+        "trap 'echo got; kill $!; exit 0' USR1; (trap '' USR1; echo up; exec sleep 1000) & wait";
     for site in Site::all() {
         let job = Job::start(&mut site.script(&[], script));
         job.await_lines(4);
