@@ -22,6 +22,7 @@ fn main() -> io::Result<()> {
     fs::write(out.join("exports.rs"), rust::exports(&table))?;
     fs::write(out.join("entries.c"), fortran::entries::render(&table, ""))?;
     fs::write(out.join("twins.c"), fortran::entries::render(&table, "P"))?;
+    fs::write(out.join("aliases.h"), fortran::entries::library_aliases(&table))?;
     match abi {
         Abi::Standard => {
             fs::write(out.join("mpif.h"), fortran::interfaces::include_file(&table))?;

@@ -102,11 +102,7 @@ impl Table {
         };
         if abi == Abi::Mpich {
             table.constants = sections(include_str!("../abi/mpich/constants.txt"), constants);
-            let added = sections(include_str!("../abi/mpich/functions.txt"), functions);
-            let is_added =
-                |name: &str| added.iter().flat_map(|it| &it.items).any(|it| it.name == name);
-            table.chapters.iter_mut().for_each(|it| it.items.retain(|it| !is_added(&it.name)));
-            table.chapters.extend(added);
+            table.chapters.extend(sections(include_str!("../abi/mpich/functions.txt"), functions));
             let variants = lines(include_str!("../abi/mpich/fortran.txt")).flat_map(functions);
             table.fortran_variants.extend(variants);
         }

@@ -28,7 +28,6 @@ void from_answer(const Answer answer, char *text, size_t length) {
 /* Procedures without a C function. */
 
 void mpi_f_sync_reg_(void *buffer) { (void)buffer; }
-ALIAS(pmpi_f_sync_reg_, mpi_f_sync_reg_);
 
 /* The predefined callbacks, which a program may also call. */
 
@@ -58,3 +57,5 @@ ALIAS(mpi_win_null_delete_fn_, mpi_null_delete_fn_);
 /* It stands for no function, and is never called. */
 void mpi_conversion_fn_null_(void) {}
 ALIAS(mpi_conversion_fn_null_c_, mpi_conversion_fn_null_);
+
+#include "aliases.h"

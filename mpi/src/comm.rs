@@ -159,8 +159,12 @@ pub fn create_group(comm: Comm, group: Group, tag: c_int, new: Out<Comm>) -> Res
 }
 
 pub fn split(comm: Comm, color: c_int, key: c_int, new: Out<Comm>) -> Result {
-    let color = (color != UNDEFINED).then(|| color.natural(ERR_ARG, "color")).transpose()?;
-    new.give(comm.child(comm.raw()?.split(color.map(|color| color as u32), key)?, None)?)
+    // MPICH takes any number, and programs pass it hashes.
+    if color != UNDEFINED && !cfg!(mpich) {
+        color.natural(ERR_ARG, "color")?;
+    }
+    let color = (color != UNDEFINED).then_some(color.cast_unsigned());
+    new.give(comm.child(comm.raw()?.split(color, key)?, None)?)
 }
 
 pub fn intercomm_create(

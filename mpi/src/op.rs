@@ -134,8 +134,9 @@ impl Op {
         let counted = Use::begin();
         Ok(Reduction::User(Arc::new(move |left, right, count| {
             let _for_as_long_as_the_closure = &counted;
-            // The function may ask about its datatype, so a freed one gets a stand-in.
-            let freed = datatype.find().is_none();
+            // The function may ask about its datatype, so a freed one gets a stand-in. By then a
+            // handle of 32 bits may be another type's.
+            let freed = !datatype.find().is_some_and(|it| it.has(&definition));
             let stand_in = freed
                 .then(|| Datatype::new(TypeObject::new(definition.clone(), true)).ok())
                 .flatten();

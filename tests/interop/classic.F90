@@ -30,6 +30,10 @@ contains
     call MPI_Ibarrier(MPI_COMM_WORLD, requests(1), e)
     call MPI_Waitall(2, requests, MPI_STATUSES_IGNORE, e)
     call check(which == 2 .and. all(MPI_STATUS_IGNORE == 0) .and. all(MPI_STATUSES_IGNORE == 0), 'ignored statuses')
+    call MPI_Buffer_attach(MPI_BUFFER_AUTOMATIC, 0, e)
+    call MPI_Bsend(rank, 1, MPI_INTEGER, next, 6, MPI_COMM_WORLD, e)
+    call MPI_Recv(count, 1, MPI_INTEGER, previous, 6, MPI_COMM_WORLD, MPI_STATUS_IGNORE, e)
+    call check(count == previous, 'an automatic buffer')
   end subroutine
 
   subroutine add(from, into, count, datatype)
@@ -56,6 +60,10 @@ contains
                                         MPI_INFO_NULL, .false., ring, e)
     call MPI_Dist_graph_neighbors_count(ring, edges(1), edges(2), is_weighted, e)
     call check(all(edges == 1) .and. .not. is_weighted, 'an unweighted graph')
+    call MPI_Dist_graph_create_adjacent(MPI_COMM_WORLD, 0, edges, MPI_WEIGHTS_EMPTY, 0, edges, MPI_WEIGHTS_EMPTY, &
+                                        MPI_INFO_NULL, .false., ring, e)
+    call MPI_Dist_graph_neighbors_count(ring, edges(1), edges(2), is_weighted, e)
+    call check(all(edges == 0) .and. is_weighted, 'an empty graph')
   end subroutine
 
   subroutine datatypes()
@@ -68,6 +76,9 @@ contains
     call MPI_Type_commit(datatype, e)
     call MPI_Sendrecv(MPI_BOTTOM, 1, datatype, 0, 0, got, 2, MPI_INTEGER, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE, e)
     call check(all(got == [13, 11]), 'MPI_BOTTOM')
+    call MPI_Address(values(1), got(1), e)
+    call MPI_Address(values(3), got(2), e)
+    call check(got(2) - got(1) == 8, 'MPI_ADDRESS')
     call MPI_Type_hvector(2, 1, 12, MPI_INTEGER, datatype, e)
     call MPI_Type_extent(datatype, extent, e)
     call MPI_Type_hindexed(2, [1, 1], [8, 4], MPI_INTEGER, datatype, e)
@@ -135,11 +146,16 @@ contains
 
   subroutine files(path)
     character(*), intent(in) :: path
-    integer :: file
-    call MPI_File_open(MPI_COMM_WORLD, path, MPI_MODE_CREATE + MPI_MODE_WRONLY, MPI_INFO_NULL, file, e)
-    call MPI_File_write_at_all(file, int(4*rank, MPI_OFFSET_KIND), rank, 1, MPI_INTEGER, MPI_STATUS_IGNORE, e)
+    integer :: file, other, got
+    call MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_ARE_FATAL, e)
+    call MPI_File_open(MPI_COMM_WORLD, path, MPI_MODE_CREATE + MPI_MODE_RDWR + MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL, file, e)
+    call MPI_File_write_at_all(file, int(4*rank, MPI_OFFSET_KIND), 100 + rank, 1, MPI_INTEGER, MPI_STATUS_IGNORE, e)
+    call MPI_File_read_at(file, int(4*rank, MPI_OFFSET_KIND), got, 1, MPI_INTEGER, MPI_STATUS_IGNORE, e)
     call MPI_File_close(file, e)
-    call check(e == MPI_SUCCESS .and. file == MPI_FILE_NULL, 'a file')
+    call check(got == 100 + rank .and. file == MPI_FILE_NULL, 'a file')
+    call MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_RETURN, e)
+    call MPI_File_open(MPI_COMM_WORLD, trim(path)//'/missing', MPI_MODE_RDONLY, MPI_INFO_NULL, other, e)
+    call check(e /= MPI_SUCCESS, 'a missing file')
   end subroutine
 end module
 

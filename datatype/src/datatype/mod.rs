@@ -192,6 +192,12 @@ impl Datatype {
         self.layout.extent()
     }
 
+    /// The strictest alignment of its elements, to which a struct is padded.
+    #[doc(hidden)]
+    pub fn alignment(&self) -> usize {
+        self.align.into()
+    }
+
     /// The offset of the lowest byte of data, or 0 if there is none.
     #[inline]
     pub fn true_lower_bound(&self) -> isize {

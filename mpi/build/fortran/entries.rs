@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use super::interfaces::predefined;
 use super::{Binding, Kind, Method, Role, bindings};
 use crate::header::{c_type, parameter};
 use crate::table::{Abi, Parameter, Table};
@@ -47,15 +48,30 @@ pub fn render(table: &Table, prefix: &str) -> String {
 fn aliases(binding: Binding, symbol: &str, abi: Abi) -> Vec<String> {
     let has_cptr = binding.method == Method::Classic && binding.named("baseptr").is_some();
     let names = [symbol.to_owned()].into_iter().chain(has_cptr.then(|| format!("{symbol}cptr_")));
-    let spellings = |name: String| match abi {
+    names.flat_map(|name| spellings(name, abi)).skip(1).collect()
+}
+
+/// The symbols that a procedure may have, if `name` is gfortran's.
+fn spellings(name: String, abi: Abi) -> Vec<String> {
+    let bare = name.trim_end_matches('_').to_owned();
+    match abi {
         Abi::Standard => vec![name],
         // The program may come from any compiler.
-        Abi::Mpich => {
-            let bare = name.trim_end_matches('_').to_owned();
-            vec![name.clone(), name + "_", bare.to_uppercase(), bare]
-        }
+        Abi::Mpich => vec![name.clone(), name + "_", bare.to_uppercase(), bare],
+    }
+}
+
+/// The other names of the procedures in `library.c`, which includes them.
+pub fn library_aliases(table: &Table) -> String {
+    let callbacks = predefined(table).filter(|_| table.abi == Abi::Mpich).map(|(name, _)| name);
+    let aliases = |name: &str| {
+        let symbol = format!("mpi_{}_", name.to_lowercase());
+        let names = [symbol.clone(), format!("p{symbol}")].map(|it| spellings(it, table.abi));
+        let alias = |alias: &String| format!("ALIAS({alias}, {symbol});\n");
+        // C's callback of that name is a macro.
+        format!("#undef MPI_{name}\n") + &names.concat()[1..].iter().map(alias).collect::<String>()
     };
-    names.flat_map(spellings).skip(1).collect()
+    callbacks.chain(["F_SYNC_REG"]).map(aliases).collect()
 }
 
 /// A C function as it is put together.
@@ -127,6 +143,14 @@ impl<'a> Entry<'a> {
             }
             Kind::Plain => ("void", name.into()),
             Kind::Handle => ("MPI_Fint", format!("to_{base}(*{name})")),
+            // A failed open gives the null handle, which may be 0.
+            Kind::NewHandle if base == "File" => {
+                self.around(
+                    format!("MPI_File {name}_ = MPI_FILE_NULL"),
+                    format!("*{name} = from_File({name}_)"),
+                );
+                ("MPI_Fint", format!("&{name}_"))
+            }
             Kind::NewHandle => {
                 self.around(
                     format!("{c_type} {name}_ = 0"),

@@ -40,7 +40,7 @@ fn numbers(table: &Table) -> impl Iterator<Item = (String, &str, i64)> {
 }
 
 /// The name and the type of each predefined callback.
-fn predefined(table: &Table) -> impl Iterator<Item = (&str, &str)> {
+pub fn predefined(table: &Table) -> impl Iterator<Item = (&str, &str)> {
     let sections = table.constants.iter().filter(|section| section.title.contains("_function"));
     sections.flat_map(|section| {
         section.items.iter().map(|it| (it.name, section.title.trim_end_matches(" *")))

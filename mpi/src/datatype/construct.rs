@@ -65,6 +65,19 @@ impl Constructor {
         })
     }
 
+    /// The shape of this struct, if its fields have these `shapes`.
+    pub fn structure(
+        &self,
+        lengths: &[impl Listed],
+        bytes: &[impl Listed],
+        shapes: &[Shape],
+    ) -> Result<Shape> {
+        let shape = Shape::structure(lengths, bytes, shapes).map_err(farside::Error::from)?;
+        #[cfg(mpich)]
+        let shape = super::mpich::bound(&shape, (lengths, bytes), &self.types, shapes)?;
+        Ok(shape)
+    }
+
     #[inline(always)]
     pub fn handle(self, datatype: Shape, committed: bool) -> Result<Datatype> {
         let signature = match self.combiner {
@@ -112,7 +125,7 @@ pub fn hvector<N: Listed>(
 }
 
 /// The lengths and displacements of `count` blocks.
-pub unsafe fn blocks<'a, N: Listed, D>(
+unsafe fn blocks<'a, N: Listed, D>(
     count: N,
     lengths: *const N,
     displacements: *const D,
@@ -209,10 +222,8 @@ pub unsafe fn structure<N: Listed>(
     let types = handles.iter().map(|field| field.definition().cloned()).collect::<Result<_>>()?;
     let call = Constructor { combiner: COMBINER_STRUCT, types, ..Constructor::default() };
     let fields: Vec<_> = call.types.iter().map(|field| field.datatype.clone()).collect();
-    call.with(&[count])
-        .with(lengths)
-        .with(bytes)
-        .give(Shape::structure(lengths, bytes, &fields), new)
+    let built = call.structure(lengths, bytes, &fields)?;
+    new.give(call.with(&[count]).with(lengths).with(bytes).handle(built, false)?)
 }
 
 pub(super) fn storage_order(order: c_int) -> Result<Order> {

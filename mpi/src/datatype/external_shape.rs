@@ -75,7 +75,7 @@ fn replay(call: &Constructor, types: &[Shape]) -> Result<Shape> {
             (COMBINER_HINDEXED_BLOCK, n, [old]) => {
                 Shape::hindexed_block(it.count(), &it.bytes(n), old)
             }
-            (_, n, fields) => Shape::structure(&it.counts(n), &it.bytes(n), fields),
+            (_, n, fields) => return call.structure(&it.counts(n), &it.bytes(n), fields),
         },
     };
     Ok(built.map_err(farside::Error::from)?)

@@ -4,6 +4,8 @@ pub mod construct;
 pub mod decode;
 pub mod external32;
 mod external_shape;
+#[cfg(mpich)]
+mod mpich;
 pub mod pack;
 pub mod predefined;
 mod signature;
@@ -79,6 +81,10 @@ impl TypeObject {
         Self { definition, committed: committed.into(), notes: NotesCell::new() }
     }
 
+    pub fn has(&self, definition: &Arc<Definition>) -> bool {
+        Arc::ptr_eq(&self.definition, definition)
+    }
+
     #[inline(always)]
     fn layout(&self) -> &Layout {
         self.definition.datatype.layout()
@@ -149,7 +155,11 @@ impl Datatype {
     /// `count` copies of the type at `base`. Their length is left for the layer below to check.
     #[inline(always)]
     pub fn at<'call>(self, base: *const c_void, count: usize) -> Result<Buffer<'call>> {
-        let layout = self.layout()?;
+        let layout = match self.layout() {
+            // MPICH does not look at the datatype of nothing.
+            Err(_) if cfg!(mpich) && (self, count) == (DATATYPE_NULL, 0) => Layout::bytes(),
+            found => found?,
+        };
         if !is_memory(base) {
             check_absolute(base.addr(), count, layout)?;
         }

@@ -118,28 +118,28 @@ impl Named {
     fn halves(&self) -> Option<[Datatype; 2]> {
         PAIRS.iter().find(|(pair, _)| *pair == self.handle).map(|&(_, halves)| halves)
     }
-}
 
-/// Makes the handles of the named types usable.
-pub fn define() -> Result {
-    for named in NAMED {
-        let signature = match named.halves() {
+    /// Makes its handle usable.
+    pub(super) fn define(&'static self, datatype: farside::Datatype) -> Result {
+        let signature = match self.halves() {
             // The pairs are listed after their halves.
             Some([value, index]) => {
                 let halves = [value.definition()?, index.definition()?];
                 Signature::of_fields(halves.into_iter().map(|half| (1, &**half)))
             }
-            None => Signature::Basic(named),
+            None => Signature::Basic(self),
         };
-        let definition = Definition {
-            datatype: named.primitive.into(),
-            signature,
-            origin: Origin::Named(named),
-        };
-        named.handle.define(TypeObject::new(definition.into(), true));
-        named.handle.notes()?.name = named.name.replace("__", "_").into();
+        let definition = Definition { datatype, signature, origin: Origin::Named(self) };
+        self.handle.define(TypeObject::new(definition.into(), true));
+        self.handle.notes()?.name = self.name.replace("__", "_").into();
+        Ok(())
     }
-    Ok(())
+}
+
+pub fn define() -> Result {
+    #[cfg(mpich)]
+    super::mpich::define()?;
+    NAMED.iter().try_for_each(|named| named.define(named.primitive.into()))
 }
 
 /// The type of a Fortran 90 constructor. The same arguments always give the same handle.

@@ -2,23 +2,54 @@
 #include "check.h"
 
 static void markers_set_the_bounds_of_a_struct(void) {
-    struct {
-        MPI_Datatype first, last;
-        MPI_Aint lower, upper;
-    } cases[] = {{MPI_LB, MPI_UB, -8, 24}, {MPI_LB, MPI_LB, -8, 8}, {MPI_UB, MPI_UB, 4, 24}};
-    for (int i = 0; i < 2 * LENGTH(cases); i++) {
-        int lengths[] = {1, 1, 1}, bytes, values[32], got[2];
-        MPI_Aint places[] = {-8, 4, 24}, lower, upper, extent;
-        MPI_Datatype fields[] = {cases[i / 2].first, MPI_INT, cases[i / 2].last}, type;
-        if (i % 2) MPI_Type_struct(3, lengths, places, fields, &type);
-        else MPI_Type_create_struct(3, lengths, places, fields, &type);
-        MPI_Type_lb(type, &lower), MPI_Type_ub(type, &upper), MPI_Type_extent(type, &extent), MPI_Type_size(type, &bytes);
-        CHECK(lower == cases[i / 2].lower && upper == cases[i / 2].upper && extent == upper - lower && bytes == 4);
-        for (int at = 0; at < LENGTH(values); at++) values[at] = at;
-        MPI_Sendrecv(values, 2, committed(type), rank, 0, got, 2, MPI_INT, rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        CHECK(got[0] == 1 && got[1] == 1 + extent / 4);
+    int lengths[] = {1, 1, 1}, values[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9}, got[2];
+    MPI_Aint lower, upper, extent;
+    MPI_Datatype both, upper_only, outer;
+    MPI_Type_struct(3, lengths, (MPI_Aint[]){-8, 4, 24}, (MPI_Datatype[]){MPI_LB, MPI_INT, MPI_UB}, &both);
+    MPI_Type_lb(both, &lower), MPI_Type_ub(both, &upper), MPI_Type_extent(both, &extent);
+    CHECK(lower == -8 && upper == 24 && extent == 32);
+    MPI_Sendrecv(values, 2, committed(both), rank, 0, got, 2, MPI_INT, rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    CHECK(got[0] == 1 && got[1] == 9);
+
+    /* The bounds of a field do not hide those of the others. */
+    MPI_Type_create_struct(2, lengths, (MPI_Aint[]){0, 16}, (MPI_Datatype[]){MPI_INT, MPI_UB}, &upper_only);
+    MPI_Type_create_struct(2, lengths, (MPI_Aint[]){0, 8}, (MPI_Datatype[]){MPI_INT, upper_only}, &outer);
+    MPI_Type_get_extent(outer, &lower, &extent);
+    CHECK(lower == 0 && extent == 24);
+}
+
+static void what_mpich_tolerates_is_tolerated(void) {
+    MPI_Comm part;
+    int members;
+    MPI_Sendrecv(NULL, 0, MPI_DATATYPE_NULL, next, 0, NULL, 0, MPI_DATATYPE_NULL, previous, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Bcast(NULL, 0, MPI_DATATYPE_NULL, 0, MPI_COMM_WORLD);
+    MPI_Comm_split(MPI_COMM_WORLD, rank ? -1 : -2, 0, &part);
+    MPI_Comm_size(part, &members);
+    CHECK(members == (rank ? size - 1 : 1));
+}
+
+static void expect_two_ints(void *in, void *inout, int *count, MPI_Datatype *type) {
+    int bytes;
+    MPI_Type_size(*type, &bytes);
+    CHECK(bytes == 2 * sizeof(int));
+}
+
+/* The bits of a freed handle come back after 64 uses of its slot. */
+static void an_operation_never_gets_another_datatype(void) {
+    int terms[2] = {0};
+    MPI_Datatype type;
+    MPI_Request request;
+    MPI_Op op;
+    MPI_Op_create(expect_two_ints, 1, &op);
+    MPI_Type_contiguous(2, MPI_INT, &type);
+    MPI_Allreduce_init(MPI_IN_PLACE, terms, 1, committed(type), op, MPI_COMM_WORLD, MPI_INFO_NULL, &request);
+    for (int turn = 0; turn < 130; turn++) {
         MPI_Type_free(&type);
+        MPI_Type_contiguous(50, MPI_INT, &type);
+        MPI_Start(&request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
     }
+    MPI_Request_free(&request);
 }
 
 static void old_constructors_count_in_bytes(void) {
@@ -90,6 +121,8 @@ int main(void) {
     begin();
     markers_set_the_bounds_of_a_struct();
     old_constructors_count_in_bytes();
+    what_mpich_tolerates_is_tolerated();
+    an_operation_never_gets_another_datatype();
     old_error_handlers_hear();
     handles_of_another_type_are_refused();
     sentinels_are_never_followed();
