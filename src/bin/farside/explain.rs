@@ -9,11 +9,9 @@ use farside_fabric::transport::Eager;
 
 use crate::table;
 
-/// Messages are counted one by one, so only up to about this many.
-const MAX_COUNTED: usize = 1 << 20;
+/// Messages are counted one by one, so only up to this many.
+const MAX_COUNTED: u64 = 1 << 20;
 const UNCOUNTED: &str = "many";
-/// What a message of a long transfer holds at least, if nothing cuts it short.
-const USUAL_MESSAGE: usize = 16 << 10;
 
 /// Where a target may be.
 struct Situation {
@@ -105,10 +103,8 @@ pub fn show(options: Options) -> Result<ExitCode> {
         };
         let path = plan.path(&demand);
         let largest = settings.max_msg_size.unwrap_or(usize::MAX);
-        let messages = match is_countable(path, [origin, target], largest) {
-            true => forecast(verb, path, [origin, target], over_rails, largest).to_string(),
-            false => UNCOUNTED.into(),
-        };
+        let messages = forecast(verb, path, [origin, target], over_rails, largest, MAX_COUNTED);
+        let messages = messages.map_or(UNCOUNTED.into(), |count| count.to_string());
         [name.into(), path.to_string(), messages, reason(path, plan, demand)]
     });
     println!(
@@ -125,21 +121,9 @@ pub fn show(options: Options) -> Result<ExitCode> {
         verb.name()
     );
     if routes.iter().any(|[_, _, messages, _]| messages == UNCOUNTED) {
-        println!("Where they could be more than {MAX_COUNTED}, they are not counted.");
+        println!("Where they are more than {MAX_COUNTED}, they are not counted.");
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Whether the messages are surely few enough. A piece of RDMA also ends with each block that it is not packed from.
-fn is_countable(path: Path, [origin, target]: [Buffer<'_>; 2], largest: usize) -> bool {
-    let blocks = |side: Buffer<'_>| side.layout.blocks(side.count).min(origin.len());
-    let ends = match path {
-        Path::Mapped | Path::CrossMemory => return true,
-        Path::Rdma => blocks(origin).saturating_add(blocks(target)),
-        Path::PackRdma => blocks(target),
-        _ => 0,
-    };
-    ends.saturating_add(origin.len() / largest.min(USUAL_MESSAGE)) <= MAX_COUNTED
 }
 
 fn commit(name: &str, text: &str) -> Result<Layout> {

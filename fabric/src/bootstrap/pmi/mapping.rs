@@ -6,15 +6,16 @@
 /// The key under which a launcher keeps the map.
 pub const KEY: &str = "PMI_process_mapping";
 
-/// The map of a job whose host `h` runs the next `counts[h]` ranks.
-pub fn describe(counts: &[u32]) -> String {
-    let mut text = String::from("(vector");
-    let mut first = 0;
-    for run in counts.chunk_by(|a, b| a == b) {
-        text += &format!(",({first},{},{})", run.len(), run[0]);
-        first += run.len();
+/// The map of a job whose rank `r` runs on host `hosts[r]`.
+pub fn describe(hosts: &[usize]) -> String {
+    let runs: Vec<_> = hosts.chunk_by(|a, b| a == b).map(|it| (it[0], it.len())).collect();
+    let blocks = runs.chunk_by(|a, b| (a.0 + 1, a.1) == *b);
+    let mut blocks: Vec<_> =
+        blocks.map(|it| format!(",({},{},{})", it[0].0, it.len(), it[0].1)).collect();
+    if blocks.iter().all(|block| *block == blocks[0]) {
+        blocks.truncate(1);
     }
-    text + ")"
+    format!("(vector{})", blocks.concat())
 }
 
 /// The host of each of `size` ranks, or `None` if `text` is not a map.
@@ -55,9 +56,10 @@ mod tests {
 
     #[test]
     fn a_described_job_reads_back() {
-        let text = describe(&[2, 2, 1]);
+        let text = describe(&[0, 0, 1, 1, 2]);
         assert_eq!(text, "(vector,(0,2,2),(2,1,1))");
         assert_eq!(hosts(&text, 5).unwrap(), [0, 0, 1, 1, 2]);
+        assert_eq!(describe(&[0, 1, 0, 1]), "(vector,(0,2,1))");
     }
 
     #[test]

@@ -62,7 +62,8 @@ impl Job {
             host: String::new(),
             ranks: Vec::new(),
             size,
-            mapping: Some(map.describe()).filter(|text| text.len() < pmi::MAX_LINE / 2),
+            mapping: Some(pmi::mapping::describe(&map.homes))
+                .filter(|text| text.len() < pmi::MAX_LINE / 2),
             programs,
             environment: env::vars_os().filter(|(name, _)| travels(name)).collect(),
             policy: map.policy,

@@ -234,22 +234,6 @@ pub fn is_local(name: &str) -> bool {
         || is_short_for(&THIS_HOST, name)
 }
 
-impl Map {
-    /// The value of `PMI_process_mapping`: blocks of a first host, a number of hosts, and the ranks of each.
-    pub fn describe(&self) -> String {
-        let runs: Vec<_> = self.homes.chunk_by(|a, b| a == b).map(|it| (it[0], it.len())).collect();
-        let blocks = runs.chunk_by(|a, b| (a.0 + 1, a.1) == *b);
-        let mut blocks: Vec<_> = blocks.map(|it| (it[0].0, it.len(), it[0].1)).collect();
-        // The pattern repeats by itself.
-        if blocks.iter().all(|block| *block == blocks[0]) {
-            blocks.truncate(1);
-        }
-        let blocks =
-            blocks.iter().map(|(first, hosts, ranks)| format!(",({first},{hosts},{ranks})"));
-        format!("(vector{})", blocks.collect::<String>())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use clap::Parser;
@@ -273,7 +257,7 @@ mod tests {
             Ok(map) => map,
             Err(error) => return format!("{error:#}"),
         };
-        let told = mapping::hosts(&map.describe(), map.sizes.iter().sum()).unwrap();
+        let told = mapping::hosts(&mapping::describe(&map.homes), map.sizes.iter().sum()).unwrap();
         assert!(told.iter().map(|&host| host as usize).eq(map.homes.clone()), "{line}");
         map.homes.iter().map(|&home| &*map.hosts[home].name).collect()
     }
