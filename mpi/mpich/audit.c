@@ -58,8 +58,8 @@ char *la_objsearch(const char *path, uintptr_t *cookie, unsigned stage) {
     if (stage != LA_SER_ORIG) return (char *)path;
     for (const char *at = path; *at; at++)
         if (*at == '/') name = at + 1;
-    /* Each process with Open MPI would take itself for a whole job. The launcher explains the loader's error. */
-    if (starts_with(name, "libmpi.so.40")) return NULL;
+    /* Each process with Open MPI would take itself for a whole job. The loader's error shows this name. */
+    if (starts_with(name, "libmpi.so.40")) return "libmpi.so.40-is-Open-MPI-and-not-MPICH";
     /* Bindings open this name to learn which ABI there is. */
     if (starts_with(name, "libmpi.so") && !name[LENGTH("libmpi.so")]) name = NAMES[0].name;
     for (size_t known = 0; known < sizeof NAMES / sizeof *NAMES; known++)

@@ -3,12 +3,13 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use farside_fabric::bootstrap::{Report, pmi};
 
+use super::abi::{self, Abi};
 use super::options::{Invocation, seconds};
 use super::placement::Host;
 use super::protocol::{Program, Seat, Setup};
@@ -58,6 +59,9 @@ impl Job {
         let reports = reports.into_iter().filter(|&(_, wanted)| wanted);
         let reports: Vec<_> = reports.map(|(kind, _)| pmi::report_name(kind)).collect();
         let size = map.homes.len() as u32;
+        if size > 1 || options.abi == Abi::Mpich {
+            programs.iter().filter_map(find).try_for_each(|file| abi::refuse_open_mpi(&file))?;
+        }
         let common = Setup {
             host: String::new(),
             ranks: Vec::new(),
@@ -65,6 +69,7 @@ impl Job {
             mapping: Some(pmi::mapping::describe(&map.homes))
                 .filter(|text| text.len() < pmi::MAX_LINE / 2),
             programs,
+            abi: options.abi,
             environment: env::vars_os().filter(|(name, _)| travels(name)).collect(),
             policy: map.policy,
             report_bindings: options.report_bindings,
@@ -118,6 +123,15 @@ fn program(invocation: Invocation, ranks: Range<u32>, options: &Options) -> Resu
         path.iter().flat_map(env::split_paths).map(|it| absolute(&it)).collect::<Result<_>>()?;
     let envlist = envlist.filter(|list| list != "*");
     Ok(Program { ranks, command, directory, path, envlist, exports })
+}
+
+/// The file that a rank on this host would run.
+fn find(program: &Program) -> Option<PathBuf> {
+    let name = Path::new(&program.command[0]);
+    let searched = env::var_os("PATH").filter(|_| name.components().count() == 1);
+    let folders = program.path.iter().map(PathBuf::from);
+    let folders = folders.chain(searched.iter().flat_map(env::split_paths)).chain([".".into()]);
+    folders.map(|it| Path::new(&program.directory).join(it).join(name)).find(|it| it.is_file())
 }
 
 fn travels(name: &OsStr) -> bool {

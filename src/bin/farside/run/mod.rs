@@ -4,6 +4,7 @@
 //! agent's standard input and output. An agent that reads end-of-file kills its ranks, so the job
 //! cannot outlive the launcher. Neither event loop ever blocks on a descriptor.
 
+mod abi;
 mod agent;
 mod allocation;
 mod binding;

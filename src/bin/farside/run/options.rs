@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow};
 use clap::{Args, Parser};
 
 use super::Placement;
+use super::abi::Abi;
 use super::placement::Demand;
 
 /// Start the ranks of a job, on this host or on several
@@ -23,6 +24,10 @@ pub struct Options {
 
     #[command(flatten)]
     pub program: Invocation,
+
+    /// The MPI that the programs were built for
+    #[arg(long, value_enum, default_value_t)]
+    pub abi: Abi,
 
     /// Start each line of output with its rank
     #[arg(long)]

@@ -65,6 +65,14 @@ pub fn this_program() -> anyhow::Result<PathBuf> {
     std::env::current_exe().context("cannot find the path of this program")
 }
 
+/// The major and the minor number.
+pub fn glibc_version() -> [u32; 2] {
+    // SAFETY: it returns a constant string.
+    let text = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) }.to_string_lossy();
+    let mut numbers = text.split('.').map(|number| number.parse().unwrap_or(0));
+    [(); 2].map(|()| numbers.next().unwrap_or(0))
+}
+
 /// The CPUs that this process may run on, in ascending order.
 pub fn allowed_cpus() -> Vec<usize> {
     let mask = sched_getaffinity(None).unwrap_or_default();

@@ -12,6 +12,7 @@ use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::abi::Abi;
 use super::pipe::{Inbox, Outbox};
 use super::policy::Policy;
 
@@ -113,6 +114,7 @@ pub struct Setup {
     /// The value of `PMI_process_mapping`, unless it is too long. Ranks then compare the names of their hosts.
     pub mapping: Option<String>,
     pub programs: Vec<Program>,
+    pub abi: Abi,
     pub environment: Vec<(OsString, OsString)>,
     pub policy: Policy,
     pub report_bindings: bool,

@@ -13,6 +13,7 @@ use libc::{SIGALRM, SIGCHLD, SIGPIPE, SIGTERM};
 use rustix::io::Errno;
 
 use super::Options;
+use super::abi::{self, Abi};
 use super::connection::{Connections, Hangup, Phase};
 use super::job::Job;
 use super::os::{self, Signals};
@@ -40,6 +41,8 @@ pub fn supervise(job: &Job, options: &Options, reports: Reports, stdout: OwnedFd
         printer: Printer::start(stdout, options.tag_output, waker)?,
         reports,
         verdict: Verdict::default(),
+        abi: options.abi,
+        hint: None,
         stdin: (!options.dry_run).then(io::stdin),
         input_in_flight: false,
         fence: (0, Pairs::new()),
@@ -62,6 +65,9 @@ struct Supervisor<'a> {
     printer: Printer,
     reports: Reports,
     verdict: Verdict,
+    abi: Abi,
+    /// Why a rank could not load its MPI library, in case the job fails.
+    hint: Option<String>,
     /// `None` once it has ended.
     stdin: Option<Stdin>,
     input_in_flight: bool,
@@ -201,6 +207,9 @@ impl Supervisor<'_> {
         match event {
             Event::Alive | Event::Done => {}
             Event::Output { rank, stream, bytes } => {
+                if stream == Stream::Err && self.hint.is_none() {
+                    self.hint = abi::explain_loader(self.abi, &bytes);
+                }
                 self.printer.print(Author::Rank { host, rank }, stream, bytes);
             }
             Event::InputTaken => self.input_in_flight = false,
@@ -298,6 +307,7 @@ impl Supervisor<'_> {
         };
         if !message.is_empty() {
             self.printer.say(&message);
+            self.hint.iter().for_each(|hint| self.printer.say(hint));
             self.wait_for_printer()?;
         }
         Ok(status)

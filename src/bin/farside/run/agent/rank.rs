@@ -15,6 +15,7 @@ use rustix::thread::CpuSet;
 use super::Failure;
 use super::output::Output;
 use super::pmi::Socket;
+use crate::run::abi::{self, Abi};
 use crate::run::os;
 use crate::run::pipe::{Inbox, Outbox};
 use crate::run::protocol::{Setup, Stream};
@@ -89,6 +90,9 @@ impl Rank {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
+        if setup.abi == Abi::Mpich {
+            abi::offer_mpich(&mut command).map_err(io::Error::other)?;
+        }
         let mask = cpus.map(|cpus| {
             let mut mask = CpuSet::new();
             cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| mask.set(cpu));
