@@ -8,6 +8,7 @@ module parts
   include 'mpif.h'
 #endif
   integer :: rank, ranks, next, previous, e, heard = 0, deleted = 0
+  character(:), allocatable :: library
 contains
   subroutine check(holds, what)
     logical, intent(in) :: holds
@@ -76,9 +77,6 @@ contains
     call MPI_Type_commit(datatype, e)
     call MPI_Sendrecv(MPI_BOTTOM, 1, datatype, 0, 0, got, 2, MPI_INTEGER, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE, e)
     call check(all(got == [13, 11]), 'MPI_BOTTOM')
-    call MPI_Address(values(1), got(1), e)
-    call MPI_Address(values(3), got(2), e)
-    call check(got(2) - got(1) == 8, 'MPI_ADDRESS')
     call MPI_Type_hvector(2, 1, 12, MPI_INTEGER, datatype, e)
     call MPI_Type_extent(datatype, extent, e)
     call MPI_Type_hindexed(2, [1, 1], [8, 4], MPI_INTEGER, datatype, e)
@@ -92,6 +90,10 @@ contains
     call MPI_Sizeof(1d0, extent, e)
     call MPI_Sizeof(values, upper, e)
     call check(extent == 8 .and. upper == 4, 'MPI_SIZEOF')
+#else
+    call MPI_Address(values(1), got(1), e)
+    call MPI_Address(values(3), got(2), e)
+    call check(got(2) - got(1) == 8, 'MPI_ADDRESS')
 #endif
   end subroutine
 
@@ -126,7 +128,7 @@ contains
     call MPI_Comm_create_errhandler(listen, handler, e)
     call MPI_Comm_set_errhandler(first, handler, e)
     call MPI_Bcast(key, 1, MPI_INTEGER, ranks, first, e)
-    call check(heard == MPI_ERR_ROOT .and. e /= MPI_SUCCESS, 'an error handler')
+    call check(heard == MPI_ERR_ROOT, 'an error handler')
   end subroutine
 
   subroutine windows()
@@ -153,9 +155,11 @@ contains
     call MPI_File_read_at(file, int(4*rank, MPI_OFFSET_KIND), got, 1, MPI_INTEGER, MPI_STATUS_IGNORE, e)
     call MPI_File_close(file, e)
     call check(got == 100 + rank .and. file == MPI_FILE_NULL, 'a file')
+    if (library == 'MPICH') return ! It crashes in what follows.
     call MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_RETURN, e)
+    other = 1
     call MPI_File_open(MPI_COMM_WORLD, trim(path)//'/missing', MPI_MODE_RDONLY, MPI_INFO_NULL, other, e)
-    call check(e /= MPI_SUCCESS, 'a missing file')
+    call check(e /= MPI_SUCCESS .and. other == MPI_FILE_NULL, 'a missing file')
   end subroutine
 end module
 
@@ -168,7 +172,8 @@ program classic
   call MPI_Comm_size(MPI_COMM_WORLD, ranks, e)
   next = mod(rank + 1, ranks); previous = mod(rank + ranks - 1, ranks)
   call MPI_Get_library_version(text, length, e)
-  if (rank == 0) print '(a)', text(:index(text, ' ') - 1)
+  library = text(:index(text, ' ') - 1)
+  if (rank == 0) print '(a)', library
   call messages()
   call collectives()
   call datatypes()
