@@ -10,8 +10,9 @@
 #include <unistd.h>
 
 /* The main thread waits if it polls so often in vain. Another thread may poll while the main one is still
- * issuing work, so it must also have been quiet for so many microseconds. */
-enum { WAITING_POLLS = 16, QUIET_TIME = 2000 };
+ * issuing work, so it must also have been quiet for so many microseconds. On a busy host, a debug build takes
+ * a few thousand to gather a burst, and the NIC sees nothing meanwhile. */
+enum { WAITING_POLLS = 16, QUIET_TIME = 20000 };
 
 static long empty_polls, last_activity;
 
