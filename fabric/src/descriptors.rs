@@ -3,9 +3,11 @@
 //! A tcp provider takes a socket for each peer and rail, and says nothing when it gets none.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Mutex, PoisonError};
 
+use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, getpid, getrlimit, setrlimit};
 
 use crate::{Error, Result};
 
@@ -45,11 +47,27 @@ pub(crate) fn exhausted() -> Error {
 
 /// Every open descriptor.
 pub(crate) fn all() -> impl Iterator<Item = RawFd> {
-    let listing = std::fs::read_dir("/proc/self/fd");
+    let listed = listed();
     // Listing them takes one.
-    let dense = listing.is_err().then(newest_first).into_iter().flatten();
-    let entries = listing.into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).chain(dense)
+    let dense = listed.is_none().then(newest_first).into_iter().flatten();
+    listed.into_iter().flatten().chain(dense)
+}
+
+/// The folder is opened once, as the rails are. Later the progress thread would take the number of a
+/// standard stream that the program has just closed, and then close what the program has put there.
+fn listed() -> Option<Vec<RawFd>> {
+    static FOLDER: Mutex<Option<(Pid, Dir)>> = Mutex::new(None);
+    let mut folder = FOLDER.lock().unwrap_or_else(PoisonError::into_inner);
+    // That of a parent lists the parent's.
+    if folder.as_ref().is_none_or(|(owner, _)| *owner != getpid()) {
+        crate::stdio::occupy_closed();
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let opened = rustix::fs::open("/proc/self/fd", flags, Mode::empty()).and_then(Dir::new);
+        *folder = opened.ok().map(|entries| (getpid(), entries));
+    }
+    let (_, entries) = folder.as_mut()?;
+    entries.rewind();
+    Some(entries.flatten().filter_map(|it| it.file_name().to_str().ok()?.parse().ok()).collect())
 }
 
 /// The descriptors below the lowest free number, downwards. One that has just been opened is among
@@ -62,4 +80,22 @@ pub(crate) fn newest_first() -> impl Iterator<Item = RawFd> {
 fn lowest_free() -> Result<RawFd, Errno> {
     let duplicate = |stream| rustix::io::fcntl_dupfd_cloexec(stream, 3).map(|it| it.as_raw_fd());
     duplicate(rustix::stdio::stderr()).or_else(|_| duplicate(rustix::stdio::stdin()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_listing_is_current_and_opens_nothing_more() {
+        let own = std::fs::read_link("/proc/self").unwrap();
+        let is_folder = |number: &RawFd| {
+            let target = std::fs::read_link(format!("/proc/self/fd/{number}"));
+            target.is_ok_and(|target| target.ends_with(own.join("fd")))
+        };
+        let folder = all().find(is_folder).expect("it stays open");
+        let file = std::fs::File::open("/dev/null").unwrap();
+        let again = Vec::from_iter(all());
+        assert!(again.contains(&file.as_raw_fd()) && again.contains(&folder) && is_folder(&folder));
+    }
 }
