@@ -6,7 +6,7 @@ CARGO_TARGET_DIR ?= target
 RELEASE := $(CARGO_TARGET_DIR)/release
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libhwloc-dev libudev-dev libfabric1 libucx0
-TEST_PACKAGES := g++ gfortran cmake meson libfabric-dev iproute2 nftables procps hostname util-linux valgrind
+TEST_PACKAGES := g++ gfortran gdb cmake meson libfabric-dev iproute2 nftables procps hostname util-linux valgrind
 INTEROP_PACKAGES := libpmix-dev python3-dev python3-venv
 LINT_PACKAGES := g++ git shellcheck python3-venv
 
@@ -47,7 +47,7 @@ soak-links: test-packages
 	FARSIDE_FABRIC=ucx benches/failover/run '$(CARGO_TARGET_DIR)/interop' $(LINK_SECONDS)
 
 install: packages
-	cargo build --release --package farside --package farside-mpi --package farside-mpich --features '$(FEATURES)'
+	cargo build --release --package farside --package farside-mpi-abi --package farside-mpich --features '$(FEATURES)'
 	install -D $(RELEASE)/farside '$(PREFIX)/bin/farside'
 	ln -sf farside '$(PREFIX)/bin/mpiexec'
 	ln -sf farside '$(PREFIX)/bin/mpirun'

@@ -1,12 +1,13 @@
-//! Heat diffusion on a periodic 3-D grid, with a halo exchange of subarray types.
+//! Heat diffusion on a periodic 3-D grid, which computes while its halo is exchanged.
 //!
-//! Each rank keeps its block of the grid, with a layer of ghost cells, in a window. Before every
-//! step it puts its six faces straight into its neighbours' ghost cells. The result must equal
-//! that of a serial run, bit for bit.
+//! Peers may write anywhere in a window during an epoch, so no slice of it can exist then. Each rank therefore keeps
+//! its block of the grid in a `Vec`, and only its ghost cells in a window. It puts its six faces straight from the
+//! `Vec`, with subarray types. That only borrows the field, so the interior is computed meanwhile. The result must
+//! equal that of a serial run, bit for bit.
 
 use std::array::from_fn;
 
-use farside::{Active, Datatype, Layout, Order, Primitive, Target, View, Window};
+use farside::{Active, Datatype, Layout, Order, Primitive, View, Window};
 
 type Point = [usize; 3];
 
@@ -14,12 +15,16 @@ const BLOCK: Point = [12, 16, 20];
 /// A block with its ghost cells.
 const PADDED: Point = [BLOCK[0] + 2, BLOCK[1] + 2, BLOCK[2] + 2];
 const STEPS: usize = 8;
+/// The window has a slot of so many cells for each face.
+const SLOT: usize = BLOCK[1] * BLOCK[2];
 
-/// The cells that go to one neighbour, and where they belong there.
+/// One side of a block.
 struct Face {
     neighbour: u32,
+    /// The cells that go to that neighbour.
     edge: Layout,
-    ghosts: Layout,
+    /// Those that come from it, in the same order.
+    ghosts: Vec<Point>,
 }
 
 fn main() {
@@ -29,29 +34,39 @@ fn main() {
         let grid: Point = from_fn(|axis| ranks[axis] * BLOCK[axis]);
         let in_grid = |cell: Point| from_fn(|axis| place[axis] * BLOCK[axis] + cell[axis]);
         let faces = faces(place, ranks)?;
+        let is_inside =
+            |cell: &Point| (0..3).all(|axis| 1 < cell[axis] && cell[axis] < BLOCK[axis]);
+        let (interior, border): (Vec<_>, Vec<_>) = points(BLOCK).map(padded).partition(is_inside);
 
-        let mut window = Window::<f64, Active>::allocate(world, PADDED.iter().product())?;
-        let field = window.local()?;
+        let mut halo = Window::<f64, Active>::allocate(world, faces.len() * SLOT)?;
+        halo.set_name("halo");
+        let mut field = vec![0.0; PADDED.iter().product()];
         for cell in points(BLOCK) {
             field[offset(padded(cell), PADDED)] = initial_heat(in_grid(cell));
         }
 
+        let mut next = field.clone();
         for _ in 0..STEPS {
-            window.fence(|epoch| {
-                for face in &faces {
-                    let edge = View::new(epoch.local(..)?, 1, &face.edge);
-                    epoch.put(edge, Target::new(face.neighbour, 0).layout(1, &face.ghosts))?;
+            halo.fence(|epoch| {
+                for (side, face) in faces.iter().enumerate() {
+                    let opposite = side ^ 1;
+                    epoch
+                        .put(View::new(&field, 1, &face.edge), (face.neighbour, opposite * SLOT))?;
                 }
+                update(&interior, &field, &mut next);
                 Ok(())
             })?;
-            let field = window.local()?;
-            let before = field.to_vec();
-            for cell in points(BLOCK).map(padded) {
-                field[offset(cell, PADDED)] = diffuse(&before, cell, PADDED);
+            for (face, slot) in faces.iter().zip(halo.local()?.chunks(SLOT)) {
+                face.ghosts
+                    .iter()
+                    .zip(slot)
+                    .for_each(|(&cell, &heat)| field[offset(cell, PADDED)] = heat);
             }
+            update(&border, &field, &mut next);
+            std::mem::swap(&mut field, &mut next);
         }
 
-        let (field, expected) = (window.local()?, serial_run(grid));
+        let expected = serial_run(grid);
         for cell in points(BLOCK) {
             let heat = field[offset(padded(cell), PADDED)];
             assert_eq!(heat, expected[offset(in_grid(cell), grid)], "at {:?}", in_grid(cell));
@@ -67,21 +82,29 @@ fn main() {
     });
 }
 
+/// Opposite faces follow each other.
 fn faces(place: Point, ranks: Point) -> farside::Result<Vec<Face>> {
-    let mut faces = Vec::new();
+    let (mut faces, cell) = (Vec::new(), Datatype::of(Primitive::F64));
     for axis in 0..3 {
-        let plane = |depth: usize| -> farside::Result<Layout> {
-            let (mut sizes, mut starts) = (BLOCK, [1; 3]);
-            (sizes[axis], starts[axis]) = (1, depth);
-            let cell = Datatype::of(Primitive::F64);
-            Ok(Datatype::subarray(&PADDED, &sizes, &starts, Order::C, &cell)?.commit())
+        let along = |mut point: Point, value| {
+            point[axis] = value;
+            point
         };
-        for (forward, edge, ghosts) in [(false, 1, BLOCK[axis] + 1), (true, BLOCK[axis], 0)] {
-            let neighbour = offset(step(place, axis, forward, ranks), ranks) as u32;
-            faces.push(Face { neighbour, edge: plane(edge)?, ghosts: plane(ghosts)? });
+        let plane = along(BLOCK, 1);
+        for (forward, edge, ghosts) in [(false, 1, 0), (true, BLOCK[axis], BLOCK[axis] + 1)] {
+            faces.push(Face {
+                neighbour: offset(step(place, axis, forward, ranks), ranks) as u32,
+                edge: Datatype::subarray(&PADDED, &plane, &along([1; 3], edge), Order::C, &cell)?
+                    .commit(),
+                ghosts: points(plane).map(|cell| along(padded(cell), ghosts)).collect(),
+            });
         }
     }
     Ok(faces)
+}
+
+fn update(cells: &[Point], field: &[f64], next: &mut [f64]) {
+    cells.iter().for_each(|&cell| next[offset(cell, PADDED)] = diffuse(field, cell, PADDED));
 }
 
 fn serial_run(grid: Point) -> Vec<f64> {

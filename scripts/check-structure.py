@@ -9,9 +9,9 @@ from pathlib import Path
 
 # Each may import only those before it, so there is no cycle.
 LAYERS = [
-    "mutex", "error", "trace", "background", "group", "settings", "memory", "storage", "part",
-    "plan", "stats", "wire", "link", "protocol", "path", "engine", "replay", "progress", "comm",
-    "window", "safe",
+    "mutex", "stack", "error", "log", "names", "background", "group", "settings", "memory", "storage",
+    "part", "plan", "stats", "profile", "wire", "link", "protocol", "path", "engine", "replay",
+    "progress", "comm", "window", "safe",
 ]  # fmt: skip
 PURE = {"plan", "wire", "link", "protocol"}
 IMPURE = re.compile(r"\b(Instant|SystemTime|wall_clock|libc|rustix|Transport|std::(env|fs|io|net|thread))\b")

@@ -9,14 +9,14 @@ use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
 
 use farside_fabric::signals;
 
-use crate::trace;
+use crate::log;
 
 /// As [`Builder::spawn`].
 pub(crate) fn spawn<T: Send + 'static>(
     thread: Builder,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    signals::blocked_for(|| thread.spawn(|| trace::without_foreign_subscriber(work)))
+    signals::blocked_for(|| thread.spawn(|| log::without_foreign_subscriber(work)))
 }
 
 /// As [`Builder::spawn_scoped`].
@@ -25,7 +25,7 @@ pub(crate) fn spawn_scoped<'scope, T: Send + 'scope>(
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> io::Result<ScopedJoinHandle<'scope, T>> {
     signals::blocked_for(|| {
-        Builder::new().spawn_scoped(scope, || trace::without_foreign_subscriber(work))
+        Builder::new().spawn_scoped(scope, || log::without_foreign_subscriber(work))
     })
 }
 

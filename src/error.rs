@@ -77,7 +77,9 @@ impl Error {
     /// An error of `class` that displays as `message`.
     #[cold]
     pub fn new(class: ErrorClass, message: impl Into<String>) -> Self {
-        Self(Box::new((class, message.into())))
+        let message = message.into();
+        crate::stack::note_error(&message);
+        Self(Box::new((class, message)))
     }
 
     /// What kind of failure this is.

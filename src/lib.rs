@@ -23,6 +23,8 @@
 //! | To | Start at |
 //! | --- | --- |
 //! | join the job, run collectives, send messages | [`run`], [`Comm`] |
+//! | compute while messages travel, or await them | [`Comm::scope`], [`Request`] |
+//! | move structs, or one field of many | [`Record`](trait@Record), [`fields!`] |
 //! | expose new memory, a `Vec`, or memory that comes later | [`Window::allocate`], [`WindowBuilder`] |
 //! | exchange data in steps that all ranks take | [`Active`], [`Window::fence`] |
 //! | reach ranks that are busy with something else | [`Passive`], [`Window::lock_all`] |
@@ -44,12 +46,13 @@
 //! # Compatibility
 //!
 //! A program that uses what these pages show keeps working in later releases. Hidden items, the
-//! other `farside-` crates, the text of errors and the numbers behind enums may change. `bytemuck` 1
-//! and `serde` 1 are public dependencies.
+//! other `farside-` crates but `farside-mpi`, the text of errors and the numbers behind enums may change. `bytemuck` 1,
+//! `num-complex` 0.4 and `serde` 1 are public dependencies.
 //!
 //! # Features
 //!
 //! - `cli` (default): the `farside` program. A crate that only uses the library can turn it off.
+//! - `num-complex` (default): `Complex<f32>` and `Complex<f64>` are [`Element`]s.
 //! - `cuda`, `hip`: windows and buffers in the [memory](GpuMemory) of NVIDIA and AMD GPUs. Neither
 //!   has run on hardware yet.
 //! - `ndarray`: `datatype_of_view`, which describes a view of an array of `ndarray` 0.16. A later
@@ -61,35 +64,41 @@ mod engine;
 mod error;
 mod group;
 mod link;
+mod log;
 mod memory;
 mod mutex;
+mod names;
 mod part;
 mod path;
 mod plan;
+mod profile;
 mod progress;
 mod protocol;
 #[cfg(any(test, fuzzing))]
 mod replay;
 mod safe;
 mod settings;
+mod stack;
 mod stats;
 mod storage;
-mod trace;
 mod window;
 mod wire;
 
 pub use error::{Error, ErrorClass, Result};
 pub use farside_datatype::{
     Datatype, Distribution, Element, Error as DatatypeError, Integer, Layout, Op, Order, Primitive,
+    Record,
 };
+pub use farside_derive::Record;
 pub use group::Group;
 pub use memory::DeviceTraffic;
 pub use plan::Path;
 #[cfg(feature = "ndarray")]
 pub use safe::datatype_of_view;
 pub use safe::{
-    Active, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Passive, Request, Shareable,
-    Sink, Source, Target, Typed, View, Window, WindowBuilder, run,
+    Active, Cast, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Operation, Passive,
+    Pending, Receive, Request, Scope, Shareable, Sink, Source, Target, Typed, View, Window,
+    WindowBuilder, cast, run, try_run, wait_any,
 };
 pub use stats::{Fallback, NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};
@@ -99,21 +108,27 @@ pub use storage::{FileRoute, FileTransfer, Staging};
 /// It is not part of the public API, and may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use farside_datatype::{Buffer, Cursor};
+    pub use bytemuck::Pod;
+    pub use farside_datatype::{
+        Buffer, Cursor, Member, WIDE_CHAR, fields_of, type_of_field, uniform, with_mpi_names,
+    };
     pub use farside_fabric::{bootstrap, sim, topology};
 
-    pub use crate::comm::{Comm, Reduction, UserFunction, collective};
+    pub use crate::comm::{Comm, Reduction, Session, UserFunction, collective};
     pub use crate::group::Likeness;
     pub use crate::memory::{HeldBuffer, alloc_kinds, is_on_device, pack, unpack};
+    pub use crate::names::Object;
     pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
     pub use crate::path::{describe_cache, forecast};
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};
-    pub use crate::progress::{Receipt, Runtime, Simulation};
+    pub use crate::profile::{Awaited, Call, Cause, times};
+    pub use crate::progress::{Receipt, Runtime, Simulation, abort_alone};
     pub use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
     #[cfg(fuzzing)]
     pub use crate::replay::fuzz_message;
-    pub use crate::safe::run_on;
+    pub use crate::safe::{run_on, typed, untyped};
     pub use crate::settings::Settings;
+    pub use crate::stack::call_stack;
     pub use crate::storage::Need;
     pub use crate::window::{Assert, Flavor, Hints, Target, Window};
 }

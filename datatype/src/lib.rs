@@ -29,8 +29,10 @@ mod datatype;
 mod error;
 mod kernel;
 mod layout;
+mod mpi_names;
 mod op;
 mod primitive;
+mod record;
 mod shape;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
@@ -45,5 +47,8 @@ pub use kernel::{
     reduce_packed, unpack,
 };
 pub use layout::{Dimension, Layout, Strides};
+pub use mpi_names::WIDE_CHAR;
 pub use op::Op;
 pub use primitive::{Element, Primitive};
+pub use record::{Member, Record, fields_of, type_of_field, uniform};
+pub use shape::Spelling;

@@ -155,7 +155,8 @@ impl fmt::Display for Primitive {
     }
 }
 
-/// A Rust number with the same bytes as a [`Primitive`]. The trait is sealed.
+/// A Rust number with the same bytes as a [`Primitive`]: an integer, a float, or a `Complex` of
+/// `num-complex`. The trait is sealed.
 pub trait Element: bytemuck::Pod + sealed::Sealed {
     /// The primitive that describes one value.
     const PRIMITIVE: Primitive;
@@ -178,3 +179,5 @@ macro_rules! elements {
 elements!(i8 => I8, i16 => I16, i32 => I32, i64 => I64, i128 => I128, isize => I64);
 elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64, u128 => U128, usize => U64);
 elements!(f32 => F32, f64 => F64);
+#[cfg(feature = "num-complex")]
+elements!(num_complex::Complex32 => C32, num_complex::Complex64 => C64);

@@ -2,6 +2,7 @@
 
 mod fortran;
 mod header;
+mod link;
 mod manual;
 mod rust;
 mod table;
@@ -11,10 +12,7 @@ use std::{env, fs, io, path::PathBuf};
 use table::{Abi, Table};
 
 fn main() -> io::Result<()> {
-    let (abi, soname) = match env!("CARGO_PKG_NAME") {
-        "farside-mpich" => (Abi::Mpich, "libmpi.so.12"),
-        _ => (Abi::Standard, "libmpi_abi.so.1"),
-    };
+    let abi = if env!("CARGO_PKG_NAME") == "farside-mpich" { Abi::Mpich } else { Abi::Standard };
     let table = Table::read(abi);
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     fs::write(out.join("mpi.h"), header::render(&table))?;
@@ -29,14 +27,14 @@ fn main() -> io::Result<()> {
             fs::write(out.join("modules.f90"), fortran::interfaces::modules(&table))?;
             fs::write(out.join("mpi-functions.md"), manual::render(&table))?;
         }
-        Abi::Mpich => println!("cargo::rustc-cfg=mpich"),
+        Abi::Mpich => {
+            println!("cargo::rustc-cfg=mpich");
+            link::as_shared_library("libmpi.so.12");
+        }
     }
 
     println!("cargo::rustc-check-cfg=cfg(mpich)");
     // The tables are compiled into this program, so a change to them runs it again.
     println!("cargo::rerun-if-changed=Cargo.toml");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{soname}");
-    // Calls within the library bind at link time: no PLT hop, and no profiler sees them.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
     Ok(())
 }

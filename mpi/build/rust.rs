@@ -46,18 +46,10 @@ pub fn exports(table: &Table) -> String {
     for function in table.chapters.iter().flat_map(|chapter| &chapter.items) {
         let parameters = parameters(function, &table.callbacks);
         let (returns, mut body) = (scalar(function.returns.unwrap_or("int")), body(function));
-        let names: Vec<_> = function.parameters.iter().map(|p| p.name).collect();
-        let names = names.join(", ");
-        if let Some((shortcut, _)) =
-            function.implementation.and_then(|ways| ways.split_once(" or "))
-        {
+        if function.implementation.is_some() && function.returns.is_none() {
             let general = function.name.to_lowercase();
-            text += &format!(
-                "#[inline(never)]\nunsafe extern \"C\" fn {general}({parameters}) -> {returns} {{\n    {body}\n}}\n"
-            );
-            body = format!(
-                "{SAFETY}\n    unsafe {{ crate::{shortcut}({names}, |{names}| {general}({names})) }}"
-            );
+            text += &ways(function, &general, &parameters, &body);
+            body = choice(function, &general);
         }
         // The twins do not call each other, so that either can be replaced. The compiler folds them into one.
         for prefix in function.prefixes() {
@@ -77,6 +69,33 @@ pub fn exports(table: &Table) -> String {
         text += &export(&variant.fortran_entry(), &parameters, "c_int", &body(variant));
     }
     text
+}
+
+/// The `general` way to do the work of `function`, and one that times it. Either has the export's own signature,
+/// so that the export only jumps there.
+fn ways(function: &Function, general: &str, parameters: &str, body: &str) -> String {
+    let (name, scope, names) = (&function.name, scope(function), names(function));
+    format!(
+        "#[inline(never)]\nunsafe extern \"C\" fn {general}({parameters}) -> c_int {{\n    {body}\n}}\n\
+         #[cold]\n#[inline(never)]\nunsafe extern \"C\" fn timed_{general}({parameters}) -> c_int {{\n    \
+         let _call = time({name:?}, {scope});\n    {SAFETY}\n    unsafe {{ {general}({names}) }}\n}}\n"
+    )
+}
+
+/// The body of an export, which tries its shortcut if it has one, and then takes one of those ways.
+fn choice(function: &Function, general: &str) -> String {
+    let names = names(function);
+    let way = format!("if is_timed() {{ timed_{general}({names}) }} else {{ {general}({names}) }}");
+    match function.implementation.and_then(|ways| ways.split_once(" or ")) {
+        Some((shortcut, _)) => {
+            format!("{SAFETY}\n    unsafe {{ crate::{shortcut}({names}, |{names}| {way}) }}")
+        }
+        None => format!("{SAFETY}\n    unsafe {{ {way} }}"),
+    }
+}
+
+fn names(function: &Function) -> String {
+    Vec::from_iter(function.parameters.iter().map(|p| p.name)).join(", ")
 }
 
 fn export(name: &str, parameters: &str, returns: &str, body: &str) -> String {

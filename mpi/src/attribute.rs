@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use crate::abi::*;
 use crate::argument::Out;
-use crate::errhandler::Held;
+use crate::errhandler::{Held, Scope};
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
-use crate::lock;
+use crate::{environment, lock};
 
 type CopyFunction<H> =
     unsafe extern "C" fn(H, c_int, *mut c_void, *mut c_void, *mut c_void, *mut c_int) -> c_int;
@@ -33,6 +33,11 @@ pub trait Annotated: Handle {
     /// `Some` if MPI defines `key` for this type of object, around its value if it has one.
     fn predefined_attribute(_object: &Self::Object, _key: c_int) -> Option<Option<*mut c_void>> {
         None
+    }
+
+    /// The scope of its errors, if they and the reports use its name.
+    fn scope(self) -> Scope {
+        Scope::Process
     }
 
     fn notes<'call>(self) -> Result<MutexGuard<'call, Notes<Self>>> {
@@ -255,7 +260,11 @@ pub fn inherit<H: Annotated>(old: H, new: H) -> Result<H> {
 }
 
 pub fn set_name(object: impl Annotated, name: &CStr) -> Result {
-    object.notes()?.name = name.to_bytes().trim_ascii_end().into();
+    let name = name.to_bytes().trim_ascii_end();
+    object.notes()?.name = name.into();
+    if let Some(named) = object.scope().object() {
+        environment::runtime()?.set_name(named, &String::from_utf8_lossy(name));
+    }
     Ok(())
 }
 

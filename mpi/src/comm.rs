@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use farside::raw::{self, Runtime};
+use farside::raw;
 
 use crate::abi::*;
 use crate::argument::{Integer, Out};
@@ -41,6 +41,10 @@ impl Annotated for Comm {
 
     fn cell(object: &CommObject) -> &NotesCell<Self> {
         &object.notes
+    }
+
+    fn scope(self) -> Scope {
+        Scope::Comm(self)
     }
 
     fn predefined_attribute(_: &CommObject, key: c_int) -> Option<Option<*mut c_void>> {
@@ -98,10 +102,11 @@ impl Comm {
     }
 }
 
-pub fn define(runtime: &Runtime) -> Result {
+pub fn define(world: &raw::Comm) -> Result {
+    let runtime = world.runtime();
     APPLICATION.get_or_init(|| runtime.application() as c_int);
     let predefined = [
-        (COMM_WORLD, "MPI_COMM_WORLD", raw::Comm::world(runtime)),
+        (COMM_WORLD, "MPI_COMM_WORLD", world.clone()),
         (COMM_SELF, "MPI_COMM_SELF", raw::Comm::solo(runtime)),
     ];
     for (handle, name, comm) in predefined {

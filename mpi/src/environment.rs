@@ -2,22 +2,25 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::{self, ThreadId};
 
-use farside::raw::Runtime;
+use farside::raw::bootstrap::{self, Abort};
+use farside::raw::{self, Runtime, Session};
 
 use crate::abi::*;
 use crate::argument::{Integer, Out};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::handle::Handle;
 use crate::{attribute, comm, datatype, group, info, message};
 
 const LIBRARY_VERSION: &str = concat!("Farside ", env!("CARGO_PKG_VERSION"));
 
 struct Process {
+    session: Session,
+    /// That of the session, a few loads nearer.
     runtime: Runtime,
     thread_level: c_int,
     main_thread: ThreadId,
@@ -25,13 +28,31 @@ struct Process {
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
 static FINALIZED: AtomicBool = AtomicBool::new(false);
+static IS_TIMED: AtomicBool = AtomicBool::new(false);
+
+/// As [`Runtime::is_timed`], in one load. Every call asks.
+#[inline(always)]
+pub fn is_timed() -> bool {
+    IS_TIMED.load(Relaxed)
+}
 
 fn process() -> Result<&'static Process> {
     match PROCESS.get() {
-        None => bail!(ERR_OTHER, "MPI is not initialised; call MPI_Init first"),
+        None => Err(not_initialised()),
         Some(_) if FINALIZED.load(SeqCst) => bail!(ERR_OTHER, "MPI_Finalize has been called"),
         Some(process) => Ok(process),
     }
+}
+
+#[cold]
+fn not_initialised() -> Error {
+    let hint = match bootstrap::is_taken() {
+        true => {
+            ". A Rust program that calls MPI needs the crate farside-mpi, and must export its functions"
+        }
+        false => "",
+    };
+    error!(ERR_OTHER, "MPI is not initialised; call MPI_Init first{hint}")
 }
 
 pub fn runtime() -> Result<&'static Runtime> {
@@ -39,7 +60,7 @@ pub fn runtime() -> Result<&'static Runtime> {
 }
 
 pub fn init(_argc: Option<Out<c_int>>, _argv: *mut *mut *mut c_char) -> Result {
-    start(THREAD_SINGLE)
+    start("MPI_Init", THREAD_SINGLE)
 }
 
 pub fn init_thread(
@@ -50,58 +71,68 @@ pub fn init_thread(
 ) -> Result {
     let levels = [THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED];
     let level = levels.into_iter().find(|&level| level >= required).unwrap_or(THREAD_MULTIPLE);
-    start(level)?;
+    start("MPI_Init_thread", level)?;
     provided.give(level)
 }
 
 /// Every level is as thread-safe as `MPI_THREAD_MULTIPLE`.
-fn start(thread_level: c_int) -> Result {
+pub fn start(call: &'static str, thread_level: c_int) -> Result {
     static STARTED: AtomicBool = AtomicBool::new(false);
     ensure!(
         !STARTED.swap(true, SeqCst),
         ERR_OTHER,
         "MPI can be initialised only once in a process"
     );
-    let runtime = Runtime::start()?;
-    if thread_level != THREAD_MULTIPLE {
-        runtime.promise_serialized_calls();
-    }
+    let session = Session::join(call, thread_level == THREAD_MULTIPLE)?;
+    let runtime = session.world().runtime().clone();
     datatype::predefined::define()?;
     group::define();
     info::define();
-    comm::define(&runtime)?;
-    PROCESS.get_or_init(|| Process { runtime, thread_level, main_thread: thread::current().id() });
+    comm::define(session.world())?;
+    IS_TIMED.store(runtime.is_timed(), Relaxed);
+    PROCESS.get_or_init(|| Process {
+        session,
+        runtime,
+        thread_level,
+        main_thread: thread::current().id(),
+    });
     Ok(())
 }
 
 pub fn finalize() -> Result {
-    let runtime = runtime()?;
+    let session = &process()?.session;
     attribute::delete_all(COMM_SELF)?;
     attribute::delete_all(COMM_WORLD)?;
-    runtime.finish()?;
+    let has_finished = session.leave()?;
     FINALIZED.store(true, SeqCst);
+    if !has_finished {
+        // The Rust program goes on, and so does the engine, which may still use the objects that were not freed.
+        Win::remove_all().for_each(std::mem::forget);
+        Comm::remove_all().for_each(std::mem::forget);
+        return COMM_SELF.remove().and(COMM_WORLD.remove()).map(std::mem::forget);
+    }
     // With these handles gone, no later call can reach the engine.
     message::buffered::release();
-    Win::remove_all();
-    Comm::remove_all();
+    Win::remove_all().for_each(drop);
+    Comm::remove_all().for_each(drop);
     COMM_SELF.remove().and(COMM_WORLD.remove()).map(drop)
 }
 
 /// Ends every rank of the job, or only this process if it is not part of one.
-pub fn end_job(status: c_int, reason: &str) -> ! {
-    if let Ok(runtime) = runtime() {
-        runtime.abort(status, reason);
-    }
-    eprintln!("farside: {reason}");
-    // SAFETY: a null stream means all streams. Exit handlers are skipped, because they may call MPI.
-    unsafe {
-        libc::fflush(ptr::null_mut());
-        libc::_exit(status)
+fn end_job(cause: Abort<'_>) -> ! {
+    match runtime().cloned().ok().or_else(Session::runtime) {
+        Some(runtime) => runtime.abort_with(cause),
+        None => raw::abort_alone(cause),
     }
 }
 
-pub fn abort(_comm: Comm, code: c_int) -> Result {
-    end_job(code, &format!("MPI_Abort with error code {code}"))
+/// Ends the job for an error in the call that this thread is in.
+pub fn fail(status: c_int, reason: &str) -> ! {
+    end_job(Abort { status, reason, stack: &raw::call_stack() })
+}
+
+pub fn abort(_comm: Comm, status: c_int) -> Result {
+    end_job(Abort { status, reason: &format!("MPI_Abort with error code {status}"), stack: "" })
 }
 
 pub fn initialized(flag: Out<c_int>) -> Result {

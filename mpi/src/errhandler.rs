@@ -9,6 +9,8 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use farside::raw::Object;
+
 use crate::abi::*;
 use crate::argument::{self, Out};
 use crate::attribute::Annotated;
@@ -27,6 +29,22 @@ pub enum Scope {
     Process,
     /// The tool interface, whose functions only return their errors, or a call that has told a handler itself.
     Tool,
+}
+
+impl Scope {
+    /// The communicator or window, if it is one that exists.
+    pub fn object(self) -> Option<Object> {
+        match self {
+            Self::Comm(comm) => comm.peek(|it| it.comm.object()),
+            Self::Win(win) => win.peek(|it| it.window.object()),
+            Self::File(_) | Self::Process | Self::Tool => None,
+        }
+    }
+
+    /// What messages call that, if the program has named it.
+    pub fn given_name(self) -> Option<String> {
+        environment::runtime().ok()?.given_name(self.object()?)
+    }
 }
 
 type Function<H> = unsafe extern "C" fn(*mut H, *mut c_int, ...);
@@ -93,9 +111,11 @@ fn is_built_in(handler: Errhandler) -> bool {
 #[cold]
 #[inline(never)]
 pub fn raise(function: &str, scope: Scope, error: Error) -> c_int {
-    let text = error.0.describe(function);
+    let scope = error.0.scope.unwrap_or(scope);
+    let call = scope.given_name().map_or(function.into(), |name| format!("{function} on {name}"));
+    let text = error.0.describe(&call);
     let code = error_code::record(error.0.class, text.clone());
-    match error.0.scope.unwrap_or(scope) {
+    match scope {
         Scope::Comm(comm) if comm.find().is_some() => invoke(comm, code, &text),
         Scope::Win(win) if win.find().is_some() => invoke(win, code, &text),
         Scope::File(file) => {
@@ -129,7 +149,7 @@ fn invoke<H: Handled>(object: H, code: c_int, text: &str) {
     } else if handler.0 != ERRORS_RETURN {
         let class =
             error_code::class_of(code).ok().filter(|class| (ERR_BUFFER..=ERR_ABI).contains(class));
-        environment::end_job(class.unwrap_or(ERR_OTHER), text);
+        environment::fail(class.unwrap_or(ERR_OTHER), text);
     }
 }
 

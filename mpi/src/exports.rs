@@ -6,9 +6,11 @@ use std::any::Any;
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use farside::raw::Call;
+
 use crate::abi::*;
 use crate::argument::{self, Out};
-use crate::environment;
+use crate::environment::{self, is_timed};
 use crate::errhandler::{Scope, raise};
 use crate::error::{Error, Result, error};
 
@@ -20,6 +22,12 @@ fn guard(function: &'static str, scope: Scope, work: impl FnOnce() -> Result) ->
         Ok(Err(error)) => raise(function, scope, error),
         Err(panic) => panicked(function, scope, panic),
     }
+}
+
+/// Times `function` until the result is dropped.
+#[inline(never)]
+fn time(function: &'static str, scope: Scope) -> Option<Call<'static>> {
+    environment::runtime().ok()?.time(function, || scope.object())
 }
 
 /// Runs a shortcut of `function`, and returns the call's result unless the next way must be tried.
@@ -35,13 +43,17 @@ pub fn attempt(
     }
 }
 
-/// As [`attempt`], for a shortcut that can fail once it has begun.
+/// As [`attempt`], for a shortcut that can fail once it has begun. It does nothing while calls are timed. Nor does
+/// any other, since windows then have no fast path.
 #[inline(always)]
 pub fn shortcut(
     function: &'static str,
     scope: Scope,
     work: impl FnOnce() -> Option<Result>,
 ) -> Option<c_int> {
+    if is_timed() {
+        return None;
+    }
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(None) => None,
         Ok(Some(Ok(()))) => Some(SUCCESS),
@@ -60,7 +72,7 @@ fn panicked(function: &'static str, scope: Scope, panic: Box<dyn Any + Send>) ->
     if matches!(scope, Scope::Comm(_) | Scope::Win(_) | Scope::File(_))
         || environment::runtime().is_ok_and(|runtime| runtime.is_poisoned())
     {
-        environment::end_job(ERR_INTERN, &error.0.describe(function));
+        environment::fail(ERR_INTERN, &error.0.describe(function));
     }
     raise(function, scope, error)
 }
@@ -74,6 +86,10 @@ fn unsupported(function: &'static str, scope: Scope) -> c_int {
     );
     raise(function, scope, error)
 }
+
+/// Has the linker take this file's functions into a Rust program, even if it has met those of `libmpi_abi` first.
+#[used]
+static KEPT: unsafe extern "C" fn() -> c_int = MPI_Finalize;
 
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));
 

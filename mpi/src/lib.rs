@@ -1,4 +1,23 @@
-//! Farside as a C library with the MPI 5.0 standard ABI, or with MPICH's: see [`abi`].
+//! MPI's C functions on Farside, with the MPI 5.0 standard ABI or with MPICH's.
+//!
+//! The shared libraries are made from this crate. A Rust program that depends on it has those functions in its own
+//! executable, so the C and Fortran libraries that it links share its runtime. `docs/rust.md` says how to link them.
+//!
+//! ```no_run
+//! unsafe extern "C" {
+//!     fn solve(comm: *mut std::ffi::c_void);
+//! }
+//! # #[unsafe(export_name = "solve")] extern "C" fn stand_in(_: *mut std::ffi::c_void) {}
+//!
+//! farside_mpi::run(|world| {
+//!     let row = farside_mpi::MpiComm::new(&world.split(world.rank() / 4, 0)?)?;
+//!     // SAFETY: `solve` takes a communicator, and keeps it only for the call.
+//!     unsafe { solve(row.as_raw()) };
+//!     Ok(())
+//! });
+//! ```
+//!
+//! # For people who change it
 //!
 //! This crate checks arguments, keeps handles and reports errors; the work is done in
 //! `farside::raw`. The table in `abi/functions.txt` names the Rust function behind each C function,
@@ -10,6 +29,7 @@
 //! comments call this *the caller's promise*.
 #![allow(clippy::too_many_arguments, reason = "MPI sets the signatures")]
 
+#[doc(hidden)]
 pub mod abi;
 
 mod abi_query;
@@ -35,11 +55,16 @@ mod message;
 mod mpich;
 mod op;
 mod request;
+#[cfg(not(mpich))]
+mod rust;
 mod status;
 mod topology;
 mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[cfg(not(mpich))]
+pub use rust::{MpiComm, comm_from_raw, run};
 
 /// Locks `mutex` even after a panic, which has already been reported as `MPI_ERR_INTERN`.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

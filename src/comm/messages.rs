@@ -161,7 +161,7 @@ impl Comm {
     fn wait_for<T>(&self, pattern: Pattern, mut find: impl FnMut() -> Option<T>) -> Result<T> {
         let Pattern { source, tag, .. } = pattern;
         let what = format_args!("a probe for source {source:?} and tag {tag:?} on {self}");
-        let mut found = None;
+        let (mut found, _wait) = (None, self.runtime().time_wait(|| self.awaiting(source)));
         self.runtime().wait_until(&what, || {
             found = found.take().or_else(&mut find);
             found.is_some()

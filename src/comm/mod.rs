@@ -6,20 +6,25 @@
 pub mod collective;
 mod derive;
 mod messages;
+mod session;
 mod tags;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use self::collective::{Hosts, Meeting, Seat, Sides, Team, Tiers};
 pub use self::collective::{Reduction, UserFunction};
+pub use self::session::Session;
 use self::tags::Tags;
 use crate::error::{Result, ensure};
 use crate::group::{Group, Likeness};
+use crate::mutex::lock;
+use crate::names::Object;
+use crate::profile::Awaited;
 use crate::progress::Runtime;
 
-const WORLD_CONTEXT: u64 = 0;
+const WORLD_CONTEXT: u64 = Object::WORLD.context();
 const SOLO_CONTEXT: u64 = 4;
 
 /// The kinds of traffic on a communicator, none of which may match another.
@@ -57,6 +62,13 @@ struct Inner {
     tags: Tags,
     /// At the board of the members on this host, which the first blocking collective sets up.
     seat: OnceLock<Option<Seat>>,
+    turn: Mutex<()>,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.members.runtime.node().forget(*self.context.get_mut());
+    }
 }
 
 struct Members {
@@ -102,8 +114,8 @@ impl Comm {
     }
 
     fn with_members(members: Arc<Members>, context: u64) -> Self {
-        let (tags, seat) = Default::default();
-        Self(Arc::new(Inner { members, context: context.into(), tags, seat }))
+        let (tags, seat, turn) = Default::default();
+        Self(Arc::new(Inner { members, context: context.into(), tags, seat, turn }))
     }
 
     /// This rank's engine.
@@ -146,6 +158,22 @@ impl Comm {
     #[inline]
     pub fn context(&self) -> u64 {
         self.0.context.load(Ordering::Relaxed)
+    }
+
+    /// What names and reports know it by.
+    #[inline]
+    pub fn object(&self) -> Object {
+        Object::Comm(self.context())
+    }
+
+    /// A wait for its peer `rank`, or for any.
+    pub fn awaiting(&self, rank: Option<u32>) -> Awaited {
+        Awaited::peer(Some(self.object()), rank.and_then(|rank| self.peers().world_rank(rank)))
+    }
+
+    /// Keeps other threads that take it out of the collectives, for a face that cannot leave that to the program.
+    pub(crate) fn take_turn(&self) -> MutexGuard<'_, ()> {
+        lock(&self.0.turn)
     }
 
     /// The ranks on this host, ascending, this one included.
@@ -312,9 +340,11 @@ impl fmt::Display for Call<'_> {
 
 impl fmt::Display for Comm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.context() {
-            WORLD_CONTEXT => write!(f, "the world communicator"),
-            context => write!(f, "communicator {context:#x} of {} ranks", self.size()),
+        f.write_str(&self.runtime().node().names.label(self.object()))?;
+        if self.context() == WORLD_CONTEXT {
+            Ok(())
+        } else {
+            write!(f, " of {} ranks", self.size())
         }
     }
 }

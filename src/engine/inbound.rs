@@ -12,7 +12,7 @@ use crate::memory::HostBlock;
 use crate::part::Place;
 use crate::path::{BlockCopy, RailEvent, assist};
 use crate::protocol::{Delivery, Event, Handled, Outcome, Pattern, Slow, Status, reply};
-use crate::wire::{self, Malformed, Record, ToPath};
+use crate::wire::{self, Malformed, Record, ToOrigin, ToPath};
 
 /// The letters, and the events of each rail, that one step of progress takes.
 const LETTERS: usize = 16;
@@ -262,7 +262,12 @@ impl Engine {
             Record::Server(head) => {
                 self.server.handle(peer, head, payload, &mut self.layouts, &mut self.links)
             }
-            Record::Origin(head) => self.origin.handle(peer, head, payload, &mut self.links),
+            Record::Origin(head) => {
+                if let ToOrigin::Grant { window, was_queued: true } = head {
+                    self.surroundings.lock_was_taken(window, self.links[peer].rank());
+                }
+                self.origin.handle(peer, head, payload, &mut self.links)
+            }
             Record::Matcher(head)
                 if self.matcher.try_deliver(peer, head, payload, &mut self.links) =>
             {

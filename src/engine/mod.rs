@@ -51,6 +51,8 @@ pub trait Surroundings: Send + Sync {
     fn look_up(&self, rank: u32) -> Result<Contact>;
     /// A rank on another host has got a link, so it will open no further connection unasked.
     fn met_remote(&self);
+    /// This rank has had to queue for the lock of `rank`, which is on another host.
+    fn lock_was_taken(&self, _window: u64, _rank: u32) {}
     /// Fails if the process has been out of descriptors for a while, and a connection needs one. One of
     /// this rank's own may if it `is_unanswered`.
     fn check_descriptors(&self, is_unanswered: bool) -> Result<()>;

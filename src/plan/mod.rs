@@ -79,6 +79,11 @@ impl Path {
         matches!(self, Self::Rdma | Self::PackRdma)
     }
 
+    /// Whether an operation is complete when its call returns.
+    pub(crate) fn is_synchronous(self) -> bool {
+        matches!(self, Self::Mapped | Self::CrossMemory)
+    }
+
     /// The name in reports: `pack-rdma`.
     pub fn name(self) -> &'static str {
         match self {
@@ -269,6 +274,42 @@ impl Plan {
             Route::Net(_) if direct => Path::PackRdma,
             _ if as_it_lies => Path::ActiveMessage,
             _ => Path::PackActiveMessage,
+        }
+    }
+
+    /// Why `demand` takes `path`. That differs from the plan's if its target was busy, or a direct path was closed.
+    pub fn reason(&self, demand: &Demand, path: Path) -> String {
+        let word = |density| if density >= self.threshold { "dense" } else { "sparse" };
+        let (planned, is_direct) = (self.path(demand), path.is_rdma() || path.is_synchronous());
+        match self.eager_limit(demand) {
+            _ if path == Path::Mapped => "one direct copy, whatever the types".into(),
+            _ if demand.verb.is_atomic() && is_direct => {
+                "the window asks for the NICs' atomics".into()
+            }
+            _ if demand.verb.is_atomic() => "only the target's CPU can apply it".into(),
+            _ if self.route == Route::Messages => "only the target can reach that memory".into(),
+            _ if planned == Path::CrossMemory && !is_direct => {
+                "messages were timed to be faster than the kernel's copy".into()
+            }
+            _ if planned.is_rdma() && !is_direct => {
+                "its lock was not granted yet, or its region not leased".into()
+            }
+            _ if planned != path && path == Path::CrossMemory => {
+                "a message would have had to wake the target".into()
+            }
+            usize::MAX => "messages are faster at any size".into(),
+            limit if demand.len <= limit => format!("up to {limit} bytes are faster in a message"),
+            _ => format!(
+                "{} origin, {} target: dense is one block, or {} bytes per block{}",
+                word(demand.origin_density),
+                word(demand.target_density),
+                self.threshold,
+                if self.is_tunable(demand) && !demand.wakes_target {
+                    "; by messages if those are timed to be faster"
+                } else {
+                    ""
+                }
+            ),
         }
     }
 

@@ -18,6 +18,8 @@ use std::time::{Duration, Instant};
 use super::tasks::IS_WORKER;
 use crate::engine::Engine;
 use crate::mutex::lock;
+use crate::names::Object;
+use crate::protocol::TargetId;
 
 /// How long the second thread waits if it finds a lock deferred already.
 const SECOND_THREADS_WAIT: Duration = Duration::from_secs(5);
@@ -87,13 +89,16 @@ impl DeferredLock {
             && *self.first_thread.get_or_init(|| this) != this
         {
             self.word.fetch_or(THREADED, AcqRel);
-            self.stop_watching_threads();
+            self.watch_threads(false);
         }
         self.may_be_pending()
     }
 
-    pub(super) fn stop_watching_threads(&self) {
-        self.word.fetch_and(!WATCHED, AcqRel);
+    pub(super) fn watch_threads(&self, watches: bool) {
+        match watches && self.spans_hosts {
+            true => self.word.fetch_or(WATCHED, AcqRel),
+            false => self.word.fetch_and(!WATCHED, AcqRel),
+        };
     }
 
     /// Whether the calling thread need not wait for a deferred lock.
@@ -114,14 +119,10 @@ impl DeferredLock {
         })
     }
 
-    /// Names the wait for it.
-    pub(super) fn describe(&self, engine: &mut Engine) -> String {
-        let target = lock(&self.deferral)
-            .as_ref()
-            .and_then(|it| Some((it.window, engine.find_target(it.window, it.rank)?)));
-        target.map_or("lock".into(), |(window, id)| {
-            format!("lock on window {window:#x}, for {}", engine.target(id).describe())
-        })
+    /// Its window and its target.
+    pub(super) fn target(&self, engine: &Engine) -> Option<(Object, TargetId)> {
+        let Deferral { window, rank, .. } = *lock(&self.deferral).as_ref()?;
+        Some((Object::Window(window), engine.find_target(window, rank)?))
     }
 
     /// Counts an access epoch, during which no lock is deferred.

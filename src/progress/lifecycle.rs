@@ -1,17 +1,18 @@
 //! How a rank joins its job and leaves it.
-#![allow(unsafe_code)]
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
-use farside_fabric::bootstrap::{self, Bootstrap, Report};
+use farside_fabric::bootstrap::{self, Abort, Report};
 use farside_fabric::rails::{self, Fallback};
 use farside_fabric::shm::cross_memory;
 use farside_fabric::stdio::Listeners;
 use farside_fabric::transport::Transport;
-use farside_fabric::{descriptors, device, stdio};
-use serde::Serialize;
+use farside_fabric::{descriptors, device, signals, stdio};
 
+use super::abort::abort;
 use super::lending::Lending;
+use super::reporter::Reporter;
 use super::{DeferredLock, EngineLock, Node, Runtime, Shared, thread};
 use crate::engine::{Engine, Membership, Surroundings};
 use crate::error::error;
@@ -19,9 +20,10 @@ use crate::link::{LinkConfig, Timeouts};
 use crate::memory::ValidBuffer;
 use crate::mutex::lock;
 use crate::path::Rails;
+use crate::profile::{Awaited, Profile};
 use crate::protocol::{Envelope, Pattern, SendMode};
 use crate::settings::{GpuRdma, Settings};
-use crate::{Error, Result, Stats, trace};
+use crate::{Error, Result, log};
 
 /// The context of the closing barrier. Communicators use multiples of 4 and the numbers after them.
 const FAREWELL: u64 = u64::MAX;
@@ -31,14 +33,6 @@ const FOR_A_NEIGHBOUR: u64 = 2;
 const FOR_RAILS: u64 = 256;
 const FOR_A_LANE: u64 = 4;
 
-#[derive(Serialize)]
-struct RankStats<'a> {
-    rank: u32,
-    host: &'a str,
-    #[serde(flatten)]
-    stats: Stats,
-}
-
 impl Runtime {
     /// The host that [`start`](Self::start) will find, and the job's size if the launcher tells that beforehand.
     pub fn foresee() -> (String, Option<u32>) {
@@ -47,10 +41,20 @@ impl Runtime {
 
     /// Joins the job that the launcher describes, or makes a job of one rank. Call it once.
     pub fn start() -> Result<Self> {
+        Self::start_in("start")
+    }
+
+    /// The same within a `call` that reports will name.
+    pub(crate) fn start_in(call: &'static str) -> Result<Self> {
+        let started = Instant::now();
         stdio::occupy_closed();
         let (settings, unknown) = Settings::from_environment()?;
         let mut bootstrap = bootstrap::detect()?;
-        trace::install(settings.log.clone(), bootstrap.wants(Report::Trace), bootstrap.rank());
+        settings.log.clone().into_iter().for_each(log::install);
+        if signals::is_traced() {
+            bootstrap.report_debugger(None);
+        }
+        let (reports, has_timeline) = (bootstrap.open_reports()?, bootstrap.wants(Report::Trace));
         let (mut rails, mut fallback, mut lending) = (Vec::new(), None, None);
         let sharing = bootstrap.neighbours().len();
         let remote = (bootstrap.size() as usize - sharing) as u64;
@@ -77,6 +81,8 @@ impl Runtime {
         }
         let mut node = Node::new(bootstrap, settings, sharing)?;
         *lock(&node.lending) = lending;
+        let profile = || Box::new(Profile::new(Arc::clone(&node.names), has_timeline, started));
+        node.profile = reports.is_some().then(profile);
         node.listeners = node.spans_hosts().then(Listeners::find);
         if let Some(Fallback { reason, is_everywhere }) = &fallback {
             match (is_everywhere, node.rank, node.seat) {
@@ -93,6 +99,9 @@ impl Runtime {
         for name in unknown.iter().filter(|_| runtime.rank() == 0) {
             runtime.node().warn(format_args!("{name} is not a setting, and has no effect"));
         }
+        runtime.profile().into_iter().for_each(|profile| profile.end_first(call));
+        let reporter = reports.map(|socket| Reporter::start(runtime.clone(), socket));
+        *lock(&runtime.node().reporter) = reporter.transpose()?;
         Ok(runtime)
     }
 
@@ -125,34 +134,37 @@ impl Runtime {
             Engine::new(membership, rails, node.inbox.reader(), node.clone()),
             node,
         );
-        let (tasks, allocations) = Default::default();
+        let (tasks, allocations, wakers) = Default::default();
         let runtime = Self(Arc::new(Shared {
             engine,
             deferred,
             tasks,
             allocations,
+            wakers,
             thread: Mutex::new(None),
         }));
         *lock(&runtime.0.thread) = Some(thread::spawn(runtime.clone())?);
         Ok(runtime)
     }
 
-    /// Leaves the job, together with every other rank. Later waits fail.
-    pub fn finish(&self) -> Result<()> {
+    /// Waits until all that this rank has sent is sure to be applied.
+    pub(crate) fn drain(&self) -> Result<()> {
         self.node().health()?;
         self.engine().begin_draining();
-        self.wait_until(&"finalize: outstanding operations", || self.engine().is_drained())?;
+        self.wait_until(&"finalize: outstanding operations", || self.engine().is_drained())
+    }
+
+    /// Leaves the job, together with every other rank. Later waits fail.
+    pub fn finish(&self) -> Result<()> {
+        self.drain()?;
         self.farewell()?;
         // An offer may have met a receive whose request the program has given up.
         self.wait_for_engine(self.engine(), &"finalize: a message", |it| it.has_fetched_all())?;
         // Nobody needs an answer now, but the barrier's last messages must still get out.
         self.engine().expect_losses();
-        let stats = RankStats { rank: self.rank(), host: self.host(), stats: self.stats() };
-        let mut bootstrap = lock(&self.node().bootstrap);
-        report(&mut **bootstrap, Report::Stats, || serde_json::to_string(&stats).ok())?;
-        report(&mut **bootstrap, Report::Trace, trace::take)?;
-        bootstrap.fence()?;
-        drop(bootstrap);
+        let reporter = lock(&self.node().reporter).take();
+        reporter.map(Reporter::deliver).transpose()?;
+        lock(&self.node().bootstrap).fence()?;
         if self.node().spans_hosts() {
             // Some libraries abort if they are polled while a peer closes.
             self.stop_thread();
@@ -172,6 +184,7 @@ impl Runtime {
             let pattern = Pattern { context: FAREWELL, source: None, tag: Some(tag) };
             self.send(to, envelope, ValidBuffer::empty(), SendMode::Standard)?;
             let arrival = self.recv(pattern, ValidBuffer::empty())?;
+            let _wait = self.time_wait(|| Awaited::peer(None, Some(from as u32)));
             self.wait(&format_args!("finalize: rank {from} or one before it"), &arrival)?;
         }
         Ok(())
@@ -203,36 +216,11 @@ impl Runtime {
 
     /// Ends the whole job with `status`.
     pub fn abort(&self, status: i32, reason: &str) -> ! {
-        abort(self.node(), status, reason)
+        self.abort_with(Abort { status, reason, stack: "" })
     }
-}
 
-pub(super) fn abort(node: &Node, status: i32, reason: &str) -> ! {
-    if node.simulated {
-        panic!("rank {} aborted with status {status}: {reason}", node.rank);
-    }
-    let _ = std::io::Write::flush(&mut std::io::stdout());
-    // SAFETY: a null stream means all of C's streams.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
-    // The thread that holds the launcher's connection may be waiting on it for ever.
-    for _ in 0..100 {
-        if let Ok(mut bootstrap) = node.bootstrap.try_lock() {
-            bootstrap.abort(status, reason);
-            break;
-        }
-        std::thread::sleep(std::time::Duration::from_millis(2));
-    }
-    // SAFETY: this ends the process, without exit handlers that could wait for the job.
-    unsafe { libc::_exit(status) }
-}
-
-fn report(
-    bootstrap: &mut dyn Bootstrap,
-    kind: Report,
-    body: impl FnOnce() -> Option<String>,
-) -> Result<()> {
-    match bootstrap.wants(kind).then(body).flatten() {
-        Some(body) => Ok(bootstrap.report(kind, &body)?),
-        None => Ok(()),
+    /// The same, perhaps with a call stack.
+    pub fn abort_with(&self, cause: Abort<'_>) -> ! {
+        abort(self.node(), cause)
     }
 }

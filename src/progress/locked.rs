@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use farside_fabric::bootstrap::Abort;
 use rustix::thread::futex::{self, Flags, Timespec};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::Node;
-use super::lifecycle::abort;
+use super::abort::abort;
 use crate::Result;
 use crate::engine::{Engine, Surroundings};
 use crate::link::PeerId;
@@ -239,7 +240,9 @@ impl Locked<'_> {
         }
         let node = self.lock.node();
         match (self.has_failed_mid_copy(), self.failure()) {
-            (true, Some(failure)) => abort(node, 1, &failure.to_string()),
+            (true, Some(failure)) => {
+                abort(node, Abort { status: 1, reason: &failure.to_string(), stack: "" })
+            }
             (false, Some(failure)) => node.fail(failure),
             (_, None) => {}
         }

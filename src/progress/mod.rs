@@ -12,7 +12,10 @@ use farside_fabric::shm::Bell;
 use crate::Stats;
 use crate::memory::COUNTERS;
 use crate::mutex::lock;
+use crate::names::Object;
+use crate::profile::{Awaited, Call, Profile, Wait};
 
+mod abort;
 mod allocations;
 mod backoff;
 mod calls;
@@ -21,13 +24,16 @@ mod lending;
 mod lifecycle;
 mod locked;
 mod node;
+mod reporter;
 mod simulation;
 mod tasks;
 mod thread;
 mod unwind;
 mod wait;
+mod wakers;
 mod wakeups;
 
+pub use abort::abort_alone;
 use allocations::Allocations;
 pub use calls::Receipt;
 pub(crate) use deferred::DeferredLock;
@@ -39,6 +45,8 @@ pub(crate) use tasks::Pollers;
 use tasks::Tasks;
 pub(crate) use unwind::AbortOnPanic;
 pub(crate) use wait::Described;
+use wakers::Wakers;
+pub(crate) use wakers::{FutureId, poll_request};
 
 /// One rank's runtime. Clones share it.
 #[derive(Clone)]
@@ -49,6 +57,7 @@ struct Shared {
     deferred: DeferredLock,
     tasks: Tasks,
     allocations: Allocations,
+    wakers: Wakers,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -103,9 +112,47 @@ impl Runtime {
         self.node().new_context()
     }
 
-    /// Promises, before any other call, that no two threads will be inside calls at once.
-    pub fn promise_serialized_calls(&self) {
-        self.deferred_lock().stop_watching_threads();
+    /// Says whether two threads may be inside calls at once. They may, unless this denies it before any other call.
+    pub fn expect_threads(&self, may_overlap: bool) {
+        self.deferred_lock().watch_threads(may_overlap);
+    }
+
+    /// Gives `object` a name for messages and reports.
+    pub fn set_name(&self, object: Object, name: &str) {
+        self.node().names.set(object, name);
+        self.profile().into_iter().for_each(|profile| profile.rename(object));
+    }
+
+    /// What messages call `object`, if the program has named it.
+    pub fn given_name(&self, object: Object) -> Option<String> {
+        self.node().names.given(object)
+    }
+
+    /// Whether the launcher wants to know where the time goes.
+    #[inline(always)]
+    pub fn is_timed(&self) -> bool {
+        self.profile().is_some()
+    }
+
+    /// Times the call `name` until the result is dropped, if calls are timed.
+    #[inline(always)]
+    pub fn time(
+        &self,
+        name: &'static str,
+        object: impl FnOnce() -> Option<Object>,
+    ) -> Option<Call<'_>> {
+        self.profile()?.begin(name, object())
+    }
+
+    /// The same for a wait within a call.
+    #[inline(always)]
+    pub fn time_wait(&self, awaited: impl FnOnce() -> Awaited) -> Option<Wait<'_>> {
+        self.profile()?.begin_wait(awaited())
+    }
+
+    #[inline(always)]
+    pub(crate) fn profile(&self) -> Option<&Profile> {
+        self.node().profile.as_deref()
     }
 
     /// Whether a panic has left the engine halfway through a change.

@@ -13,12 +13,15 @@ use farside_fabric::stdio::{self, Listeners};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::lending::Lending;
+use super::reporter::Reporter;
 use super::wakeups::{Signals, Wakeups};
 use crate::engine::{Contact, Surroundings};
 use crate::error::{ensure, error};
 use crate::link::Seat;
 use crate::mutex::lock;
+use crate::names::Names;
 use crate::path::Card;
+use crate::profile::Profile;
 use crate::settings::Settings;
 use crate::{Error, Result};
 
@@ -52,6 +55,10 @@ pub struct Node {
     pub boards: Arc<Boards>,
     pub(super) hosts: OnceLock<Option<Arc<[u32]>>>,
     pub(super) lending: Mutex<Option<Lending>>,
+    pub names: Arc<Names>,
+    /// It has both or neither, as the launcher wants.
+    pub profile: Option<Box<Profile>>,
+    pub(super) reporter: Mutex<Option<Reporter>>,
     pub inbox: Arc<Mailbox>,
     mailboxes: Vec<OnceLock<Arc<Mailbox>>>,
     pub bootstrap: Mutex<Box<dyn Bootstrap>>,
@@ -112,6 +119,9 @@ impl Node {
             boards: Arc::default(),
             hosts: OnceLock::new(),
             lending: Mutex::default(),
+            names: Arc::default(),
+            profile: None,
+            reporter: Mutex::default(),
             inbox,
             mailboxes,
             bootstrap: Mutex::new(bootstrap),
@@ -182,6 +192,12 @@ impl Node {
             + 4 * self.contexts.fetch_add(1, Relaxed)
     }
 
+    /// The communicator or window with this `context` is gone.
+    pub fn forget(&self, context: u64) {
+        self.profile.iter().for_each(|profile| profile.retire(context));
+        self.names.forget(context);
+    }
+
     /// The time on a steady clock.
     #[inline]
     pub fn now(&self) -> Duration {
@@ -236,6 +252,10 @@ impl Surroundings for Node {
 
     fn met_remote(&self) {
         self.strangers.fetch_sub(1, Relaxed);
+    }
+
+    fn lock_was_taken(&self, window: u64, rank: u32) {
+        self.profile.iter().for_each(|profile| profile.note_queued(window, rank));
     }
 
     fn check_descriptors(&self, is_unanswered: bool) -> Result<()> {

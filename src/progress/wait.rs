@@ -13,6 +13,7 @@ use super::{AbortOnPanic, Locked, Runtime};
 use crate::Result;
 use crate::engine::Engine;
 use crate::mutex::lock;
+use crate::profile::{Awaited, Cause};
 use crate::protocol::{Request, Status};
 
 /// The steps that one test call takes while messages keep arriving.
@@ -96,7 +97,22 @@ impl Runtime {
         if deferred.is_clear(&mut self.hold_engine().engine) {
             return Ok(());
         }
-        let what = Described(|| deferred.describe(&mut self.engine()));
+        let _wait = self.time_wait(|| {
+            let engine = &mut self.hold_engine().engine;
+            let (object, id) = deferred.target(engine).unzip();
+            Awaited {
+                cause: Cause::Lock,
+                object,
+                peer: id.map(|id| engine.target(id).link().rank()),
+            }
+        });
+        let what = Described(|| {
+            let mut engine = self.engine();
+            deferred.target(&engine).map_or("lock".into(), |(window, id)| {
+                let window = self.node().names.label(window);
+                format!("lock on {window}, for {}", engine.target(id).describe())
+            })
+        });
         self.wait_for_engine(self.engine(), &what, |engine| deferred.is_clear(engine))
     }
 
@@ -398,8 +414,7 @@ impl Runtime {
         let wanted = lock(&self.node().bootstrap).wants(Report::Waiting);
         if wanted {
             let text = what.to_string();
-            // A launcher that has gone away is about to end this process.
-            let _ = lock(&self.node().bootstrap).report(Report::Waiting, &text);
+            lock(&self.node().bootstrap).report_wait(&text);
         }
         wanted
     }

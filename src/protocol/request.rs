@@ -84,6 +84,12 @@ impl Request {
         self.0.as_ref().is_none_or(|slot| slot.is_complete.load(Acquire))
     }
 
+    /// Whether it is complete, and has not failed.
+    #[inline(always)]
+    pub fn has_succeeded(&self) -> bool {
+        self.is_complete() && self.error().is_none()
+    }
+
     /// Why the operation has failed, if it has.
     #[inline(always)]
     pub fn error(&self) -> Option<&Error> {

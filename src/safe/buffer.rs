@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use bytemuck::Pod;
-use farside_datatype::{Buffer, Element, Layout};
+use farside_datatype::{Buffer, Layout, Member, Record};
 
 use super::GpuBuffer;
 use crate::error::{Result, error};
@@ -18,8 +18,8 @@ use sealed::{Array, Describe, DescribeElements};
 
 /// Memory with elements of type `T` that an operation may read for as long as `'a`.
 ///
-/// That is a reference to a slice, an array, a `Vec` or a [`GpuBuffer`]; a [`Local`] part of a
-/// window; or a [`View`] of one of those. The trait is sealed.
+/// That is a reference to a slice, an array, a `Vec`, a [`GpuBuffer`] or a single [`Record`]; a
+/// [`Local`] part of a window; or a [`View`] or a [`Cast`] of one of those. The trait is sealed.
 pub trait Source<'a, T>: Describe<T> {}
 
 /// Memory with elements of type `T` that an operation may write for as long as `'a`.
@@ -29,8 +29,8 @@ pub trait Sink<'a, T>: Source<'a, T> + sealed::Writable {}
 
 /// A buffer whose primitive type is known, so that it can take part in a reduction.
 ///
-/// That is a buffer of [`Element`]s, or any [`View`], whose layout then gives the type: a complex
-/// number or a pair, say. The trait is sealed.
+/// That is a buffer of [`Record`]s or of arrays of them, or any [`View`], whose layout then gives the
+/// type: a pair, say. An [`Op`](crate::Op) refuses records with numbers of several types. The trait is sealed.
 pub trait Typed<T>: DescribeElements<T> {}
 
 pub(super) mod sealed {
@@ -42,6 +42,7 @@ pub(super) mod sealed {
     impl<T: ?Sized> Writable for &mut T {}
     impl<T> Writable for super::Local<'_, T> {}
     impl<B: Writable> Writable for super::View<'_, B> {}
+    impl<B: Writable, U> Writable for super::Cast<B, U> {}
 
     /// Consecutive elements.
     pub trait Array<T> {
@@ -64,8 +65,8 @@ pub(super) mod sealed {
 
 /// Implements the traits for types that hold consecutive elements for as long as `'b`.
 macro_rules! arrays {
-    ($([$($extra:tt)*] $type:ty, |$this:ident| $raw:expr;)*) => {$(
-        impl<'b, T: Pod, $($extra)*> Array<T> for $type {
+    ($([$bound:ident $($extra:tt)*] $type:ty, |$this:ident| $raw:expr;)*) => {$(
+        impl<'b, T: $bound $($extra)*> Array<T> for $type {
             #[inline]
             fn as_raw(&mut self) -> *mut [T] {
                 let $this = self;
@@ -73,7 +74,7 @@ macro_rules! arrays {
             }
         }
 
-        impl<'b, T: Pod, $($extra)*> Describe<T> for $type {
+        impl<'b, T: $bound $($extra)*> Describe<T> for $type {
             #[inline]
             fn describe(&mut self) -> Result<Buffer<'_>> {
                 let raw: *mut [T] = self.as_raw();
@@ -81,36 +82,52 @@ macro_rules! arrays {
             }
         }
 
-        impl<'b, T: Element, $($extra)*> DescribeElements<T> for $type {
+        impl<'b, T: $bound + Member $($extra)*> DescribeElements<T> for $type {
             #[inline]
             fn describe_elements(&mut self) -> Result<Buffer<'_>> {
-                let raw: *mut [T] = self.as_raw();
-                Ok(Buffer::new(raw.cast(), raw.len(), Layout::of(T::PRIMITIVE)))
+                numbers::<T>(self.as_raw())
             }
         }
 
-        impl<'b, T: Element, $($extra)*> Typed<T> for $type {}
-        impl<'a, 'b: 'a, T: Pod, $($extra)*> Source<'a, T> for $type {}
+        impl<'b, T: $bound + Member $($extra)*> Typed<T> for $type {}
+        impl<'a, 'b: 'a, T: $bound $($extra)*> Source<'a, T> for $type {}
     )*};
 }
 
 arrays! {
-    [] &'b [T], |slice| ptr::from_ref(*slice).cast_mut();
-    [const N: usize] &'b [T; N], |array| ptr::from_ref(array.as_slice()).cast_mut();
-    [] &'b Vec<T>, |vec| ptr::from_ref(vec.as_slice()).cast_mut();
-    [] &'b mut [T], |slice| ptr::from_mut(*slice);
-    [const N: usize] &'b mut [T; N], |array| ptr::from_mut(array.as_mut_slice());
-    [] &'b mut Vec<T>, |vec| ptr::from_mut(vec.as_mut_slice());
-    [] &'b GpuBuffer<T>, |buffer| buffer.as_ptr().cast_mut();
-    [] &'b mut GpuBuffer<T>, |buffer| buffer.as_mut_ptr();
-    [] Local<'b, T>, |local| local.elements;
+    [Pod] &'b [T], |slice| ptr::from_ref(*slice).cast_mut();
+    [Pod, const N: usize] &'b [T; N], |array| ptr::from_ref(array.as_slice()).cast_mut();
+    [Pod] &'b Vec<T>, |vec| ptr::from_ref(vec.as_slice()).cast_mut();
+    [Pod] &'b mut [T], |slice| ptr::from_mut(*slice);
+    [Pod, const N: usize] &'b mut [T; N], |array| ptr::from_mut(array.as_mut_slice());
+    [Pod] &'b mut Vec<T>, |vec| ptr::from_mut(vec.as_mut_slice());
+    [Pod] &'b GpuBuffer<T>, |buffer| buffer.as_ptr().cast_mut();
+    [Pod] &'b mut GpuBuffer<T>, |buffer| buffer.as_mut_ptr();
+    [Record] &'b T, |one| ptr::slice_from_raw_parts_mut(ptr::from_ref(*one).cast_mut(), 1);
+    [Record] &'b mut T, |one| ptr::slice_from_raw_parts_mut(ptr::from_mut(*one), 1);
+    [Pod] Local<'b, T>, |local| local.elements;
 }
 
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for &'b mut [T] {}
 impl<'a, 'b: 'a, T: Pod, const N: usize> Sink<'a, T> for &'b mut [T; N] {}
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for &'b mut Vec<T> {}
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for &'b mut GpuBuffer<T> {}
+impl<'a, 'b: 'a, T: Record> Sink<'a, T> for &'b mut T {}
 impl<'a, 'b: 'a, T: Pod> Sink<'a, T> for Local<'b, T> {}
+
+/// The numbers that `elements` consist of. Whatever `T` claims, they lie within them.
+#[inline]
+fn numbers<T: Member>(elements: *mut [T]) -> Result<Buffer<'static>> {
+    let primitive = T::ELEMENTS.ok_or_else(|| {
+        let name = std::any::type_name::<T>();
+        error!(
+            Type,
+            "{name} has numbers of several types; use a closure, or a view of some of its fields"
+        )
+    })?;
+    let count = elements.len() * (size_of::<T>() / primitive.extent());
+    Ok(Buffer::new(elements.cast(), count, Layout::of(primitive)))
+}
 
 /// Elements of this rank's own part of a window, as the local side of an operation. From
 /// [`Epoch::local`](crate::Epoch::local).
@@ -197,6 +214,35 @@ impl<T: Pod, B: Array<T>> DescribeElements<T> for View<'_, B> {
 impl<T: Pod, B: Array<T>> Typed<T> for View<'_, B> {}
 impl<'a, T: Pod, B: Array<T> + Source<'a, T>> Source<'a, T> for View<'_, B> {}
 impl<'a, T: Pod, B: Array<T> + Sink<'a, T>> Sink<'a, T> for View<'_, B> {}
+
+/// A buffer of elements `U`, where one of any other type is wanted. From [`cast`].
+#[derive(Clone, Copy, Debug)]
+pub struct Cast<B, U>(B, PhantomData<fn() -> U>);
+
+/// Lets the same bytes serve a window of another type of element. So one [field](crate::fields) of many structs
+/// moves to or from an array of numbers.
+#[inline]
+pub fn cast<'a, U, B: Source<'a, U>>(buffer: B) -> Cast<B, U> {
+    Cast(buffer, PhantomData)
+}
+
+impl<T, U, B: Describe<U>> Describe<T> for Cast<B, U> {
+    #[inline]
+    fn describe(&mut self) -> Result<Buffer<'_>> {
+        self.0.describe()
+    }
+}
+
+impl<T, U, B: DescribeElements<U>> DescribeElements<T> for Cast<B, U> {
+    #[inline]
+    fn describe_elements(&mut self) -> Result<Buffer<'_>> {
+        self.0.describe_elements()
+    }
+}
+
+impl<T: Pod, U, B: Typed<U>> Typed<T> for Cast<B, U> {}
+impl<'a, T: Pod, U, B: Source<'a, U>> Source<'a, T> for Cast<B, U> {}
+impl<'a, T: Pod, U, B: Sink<'a, U>> Sink<'a, T> for Cast<B, U> {}
 
 /// `buffer`, if it touches only the `len` bytes from its base.
 fn within(buffer: Buffer, len: usize) -> Result<Buffer> {

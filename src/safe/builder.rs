@@ -162,8 +162,10 @@ impl<'c, T: Pod, M: Mode> WindowBuilder<'c, T, M> {
         let kind =
             (flavor as u8, M::NAME, unit, self.hints.get(NOTIFY_COUNTERS), self.comm.group());
         let signature = BuildHasherDefault::<DefaultHasher>::default().hash_one(kind);
-        let agreed =
-            self.comm.collectively(|comm| comm.dup_if_agreed("making a window", signature))?;
+        let _call = self.comm.raw.time("make window");
+        let agreed = self
+            .comm
+            .collectively("make window", |comm| comm.dup_if_agreed("making a window", signature))?;
         let comm = agreed.ok_or_else(|| {
             error!(
                 Argument,

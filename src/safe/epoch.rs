@@ -11,18 +11,19 @@ use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
 use super::guarded::Guarded;
+use super::request::Purpose;
 use super::target::displacement;
 use super::window::elements_at;
 use super::{Local, Mode, Sink, Source, Target, Typed};
 use crate::error::{Error, Result, ensure, error};
-use crate::window;
+use crate::{protocol, window};
 
 /// The right to start operations on a [`Window`](crate::Window), lent to the closure of an epoch.
 ///
 /// Most operations only start when they are called, and complete, in any order, by the time that
 /// the epoch closes. They borrow their buffers for `'env`, which outlasts the closure, so a buffer
-/// is declared outside it, and a result is read after it. A [`Passive`](crate::Passive) epoch also
-/// has operations that end in `_now` and complete before they return, and requests.
+/// is declared outside it, and a result is read after it. Those that end in `_copy` take data that is
+/// computed inside. A [`Passive`](crate::Passive) epoch also has operations that end in `_now` and complete before they return, and requests.
 ///
 /// Any number of threads may share an epoch. An operation that returns an error has changed
 /// nothing, and the epoch goes on. On a dynamic window an access outside attached memory may be
@@ -56,7 +57,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the epoch has closed.
-        self.window.call(|raw| unsafe { raw.put(data, target.for_bytes(data)) })
+        self.window.attempt(|raw| unsafe { raw.put(data, target.for_bytes(data)) })
     }
 
     /// Starts to copy `target` into `into`.
@@ -68,7 +69,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the epoch has closed.
-        self.window.call(|raw| unsafe { raw.get(into, target.for_bytes(into)) })
+        self.window.attempt(|raw| unsafe { raw.get(into, target.for_bytes(into)) })
     }
 
     /// Starts to combine each element of `data` into its element of `target`.
@@ -81,7 +82,58 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
     ) -> Result<()> {
         let (data, target) = (data.describe_elements()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the epoch has closed.
-        self.window.call(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })
+        self.window.attempt(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })
+    }
+
+    /// A [`put`](Self::put) that has finished with `data` when it returns, so that may be a temporary. Short data
+    /// is copied. Long data is sent from where it lies, which this waits for.
+    ///
+    /// ```
+    /// use farside::{Active, Window};
+    ///
+    /// farside::run(|world| {
+    ///     let mut window = Window::<u32, Active>::allocate(world, 3)?;
+    ///     window.fence(|epoch| (0..3).try_for_each(|i| epoch.put_copy(&(i * i), (world.rank(), i as usize))))?;
+    ///     assert_eq!(window.local()?, [0, 1, 4]);
+    ///     Ok(())
+    /// });
+    /// ```
+    #[inline]
+    pub fn put_copy<'a, 'l>(
+        &self,
+        mut data: impl Source<'a, T>,
+        target: impl Into<Target<'l>>,
+    ) -> Result<()> {
+        let (data, target) = (data.describe()?, self.admit(target)?);
+        // SAFETY: the source is borrowed until the request has been waited for.
+        let request =
+            self.window.attempt(|raw| unsafe { raw.rput(data, target.for_bytes(data)) })?;
+        self.await_release(&request, target.rank)
+    }
+
+    /// An [`accumulate`](Self::accumulate) that has finished with `data` when it returns.
+    #[inline]
+    pub fn accumulate_copy<'a, 'l>(
+        &self,
+        mut data: impl Source<'a, T> + Typed<T>,
+        target: impl Into<Target<'l>>,
+        op: Op,
+    ) -> Result<()> {
+        let (data, target) = (data.describe_elements()?, self.admit(target)?);
+        // SAFETY: the source is borrowed until the request has been waited for.
+        let request = self
+            .window
+            .attempt(|raw| unsafe { raw.raccumulate(data, target.for_elements(data), op) })?;
+        self.await_release(&request, target.rank)
+    }
+
+    /// Any wait would also be for a lock that is deferred, so one is begun only if it is needed.
+    #[inline]
+    fn await_release(&self, request: &protocol::Request, rank: u32) -> Result<()> {
+        if request.has_succeeded() {
+            return Ok(());
+        }
+        Purpose::OneSided { window: self.window, rank }.wait(request).map(drop)
     }
 
     /// As [`accumulate`](Self::accumulate), and fetches the elements as they were `before`. With
@@ -97,7 +149,7 @@ impl<'env, T: Pod, M: Mode> Epoch<'env, T, M> {
         let (data, before) = (data.describe_elements()?, before.describe_elements()?);
         let target = self.admit(target)?.for_elements(before);
         // SAFETY: the source and the sink are borrowed until the epoch has closed.
-        self.window.call(|raw| unsafe { raw.get_accumulate(data, before, target, op) })
+        self.window.attempt(|raw| unsafe { raw.get_accumulate(data, before, target, op) })
     }
 
     /// This rank's elements in `range`, to use as the local buffer of an operation. So data can go
@@ -177,7 +229,7 @@ impl<'env, T: Element, M: Mode> Epoch<'env, T, M> {
         self.admit((rank, index))?;
         let (value, at) = (ptr::from_ref(&value).cast(), displacement(index));
         // SAFETY: `value` is read before the call returns, and the caller keeps `before`.
-        self.window.call(|raw| unsafe {
+        self.window.attempt(|raw| unsafe {
             raw.fetch_and_op(value, before.cast(), T::PRIMITIVE, rank, at, op)
         })
     }
@@ -196,7 +248,7 @@ impl<'env, T: Element, M: Mode> Epoch<'env, T, M> {
         let (new, current) = (ptr::from_ref(&new).cast(), ptr::from_ref(&current).cast());
         let (before, at) = (before.cast(), displacement(index));
         // SAFETY: `new` and `current` are read before the call returns, and the caller keeps `before`.
-        self.window.call(|raw| unsafe {
+        self.window.attempt(|raw| unsafe {
             raw.compare_and_swap(new, current, before, T::PRIMITIVE, rank, at)
         })
     }

@@ -19,7 +19,7 @@ use crate::comm::Comm;
 use crate::comm::collective::Barrier;
 use crate::error::Result;
 use crate::mutex::lock;
-use crate::progress::AbortOnPanic;
+use crate::progress::{AbortOnPanic, Described};
 use crate::protocol::Request;
 use crate::window::{Flavor, Window};
 
@@ -52,8 +52,9 @@ impl Exposure {
     /// # Safety
     /// This rank has no epoch open, and does not use the window again.
     pub unsafe fn close<R>(&self, last_look: impl FnOnce(&mut Owners) -> R) -> Result<R> {
-        let request = self.let_go()?;
-        self.farewell.runtime().wait(&"every rank to free a window", &request)?;
+        let (_call, request) = (self.window.time("free"), self.let_go()?);
+        let what = Described(|| format!("every rank to free {}", self.window.label()));
+        self.farewell.runtime().wait(&what, &request)?;
         let mut owners = std::mem::take(&mut *self.owners());
         let result = last_look(&mut owners);
         if let Some(request) = self.last_look_barrier()? {
@@ -69,6 +70,7 @@ impl Exposure {
     /// # Safety
     /// As for [`close`](Self::close).
     pub unsafe fn close_later(self: &Arc<Self>) {
+        let _call = self.window.time("drop");
         let last = |request| Ok(self.last_look_barrier()?.unwrap_or(request));
         if let Ok(request) = self.let_go().and_then(last) {
             lock(&self.all.closing).push((request, Arc::clone(self)));

@@ -1,52 +1,47 @@
 //! What only a passive epoch offers: the ways to complete an operation before the epoch closes.
 //!
 //! The `_now` forms wait, so they borrow their buffers for the call only. A request borrows them
-//! for the whole epoch, like any operation, and hands that borrow back once it has completed; so
-//! forgetting a request is harmless.
+//! for the whole epoch, like any operation.
 
 #![allow(unsafe_code)]
-
-use std::fmt;
-use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 use farside_datatype::{Element, Op};
 
-use super::{Epoch, Passive, Sink, Source, Target, Typed};
+use super::request::Purpose;
+use super::{Epoch, Passive, Request, Sink, Source, Target, Typed};
 use crate::error::Result;
-use crate::progress::{AbortOnPanic, Runtime};
-use crate::protocol;
 
 impl<'env, T: Pod> Epoch<'env, T, Passive> {
     /// Waits until this rank's operations so far are complete at `rank`.
     #[inline]
     pub fn flush(&self, rank: u32) -> Result<()> {
-        self.window.call(|raw| raw.flush(rank))
+        self.window.attempt(|raw| raw.flush(rank))
     }
 
     /// Waits until this rank's operations so far are complete at all their targets.
     #[inline]
     pub fn flush_all(&self) -> Result<()> {
-        self.window.call(|raw| raw.flush_all())
+        self.window.attempt(|raw| raw.flush_all())
     }
 
     /// Waits until this rank's operations on `rank` so far have finished with their local buffers.
     #[inline]
     pub fn flush_local(&self, rank: u32) -> Result<()> {
-        self.window.call(|raw| raw.flush_local(rank))
+        self.window.attempt(|raw| raw.flush_local(rank))
     }
 
     /// Waits until all this rank's operations so far have finished with their local buffers.
     #[inline]
     pub fn flush_local_all(&self) -> Result<()> {
-        self.window.call(|raw| raw.flush_local_all())
+        self.window.attempt(|raw| raw.flush_local_all())
     }
 
     /// Orders this rank's loads and stores through [pointers](crate::Window::shared_part) with the
     /// window's other accesses.
     #[inline]
     pub fn sync(&self) -> Result<()> {
-        self.window.call(|raw| raw.sync())
+        self.window.timed("sync", |raw| raw.sync())
     }
 
     /// A [`put`](Self::put) that is complete at the target when it returns.
@@ -58,7 +53,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        self.window.call(|raw| unsafe { raw.put(data, target.for_bytes(data)) })?;
+        self.window.attempt(|raw| unsafe { raw.put(data, target.for_bytes(data)) })?;
         self.flush(target.rank)
     }
 
@@ -71,7 +66,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the flush has completed the operation.
-        self.window.call(|raw| unsafe { raw.get(into, target.for_bytes(into)) })?;
+        self.window.attempt(|raw| unsafe { raw.get(into, target.for_bytes(into)) })?;
         self.flush_local(target.rank)
     }
 
@@ -85,7 +80,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe_elements()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        self.window.call(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })?;
+        self.window
+            .attempt(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })?;
         self.flush(target.rank)
     }
 
@@ -101,7 +97,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         let (data, before) = (data.describe_elements()?, before.describe_elements()?);
         let target = self.admit(target)?.for_elements(before);
         // SAFETY: the source and the sink are borrowed until the flush has completed the operation.
-        self.window.call(|raw| unsafe { raw.get_accumulate(data, before, target, op) })?;
+        self.window.attempt(|raw| unsafe { raw.get_accumulate(data, before, target, op) })?;
         self.flush_local(target.rank)
     }
 
@@ -112,10 +108,10 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         target: impl Into<Target<'l>>,
     ) -> Result<Request<'_, B>> {
         let target = self.admit(target)?;
-        self.request(data, |data| {
+        Request::start(self.on(target), data, |data| {
             let data = data.describe()?;
             // SAFETY: the source is borrowed until the request completes or the epoch has closed.
-            self.window.call(|raw| unsafe { raw.rput(data, target.for_bytes(data)) })
+            self.window.attempt(|raw| unsafe { raw.rput(data, target.for_bytes(data)) })
         })
     }
 
@@ -126,10 +122,10 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         target: impl Into<Target<'l>>,
     ) -> Result<Request<'_, B>> {
         let target = self.admit(target)?;
-        self.request(into, |into| {
+        Request::start(self.on(target), into, |into| {
             let into = into.describe()?;
             // SAFETY: the sink is borrowed until the request completes or the epoch has closed.
-            self.window.call(|raw| unsafe { raw.rget(into, target.for_bytes(into)) })
+            self.window.attempt(|raw| unsafe { raw.rget(into, target.for_bytes(into)) })
         })
     }
 
@@ -141,10 +137,11 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         op: Op,
     ) -> Result<Request<'_, B>> {
         let target = self.admit(target)?;
-        self.request(data, |data| {
+        Request::start(self.on(target), data, |data| {
             let data = data.describe_elements()?;
             // SAFETY: the source is borrowed until the request completes or the epoch has closed.
-            self.window.call(|raw| unsafe { raw.raccumulate(data, target.for_elements(data), op) })
+            self.window
+                .attempt(|raw| unsafe { raw.raccumulate(data, target.for_elements(data), op) })
         })
     }
 
@@ -158,10 +155,10 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
         op: Op,
     ) -> Result<Request<'_, (B, C)>> {
         let target = self.admit(target)?;
-        self.request((data, before), |(data, before)| {
+        Request::start(self.on(target), (data, before), |(data, before)| {
             let (data, before) = (data.describe_elements()?, before.describe_elements()?);
             // SAFETY: both are borrowed until the request completes or the epoch has closed.
-            self.window.call(|raw| unsafe {
+            self.window.attempt(|raw| unsafe {
                 raw.rget_accumulate(data, before, target.for_elements(before), op)
             })
         })
@@ -195,7 +192,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the epoch has closed.
-        self.window.call(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })
+        self.window.attempt(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })
     }
 
     /// A [`put_notify`](Self::put_notify) that has finished with `data` when it returns. Unlike
@@ -209,7 +206,8 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        self.window.call(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })?;
+        self.window
+            .attempt(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })?;
         self.flush_local(target.rank)
     }
 
@@ -223,7 +221,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the epoch has closed.
-        self.window.call(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })
+        self.window.attempt(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })
     }
 
     /// A [`get_notify`](Self::get_notify) that has filled `into` when it returns.
@@ -236,19 +234,13 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the flush has completed the operation.
-        self.window.call(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })?;
+        self.window
+            .attempt(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })?;
         self.flush_local(target.rank)
     }
 
-    fn request<B>(
-        &self,
-        buffers: B,
-        start: impl FnOnce(&mut B) -> Result<protocol::Request>,
-    ) -> Result<Request<'_, B>> {
-        let mut buffers = MaybeUninit::new(buffers);
-        // SAFETY: it was initialised on the line above.
-        let raw = start(unsafe { buffers.assume_init_mut() })?;
-        Ok(Request { raw, runtime: self.window.runtime(), buffers })
+    fn on(&self, target: Target<'_>) -> Purpose<'_> {
+        Purpose::OneSided { window: self.window, rank: target.rank }
     }
 }
 
@@ -271,52 +263,5 @@ impl<T: Element> Epoch<'_, T, Passive> {
         unsafe { self.start_compare_and_swap(current, new, &raw mut before, target) }?;
         self.flush_local(target.0)?;
         Ok(before)
-    }
-}
-
-/// An operation in progress, which holds its buffer `B`. If the request is dropped, the operation
-/// goes on, and the buffer is free when the epoch has closed.
-///
-/// ```
-/// use farside::{Passive, Window};
-///
-/// farside::run(|world| {
-///     let window = Window::<u8, Passive>::builder(world).over_vec(*b"abcd")?;
-///     let mut chunk = [0; 2];
-///     window.lock_all(|epoch| {
-///         let first = epoch.rget(&mut chunk, (0, 0))?.wait()?;
-///         assert_eq!(first, b"ab");
-///         assert_eq!(epoch.rget(first, (0, 2))?.wait()?, b"cd");
-///         Ok(())
-///     })?;
-///     Ok(())
-/// });
-/// ```
-#[must_use = "the buffer comes back from `wait`"]
-pub struct Request<'e, B> {
-    raw: protocol::Request,
-    runtime: &'e Runtime,
-    /// Always initialised. Moving a bare `&mut` would claim that nothing else is using its memory.
-    buffers: MaybeUninit<B>,
-}
-
-impl<B> Request<'_, B> {
-    /// Makes progress, and says whether [`wait`](Self::wait) would return at once.
-    pub fn test(&self) -> Result<bool> {
-        self.runtime.progress()?;
-        Ok(self.raw.is_complete())
-    }
-
-    /// Waits until the operation has finished with its buffer, and gives the buffer back.
-    pub fn wait(self) -> Result<B> {
-        self.runtime.wait(&"a one-sided request", &self.raw)?;
-        // SAFETY: the field is always initialised.
-        Ok(unsafe { self.buffers.assume_init() })
-    }
-}
-
-impl<B> fmt::Debug for Request<'_, B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("complete", &self.raw.is_complete()).finish_non_exhaustive()
     }
 }

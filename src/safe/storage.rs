@@ -56,7 +56,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// Returns once this rank's elements are durable in their [file](WindowBuilder::file), with
     /// every operation that is complete here. Without a file it does nothing.
     pub fn persist(&self) -> Result<()> {
-        self.raw().call(|raw| raw.persist())
+        self.raw().timed("persist", |raw| raw.persist())
     }
 
     /// Where this rank's elements lie, if they are in a [file](WindowBuilder::file).
@@ -73,14 +73,14 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// has it starts to read them in. Declaring nothing is always correct.
     pub fn will_need<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
         let region = target.into().region::<T>(len);
-        self.raw().call(|raw| raw.declare_to_pager(region, Need::Soon)).map(drop)
+        self.raw().timed("will_need", |raw| raw.declare_to_pager(region, Need::Soon)).map(drop)
     }
 
     /// Declares that a region, given as for [`will_need`](Self::will_need), will not be used for a
     /// while. If it is in a file, its whole pages are written back and leave memory. No value changes.
     pub fn done_with<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
         let region = target.into().region::<T>(len);
-        self.raw().call(|raw| raw.declare_to_pager(region, Need::Done)).map(drop)
+        self.raw().timed("done_with", |raw| raw.declare_to_pager(region, Need::Done)).map(drop)
     }
 }
 
@@ -89,13 +89,13 @@ impl<T: Pod, M: Mode> Epoch<'_, T, M> {
     /// the region's pages from another host, as many as its cache holds.
     pub fn will_need<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
         let region = self.admit(target)?.region::<T>(len);
-        self.window.call(|raw| raw.declare(region, Need::Soon))
+        self.window.timed("will_need", |raw| raw.declare(region, Need::Soon))
     }
 
     /// As [`Window::done_with`]. A migrating window also drops the region's pages from its cache.
     pub fn done_with<'l>(&self, target: impl Into<Target<'l>>, len: usize) -> Result<()> {
         let region = self.admit(target)?.region::<T>(len);
-        self.window.call(|raw| raw.declare(region, Need::Done))
+        self.window.timed("done_with", |raw| raw.declare(region, Need::Done))
     }
 
     /// Reads the file at `path`, from byte `offset`, into a region that is given as for
@@ -124,7 +124,7 @@ impl<T: Pod, M: Mode> Epoch<'_, T, M> {
         len: usize,
     ) -> Result<FileTransfer> {
         let (path, region) = (path.as_ref(), self.admit(target)?.region::<T>(len));
-        self.window.call(|raw| raw.read_file(path, offset, region))
+        self.window.attempt(|raw| raw.read_file(path, offset, region))
     }
 
     /// Gets a region, and writes it to the file at `path` from byte `offset`. It is durable when
@@ -137,6 +137,6 @@ impl<T: Pod, M: Mode> Epoch<'_, T, M> {
         len: usize,
     ) -> Result<FileTransfer> {
         let (path, region) = (path.as_ref(), self.admit(target)?.region::<T>(len));
-        self.window.call(|raw| raw.write_file(path, offset, region))
+        self.window.attempt(|raw| raw.write_file(path, offset, region))
     }
 }

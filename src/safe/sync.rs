@@ -12,7 +12,7 @@ use super::guarded::Guarded;
 use super::job::is_job_failure;
 use super::{Epoch, Window};
 use crate::Group;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::part::LockKind;
 use crate::progress::AbortOnPanic;
 use crate::window::{self, Assert};
@@ -80,7 +80,28 @@ impl<T: Pod> Window<T, Active> {
         &'env mut self,
         body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R>,
     ) -> Result<R> {
+        self.try_fence(body)
+    }
+
+    /// As [`fence`](Self::fence), for a `body` with an error type of its own. Each kind of epoch has such a form.
+    ///
+    /// ```
+    /// use farside::{Active, Window};
+    ///
+    /// farside::try_run(|world| {
+    ///     let mut window = Window::<u32, Active>::allocate(world, 1)?;
+    ///     window.try_fence(|epoch| {
+    ///         let value: u32 = "17".parse()?;
+    ///         anyhow::Ok(epoch.put_copy(&value, (world.rank(), 0))?)
+    ///     })
+    /// });
+    /// ```
+    pub fn try_fence<'env, R, E: From<Error>>(
+        &'env mut self,
+        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R, E>,
+    ) -> Result<R, E> {
         self.active_epoch(
+            "fence",
             |window| window.fence(Assert { no_precede: true, ..Assert::default() }),
             body,
             |window| window.fence(Assert { no_succeed: true, ..Assert::default() }),
@@ -114,11 +135,22 @@ impl<T: Pod> Window<T, Active> {
         targets: &Group,
         body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R>,
     ) -> Result<R> {
+        self.try_post_start(origins, targets, body)
+    }
+
+    /// As [`post_start`](Self::post_start), for a `body` with an error type of its own.
+    pub fn try_post_start<'env, R, E: From<Error>>(
+        &'env mut self,
+        origins: &Group,
+        targets: &Group,
+        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R, E>,
+    ) -> Result<R, E> {
         if let Some(stranger) = origins.iter().chain(targets.iter()).find(|&r| !self.group().has(r))
         {
-            return Err(error!(Group, "world rank {stranger} has no part in the window"));
+            return Err(error!(Group, "world rank {stranger} has no part in the window").into());
         }
         self.active_epoch(
+            "post_start",
             |window| {
                 window.post(origins, Assert::default())?;
                 window.start(targets, Assert::default())
@@ -131,20 +163,21 @@ impl<T: Pod> Window<T, Active> {
         )
     }
 
-    fn active_epoch<'env, R>(
+    fn active_epoch<'env, R, E: From<Error>>(
         &'env mut self,
+        name: &'static str,
         open: impl FnOnce(&window::Window) -> Result<()>,
-        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R>,
+        body: impl FnOnce(&Epoch<'env, T, Active>) -> Result<R, E>,
         close: impl FnOnce(&window::Window) -> Result<()>,
-    ) -> Result<R> {
+    ) -> Result<R, E> {
         self.ensure_in_step()?;
         self.out_of_step = true;
         let window = &self.exposure.window;
-        window.call(open)?;
+        window.timed(name, open)?;
         let result = run_body(window, None, body);
-        let closed = window.call(close);
+        let closed = window.timed(name, close);
         self.out_of_step = closed.as_ref().is_err_and(is_job_failure);
-        result.and_then(|result| closed.map(|()| result))
+        first_error(result, closed)
     }
 }
 
@@ -175,6 +208,15 @@ impl<T: Pod> Window<T, Passive> {
         &'env self,
         body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
     ) -> Result<R> {
+        self.try_lock_all(body)
+    }
+
+    /// As [`lock_all`](Self::lock_all), for a `body` with an error type of its own.
+    #[inline]
+    pub fn try_lock_all<'env, R, E: From<Error>>(
+        &'env self,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R, E>,
+    ) -> Result<R, E> {
         self.lock_all_asserting(Assert::default(), body)
     }
 
@@ -204,6 +246,16 @@ impl<T: Pod> Window<T, Passive> {
         rank: u32,
         body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
     ) -> Result<R> {
+        self.try_lock_shared(rank, body)
+    }
+
+    /// As [`lock_shared`](Self::lock_shared), for a `body` with an error type of its own.
+    #[inline]
+    pub fn try_lock_shared<'env, R, E: From<Error>>(
+        &'env self,
+        rank: u32,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R, E>,
+    ) -> Result<R, E> {
         self.lock(LockKind::Shared, rank, body)
     }
 
@@ -215,6 +267,16 @@ impl<T: Pod> Window<T, Passive> {
         rank: u32,
         body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
     ) -> Result<R> {
+        self.try_lock_exclusive(rank, body)
+    }
+
+    /// As [`lock_exclusive`](Self::lock_exclusive), for a `body` with an error type of its own.
+    #[inline]
+    pub fn try_lock_exclusive<'env, R, E: From<Error>>(
+        &'env self,
+        rank: u32,
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R, E>,
+    ) -> Result<R, E> {
         self.lock(LockKind::Exclusive, rank, body)
     }
 
@@ -231,46 +293,48 @@ impl<T: Pod> Window<T, Passive> {
     /// operations that [raised it](Epoch::put_notify) is then complete, and
     /// [`get_now`](Epoch::get_now) from this rank reads it.
     pub fn notify_wait(&self, counter: u32, at_least: u64) -> Result<u64> {
-        self.raw().call(|raw| raw.notify_wait(counter, at_least))
+        self.raw().timed("notify_wait", |raw| raw.notify_wait(counter, at_least))
     }
 
     /// The value of this rank's `counter` now.
     pub fn notify_test(&self, counter: u32) -> Result<u64> {
-        self.raw().call(|raw| raw.notify_test(counter))
+        self.raw().timed("notify_test", |raw| raw.notify_test(counter))
     }
 
     /// Sets this rank's `counter` to zero and returns its value, in one atomic step.
     pub fn notify_reset(&self, counter: u32) -> Result<u64> {
-        self.raw().call(|raw| raw.notify_reset(counter))
+        self.raw().timed("notify_reset", |raw| raw.notify_reset(counter))
     }
 
     #[inline]
-    fn lock_all_asserting<'env, R>(
+    fn lock_all_asserting<'env, R, E: From<Error>>(
         &'env self,
         assert: Assert,
-        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
-    ) -> Result<R> {
-        self.raw().call(|raw| raw.lock_all(assert))?;
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        self.raw().timed("lock_all", |raw| raw.lock_all(assert))?;
         let result = run_body(self.raw(), None, body);
-        let closed = self.raw().call(|raw| raw.unlock_all());
-        result.and_then(|result| closed.map(|()| result))
+        first_error(result, self.raw().timed("unlock_all", |raw| raw.unlock_all()))
     }
 
     #[inline]
-    fn lock<'env, R>(
+    fn lock<'env, R, E: From<Error>>(
         &'env self,
         kind: LockKind,
         rank: u32,
-        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R>,
-    ) -> Result<R> {
-        self.raw().call(|raw| raw.lock(kind, rank, Assert::default()))?;
-        if kind == LockKind::Exclusive {
-            // `body` may guard anything with it, such as a file.
-            self.raw().runtime().await_deferred_lock()?;
-        }
+        body: impl FnOnce(&Epoch<'env, T, Passive>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        self.raw().timed("lock", |raw| {
+            raw.lock(kind, rank, Assert::default())?;
+            // The body of an exclusive lock may guard anything with it, such as a file.
+            if kind == LockKind::Exclusive {
+                raw.comm().runtime().await_deferred_lock()
+            } else {
+                Ok(())
+            }
+        })?;
         let result = run_body(self.raw(), Some(rank), body);
-        let closed = self.raw().call(|raw| raw.unlock(rank));
-        result.and_then(|result| closed.map(|()| result))
+        first_error(result, self.raw().timed("unlock", |raw| raw.unlock(rank)))
     }
 }
 
@@ -281,12 +345,10 @@ impl<T: Pod, M: Mode> Window<T, M> {
         if !M::LOCKS {
             return Ok(body(self));
         }
-        self.raw().call(|raw| {
-            let rank = raw.comm().rank();
-            raw.lock(LockKind::Exclusive, rank, Assert::default())?;
-            let result = body(self);
-            raw.unlock(rank).map(|()| result)
-        })
+        let (window, rank) = (self.raw(), self.raw().call(|raw| raw.comm().rank()));
+        window.timed("lock", |raw| raw.lock(LockKind::Exclusive, rank, Assert::default()))?;
+        let result = window.abort_on_panic(|| body(self));
+        window.timed("unlock", |raw| raw.unlock(rank)).map(|()| result)
     }
 }
 
@@ -299,4 +361,13 @@ fn run_body<'env, T: Pod, M: Mode, R>(
     body: impl FnOnce(&Epoch<'env, T, M>) -> R,
 ) -> R {
     window.abort_on_panic(|| body(&Epoch::new(window, only)))
+}
+
+/// The `result` of a body, unless that is a success and what it ran in has not `closed` well.
+#[inline]
+pub(super) fn first_error<R, E: From<Error>>(
+    result: Result<R, E>,
+    closed: Result<()>,
+) -> Result<R, E> {
+    result.and_then(|result| Ok(closed.map(|()| result)?))
 }

@@ -63,6 +63,11 @@ impl<T: Pod, M: Mode> Window<T, M> {
         self.raw().group()
     }
 
+    /// Names it on this rank, for errors and for the reports of `farside run`.
+    pub fn set_name(&self, name: &str) {
+        self.raw().set_name(name);
+    }
+
     /// This rank's counters for this window.
     pub fn stats(&self) -> Stats {
         self.raw().call(|raw| raw.stats())
@@ -79,7 +84,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
             RmaFlavor,
             "only a shared window gives pointers to its parts, and this one's flavour is {flavor:?}"
         );
-        let (base, size, _) = self.raw().call(|raw| raw.shared_query(Some(rank)))?;
+        let (base, size, _) = self.raw().attempt(|raw| raw.shared_query(Some(rank)))?;
         Ok(elements_at(base, size))
     }
 
@@ -94,7 +99,7 @@ impl<T: Pod, M: Mode> Window<T, M> {
         ensure!(!owner.is_empty(), RmaAttach, "an empty vector has no address to attach");
         let (base, size) = (owner.as_mut_ptr().cast::<u8>(), owner.len() * size_of::<T>());
         // SAFETY: the window keeps `owner` until it is detached, or every rank has let go.
-        self.raw().call(|raw| unsafe { raw.attach(base, size) })?;
+        self.raw().timed("attach", |raw| unsafe { raw.attach(base, size) })?;
         let address = base.expose_provenance();
         self.exposure.owners().insert(address, Box::new(owner));
         Ok(address)
@@ -104,7 +109,9 @@ impl<T: Pod, M: Mode> Window<T, M> {
     /// on them is an error at its origin. A passive window first takes its own exclusive lock.
     pub fn detach(&mut self, address: usize) -> Result<Vec<T>> {
         self.without_peers(|window| {
-            window.raw().call(|raw| raw.detach(ptr::with_exposed_provenance_mut(address)))?;
+            window
+                .raw()
+                .timed("detach", |raw| raw.detach(ptr::with_exposed_provenance_mut(address)))?;
             take_vec(&mut window.exposure.owners(), address)
                 .ok_or_else(|| error!(Base, "no vector is attached at {address:#x}"))
         })?

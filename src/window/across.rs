@@ -27,7 +27,7 @@ pub fn issue(
     target: &LocalTarget,
     transfer: &Transfer<'_>,
     is_tunable: bool,
-) -> Result<Option<Request>> {
+) -> Result<(Path, Option<Request>)> {
     let (name, len, runtime) = (transfer.verb.name(), transfer.len, targets.runtime());
     let choice = (is_tunable && has_spare_core(targets, target))
         .then(|| tuner(&mut engine, id, transfer).choose());
@@ -48,7 +48,7 @@ pub fn issue(
     } else {
         drop(engine);
     }
-    let mut request = None;
+    let mut outcome = (Path::CrossMemory, None);
     if let Some(Ok(())) = copied {
         target.count(len);
         target.notify(transfer.notify);
@@ -58,13 +58,13 @@ pub fn issue(
             engine.target(id).reroute(Route::Messages);
         }
         admit(targets, &mut engine, id, transfer, Path::ActiveMessage)?;
-        request = engine.submit(id, transfer, Path::ActiveMessage);
+        outcome = (Path::ActiveMessage, engine.submit(id, transfer, Path::ActiveMessage));
     }
     if let Some((choice, start)) = timed {
         targets.await_completion(name, id)?;
         tuner(&mut runtime.engine(), id, transfer).report(choice, len, start.elapsed());
     }
-    Ok(request)
+    Ok(outcome)
 }
 
 fn tuner<'a>(engine: &'a mut Engine, id: TargetId, transfer: &Transfer<'_>) -> &'a mut PathTuner {

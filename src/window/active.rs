@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{Assert, Flavor, Window};
 use crate::error::error;
 use crate::part::Control;
+use crate::profile::Cause;
 use crate::protocol::Completeness;
 use crate::wire::ToServer;
 use crate::{ErrorClass, Group, Result};
@@ -18,7 +19,6 @@ use crate::{ErrorClass, Group, Result};
 impl Window {
     /// Completes all operations to and from this rank, and waits for every rank. Collective.
     pub fn fence(&self, assert: Assert) -> Result<()> {
-        let _span = tracing::trace_span!("fence").entered();
         self.runtime().await_deferred_lock()?;
         self.publish_part();
         let number = {
@@ -44,6 +44,7 @@ impl Window {
             })?;
             let arrivals = &self.part().control().arrivals()[round as usize];
             let what = self.targets.describe("fence", || format!("rank {from} or one before it"));
+            let _wait = self.targets.time_wait(Cause::Peer, Some(from));
             self.runtime()
                 .wait_until(&what, || arrivals.load(Acquire).wrapping_sub(number) as i32 >= 0)?;
         }
@@ -92,7 +93,6 @@ impl Window {
 
     /// Lets `origins` access this rank's part.
     pub fn post(&self, origins: &Group, assert: Assert) -> Result<()> {
-        let _span = tracing::trace_span!("post").entered();
         let origins = self.ranks_of(origins)?;
         self.runtime().await_deferred_lock()?;
         self.publish_part();
@@ -127,7 +127,6 @@ impl Window {
 
     /// Ends the epoch of [`start`](Self::start). Its buffers are free when this returns.
     pub fn complete(&self) -> Result<()> {
-        let _span = tracing::trace_span!("complete").entered();
         let targets: SmallVec<[(u32, bool); 16]> = {
             let mut epochs = self.epochs.state();
             let targets = SmallVec::from_slice(epochs.complete()?);

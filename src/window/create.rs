@@ -25,7 +25,7 @@ use crate::path::{LocalTarget, Placement};
 use crate::plan::BATCHED;
 use crate::protocol::{Declare, Descriptor, Exposure, Neighbour, parent_of};
 use crate::storage::{MappedFile, Pager};
-use crate::{Error, ErrorClass, Result, trace};
+use crate::{Error, ErrorClass, Result};
 
 /// The classes that making a window can fail with, so that they can be told to other ranks.
 const CLASSES: [ErrorClass; 10] = {
@@ -369,7 +369,6 @@ pub fn assemble(
     comm.ensure_intra("making a window")?;
     let own = comm.dup_quickly()?;
     let draft = draft(comm)?;
-    let _span = tracing::trace_span!("create window", ?flavor).entered();
     let mine = draft.as_ref().map(|draft| draft.card).unwrap_or_default();
     let cards = comm.allgather_neighbours(mine)?;
     // If a neighbour has failed, its error is the one to report.
@@ -430,9 +429,9 @@ fn settle(mut window: Window, outcome: Ballot) -> Window {
     window.backing.file.iter().for_each(|file| file.keep());
     window.backing.any_is_paged = outcome.is_paged != 0;
     window.options.nic_atomics = outcome.atomic_network.is_unanimous() && outcome.is_paged == 0;
-    // While tracing, every operation must get its span.
-    let (is_dynamic, no_fast_path) =
-        (window.flavor == Flavor::Dynamic, window.options.nic_atomics || trace::is_on());
+    // Only the general path is timed, so that the fast paths pay nothing for it.
+    let no_fast_path = window.options.nic_atomics || window.runtime().is_timed();
+    let is_dynamic = window.flavor == Flavor::Dynamic;
     window.targets.set_terms(Terms {
         uniform: (outcome.size.is_unanimous() && outcome.unit.is_unanimous())
             .then(|| window.part().extent()),

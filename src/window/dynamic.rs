@@ -12,11 +12,11 @@ use farside_fabric::shm::directory::{Directory, Publisher, Reach, Visit};
 
 use super::Window;
 use super::issue::{Call, Issuer};
-use crate::Result;
 use crate::part::BlockOp;
 use crate::path::LocalTarget;
 use crate::plan::BATCHED;
 use crate::protocol::Request;
+use crate::{Path, Result};
 
 /// What a dynamic window has beyond any other.
 pub struct Dynamic {
@@ -127,6 +127,7 @@ pub fn issue(
             Ok(site) => {
                 site.apply(&call.transfer(place, len));
                 mapped.count(len);
+                call.path.set(Some(Path::Mapped));
                 mapped.notify(call.notify);
                 return Ok(None);
             }

@@ -25,7 +25,7 @@ pub(super) fn transfer(
 ) -> Result<FileTransfer> {
     let (name, rank) =
         (if direction == Direction::Read { "read_file" } else { "write_file" }, target.rank);
-    let _span = tracing::trace_span!("file", name, rank).entered();
+    let _call = window.targets.time(name);
     let (issuer, len) = (window.issuer(), bytes(target.count, target.layout)?);
     let targets = issuer.targets;
     issuer.open(name, rank)?;

@@ -1,6 +1,8 @@
 //! Starts operations that the mapped fast path has turned down: by the other fast path, or else by the
 //! general one, which has every check and names any mistake. Both follow the target's plan.
 
+use std::cell::Cell;
+
 use super::epochs::Epochs;
 use super::targets::{Targets, bytes};
 use super::{Target, across};
@@ -16,7 +18,6 @@ use crate::protocol::{Completeness, Request, TargetId, TargetMut, TargetSpec, Ti
 use crate::{Path, Result};
 
 /// An operation as its caller gave it.
-#[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub verb: Verb,
     pub source: ValidBuffer<'a>,
@@ -24,9 +25,29 @@ pub struct Call<'a> {
     pub target: Target<'a>,
     pub notify: Option<u32>,
     pub wants_request: bool,
+    /// The path under which it has been counted, for the profile.
+    pub path: Cell<Option<Path>>,
 }
 
 impl<'a> Call<'a> {
+    #[inline(always)]
+    pub fn new(
+        verb: Verb,
+        source: ValidBuffer<'a>,
+        sink: ValidBuffer<'a>,
+        target: Target<'a>,
+    ) -> Self {
+        Self {
+            verb,
+            source,
+            sink,
+            target,
+            notify: None,
+            wants_request: false,
+            path: Cell::new(None),
+        }
+    }
+
     /// The bytes that it moves, once its sides are known to agree.
     #[inline]
     pub fn measure(&self) -> Result<usize> {
@@ -212,6 +233,7 @@ impl<'a> Issuer<'a> {
             }
         }
         local.count(len);
+        call.path.set(Some(Path::Mapped));
         local.notify(call.notify);
         Ok(())
     }
@@ -266,16 +288,21 @@ impl<'a> Issuer<'a> {
         let plan = if may_bypass { plan } else { plan.rerouted(Route::Messages) };
         let mut path = plan.path(&demand);
         if let (Path::CrossMemory, Some(local)) = (path, local) {
-            return across::issue(targets, engine, id, local, &transfer, plan.is_tunable(&demand));
+            let (path, request) =
+                across::issue(targets, engine, id, local, &transfer, plan.is_tunable(&demand))?;
+            call.path.set(Some(path));
+            return Ok(request);
         }
         if let Some(role) = Role::on(path, call.verb) {
-            if let Some(request) =
+            if let Some((path, request)) =
                 self.try_rdma(&mut engine, id, &transfer, (plan, demand), role)?
             {
+                call.path.set(Some(path));
                 return Ok(request);
             }
             path = plan.rerouted(Route::Messages).path(&demand);
         }
+        call.path.set(Some(path));
         admit(targets, &mut engine, id, &transfer, path)
             .map(|()| engine.submit(id, &transfer, path))
     }
@@ -289,7 +316,7 @@ impl<'a> Issuer<'a> {
         transfer: &Transfer<'_>,
         (plan, mut demand): (Plan, Demand),
         role: Role,
-    ) -> Result<Option<Option<Request>>> {
+    ) -> Result<Option<(Path, Option<Request>)>> {
         let (targets, name) = (self.targets, transfer.verb.name());
         if targets.terms().is_dynamic {
             let query = &mut LeaseQuery::default();
@@ -308,7 +335,7 @@ impl<'a> Issuer<'a> {
         // The lease may have been recalled while the engine was unlocked.
         Ok(engine.may_reach(id, transfer.place).then(|| {
             engine.target(id).count(path, transfer.len);
-            engine.submit_rdma(id, transfer, local)
+            (path, engine.submit_rdma(id, transfer, local))
         }))
     }
 
@@ -364,6 +391,7 @@ impl<'a> Issuer<'a> {
             word.store(&transfer, old.expect("the wait ends with an outcome")?);
         }
         runtime.engine().target(id).count(Path::Rdma, len);
+        call.path.set(Some(Path::Rdma));
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use crate::Result;
 use crate::part::gate::{Demand, Gate, Mode, Ticket};
 use crate::part::{Claim, LockKind, Recaller, wall_clock};
 use crate::path::LocalTarget;
+use crate::profile::Cause;
 
 /// The locks of a window's targets.
 #[derive(Clone, Copy)]
@@ -70,6 +71,10 @@ impl<'a> Locks<'a> {
             let holder = control.holder().load(Relaxed);
             format!("the lock of rank {rank}, which rank {holder} took last, {how}")
         });
+        let _wait = self.0.time_wait(Cause::Lock, Some(local.rank()));
+        if let Some(profile) = self.0.runtime().profile() {
+            profile.note_queued(self.0.id(), self.0.comm().group().member(local.rank()));
+        }
         self.0.runtime().wait_until(&what, || {
             loop {
                 let progress = claim.poll(control.lock(), self.gate(), wall_clock);

@@ -259,14 +259,7 @@ fn get_bytes(issuer: Issuer<'_>, rank: u32, start: usize, slots: HostBlock) -> R
             .commit();
     let (source, target) =
         (ValidBuffer::empty(), Target { rank, displacement: 0, count: 1, layout });
-    let call = Call {
-        verb: Verb::Get,
-        source,
-        sink: slots.into(),
-        target,
-        notify: None,
-        wants_request: true,
-    };
+    let call = Call { wants_request: true, ..Call::new(Verb::Get, source, slots.into(), target) };
     Ok(issuer.unmapped(&call, slots.len())?.unwrap_or(Request::DONE))
 }
 

@@ -15,6 +15,7 @@ use crate::comm::Comm;
 use crate::error::{ensure, error};
 use crate::memory::{self, Allocation, Residence};
 use crate::mutex::lock;
+use crate::names::Object;
 use crate::part::{Part, Place, Regions};
 use crate::progress::{Locked, Runtime};
 use crate::protocol::{Completeness, TargetId};
@@ -38,6 +39,7 @@ mod migrate;
 mod operations;
 mod passive;
 mod targets;
+mod timed;
 
 use backing::Backing;
 use create::{Draft, assemble};
@@ -175,6 +177,12 @@ impl Window {
     #[inline]
     pub fn comm(&self) -> &Comm {
         self.targets.comm()
+    }
+
+    /// What names and reports know it by.
+    #[inline]
+    pub fn object(&self) -> Object {
+        self.targets.object()
     }
 
     /// Whether this rank's part is a file.

@@ -11,7 +11,7 @@ use farside_datatype::{Buffer, Layout, Op, Primitive};
 
 use super::issue::Call;
 use super::targets::bytes;
-use super::{Target, Window, dynamic};
+use super::{Target, Window, dynamic, timed};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::ValidBuffer;
@@ -209,15 +209,23 @@ impl Window {
         // SAFETY: as the caller promises.
         let [source, sink] =
             [source, sink].map(|side| unsafe { ValidBuffer::new(side) }.residing(self.residence));
-        Call { verb, source, sink, target, notify: None, wants_request: false }
+        Call::new(verb, source, sink, target)
     }
 
     /// The general path. The operation gets a request only if it wants one and is not complete.
     #[inline(never)]
     fn issue(&self, call: &Call<'_>) -> Result<Option<Request>> {
-        let (issuer, rank, len) = (self.issuer(), call.target.rank, call.measure()?);
-        let _span =
-            tracing::trace_span!("operation", name = %call.verb.name(), rank, len).entered();
+        let len = call.measure()?;
+        match self.runtime().profile() {
+            None => self.route(call, len),
+            Some(profile) => timed::issue(self, profile, call, len),
+        }
+    }
+
+    /// Starts an operation of `len` bytes on whichever way leads to its target.
+    #[inline(always)]
+    pub(super) fn route(&self, call: &Call<'_>, len: usize) -> Result<Option<Request>> {
+        let (issuer, rank) = (self.issuer(), call.target.rank);
         if let Some(target) = self.targets.attaching(rank) {
             return dynamic::issue(issuer, call, len, target);
         }

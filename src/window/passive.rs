@@ -15,6 +15,7 @@ use super::{Assert, Window};
 use crate::Result;
 use crate::engine::Engine;
 use crate::part::LockKind;
+use crate::profile::{Call, Cause};
 use crate::protocol::{Completeness, TargetId};
 
 impl Window {
@@ -140,6 +141,7 @@ impl Window {
             |engine: &mut Engine| targets.iter().all(|&id| engine.target(id).is_issued());
         if !are_issued(&mut engine) {
             let what = self.targets.describe(call, || "its transfers".into());
+            let _wait = self.targets.time_targets(&mut engine, targets, Cause::Transfers);
             self.runtime().wait_for_engine(engine, &what, are_issued)?;
             engine = self.runtime().engine();
         }
@@ -196,7 +198,7 @@ impl Window {
 
     #[inline(never)]
     fn flush_in_general(&self, rank: u32, goal: Completeness) -> Result<()> {
-        let _span = tracing::trace_span!("flush", rank).entered();
+        let _call = self.time_flush(["flush", "flush_local"], goal);
         let dynamic = self.targets.attaching(rank).map(|(_, target)| target);
         if let Some(target) = dynamic {
             // Some of its regions may be mapped.
@@ -249,7 +251,26 @@ impl Window {
         if goal == Completeness::Remote {
             fence(SeqCst);
         }
-        self.targets.flush_dirty("flush_all", goal)
+        if self.targets.are_all_mapped() { Ok(()) } else { self.flush_all_in_general(goal) }
+    }
+
+    #[inline(never)]
+    fn flush_all_in_general(&self, goal: Completeness) -> Result<()> {
+        let _call = self.time_flush(["flush_all", "flush_local_all"], goal);
+        self.targets.flush_unmapped("flush_all", goal)
+    }
+
+    /// Times a flush, which has the `remote` or the `local` name.
+    #[inline(always)]
+    fn time_flush(
+        &self,
+        [remote, local]: [&'static str; 2],
+        goal: Completeness,
+    ) -> Option<Call<'_>> {
+        let (profile, is_remote) = (self.runtime().profile()?, goal == Completeness::Remote);
+        let call = self.targets.time(if is_remote { remote } else { local });
+        profile.note_flush(self.targets.id(), is_remote);
+        call
     }
 
     #[cold]

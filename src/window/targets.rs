@@ -14,9 +14,11 @@ use super::dynamic::{Dynamic, DynamicTarget};
 use crate::comm::Comm;
 use crate::engine::Engine;
 use crate::error::{ensure, error};
+use crate::names::Object;
 use crate::part::{Extent, Place, out_of_bounds};
 use crate::path::{LocalTarget, Placement, Tally};
 use crate::plan::{Plan, Route};
+use crate::profile::{Awaited, Call, Cause, Wait};
 use crate::progress::{Described, Locked, Runtime};
 use crate::protocol::{Completeness, Flush, TargetId, TargetMut, TargetSpec};
 use crate::{Path, Result};
@@ -43,7 +45,7 @@ pub struct Targets {
     first: u32,
     /// This rank's position in `local`.
     me: usize,
-    /// Whether every target is mapped, so that the engine carries nothing for this window.
+    /// Whether every target is mapped and may take the fast path, so that a flush has nothing to look at.
     all_mapped: bool,
     terms: Terms,
     dynamic: Option<Box<Dynamic>>,
@@ -114,7 +116,7 @@ impl Targets {
     pub fn set_terms(&mut self, terms: Terms) {
         self.terms = terms;
         if terms.no_fast_path {
-            self.first = NO_FAST_PATH;
+            (self.first, self.all_mapped) = (NO_FAST_PATH, false);
         }
     }
 
@@ -381,7 +383,8 @@ impl Targets {
     ) -> Result<()> {
         while !ready(engine) {
             let what = self.describe(call, || self.describe_targets(&[id]));
-            let runtime = self.runtime();
+            let (runtime, _wait) =
+                (self.runtime(), self.time_targets(engine, &[id], Cause::Transfers));
             engine.unlocked(|| runtime.wait_for_engine(runtime.engine(), &what, &mut ready))?;
         }
         Ok(())
@@ -394,13 +397,12 @@ impl Targets {
     }
 
     #[inline(never)]
-    fn flush_unmapped(&self, call: &str, goal: Completeness) -> Result<()> {
+    pub fn flush_unmapped(&self, call: &str, goal: Completeness) -> Result<()> {
         let mut held = self.runtime().hold_engine();
         let dirty = held.engine.dirty_targets(self.id, goal);
         if dirty.is_empty() {
             return Ok(());
         }
-        let _span = tracing::trace_span!("flush all").entered();
         self.flush(held.into(), call, &dirty, goal)
     }
 
@@ -413,6 +415,7 @@ impl Targets {
         targets: &[TargetId],
         goal: Completeness,
     ) -> Result<()> {
+        let wait = self.time_targets(&mut engine, targets, Cause::Transfers);
         let mut several = SmallVec::<[_; 4]>::new();
         let flushes: &mut [Flush] = match *targets {
             [id] => &mut [engine.target(id).begin_flush(goal)],
@@ -438,6 +441,10 @@ impl Targets {
         if !poll(&mut engine) {
             let what = self.describe(call, || self.describe_targets(targets));
             self.runtime().wait_for_engine(engine, &what, poll)?;
+            if let Some(wait) = wait.filter(|_| targets.len() > 1) {
+                // The last to complete has stayed in the first place.
+                wait.blame(self.runtime().engine().target(flushes[0].target).link().rank());
+            }
         }
         fault
     }
@@ -463,6 +470,46 @@ impl Targets {
     /// Names a wait of `call` on this window, for `detail` to explain.
     #[inline(always)]
     pub fn describe(&self, call: &str, detail: impl Fn() -> String) -> impl Display {
-        Described(move || format!("{call} on window {:#x}, for {}", self.id, detail()))
+        Described(move || format!("{call} on {}, for {}", self.label(), detail()))
+    }
+
+    pub fn object(&self) -> Object {
+        Object::Window(self.id)
+    }
+
+    pub fn label(&self) -> String {
+        self.runtime.node().names.label(self.object())
+    }
+
+    /// Times the call `name` on this window, unless its face does.
+    #[inline(always)]
+    pub fn time(&self, name: &'static str) -> Option<Call<'_>> {
+        self.runtime.time(name, || Some(self.object()))
+    }
+
+    /// Times a wait for `rank`, or for no certain one.
+    #[inline(always)]
+    pub fn time_wait(&self, cause: Cause, rank: Option<u32>) -> Option<Wait<'_>> {
+        self.runtime.time_wait(|| {
+            let peer = rank.and_then(|rank| self.comm.group().world_rank(rank));
+            Awaited { cause, object: Some(self.object()), peer }
+        })
+    }
+
+    /// The same for `targets`. If there is one, and its lock is not granted yet, that is the cause.
+    #[inline(always)]
+    pub fn time_targets(
+        &self,
+        engine: &mut Engine,
+        targets: &[TargetId],
+        cause: Cause,
+    ) -> Option<Wait<'_>> {
+        self.runtime.profile()?;
+        let &[id] = targets else { return self.time_wait(cause, None) };
+        let target = engine.target(id);
+        self.time_wait(
+            if target.awaits_grant() { Cause::Lock } else { cause },
+            Some(target.spec().rank),
+        )
     }
 }

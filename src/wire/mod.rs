@@ -107,7 +107,7 @@ records! {
         /// does not get `len` of its bytes.
         21 => Fault { window: u64, verb: Verb, start: isize, end: isize, reply: Option<OpId>, len: u32 },
         /// The origin has the lock, and what it sent behind its request has been applied.
-        22 => Grant { window: u64 },
+        22 => Grant { window: u64, was_queued: bool },
         /// The request has waited long. The lock was last taken by `holder`, or else by `lock_all`.
         23 => Queued { window: u64, holder: Option<u32> },
         24 => Synced { window: u64, mark: u64 },

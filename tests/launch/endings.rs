@@ -2,6 +2,7 @@
 
 use std::process::{Command, Stdio};
 
+use farside_fabric::bootstrap::Abort;
 use rustix::process::Signal;
 
 use crate::harness::{FARSIDE, Job, Site, as_rank, run, sorted};
@@ -67,7 +68,7 @@ fn a_rank_that_fails_after_finalising_lets_the_others_finish() {
 fn an_abort_gives_its_status_and_reason() {
     as_rank(|job| {
         if job.rank() == 3 {
-            job.abort(42, "the mesh has\nno cells");
+            job.abort(Abort { status: 42, reason: "the mesh has\nno cells", stack: "" });
             std::process::exit(1);
         }
         job.fence().unwrap();

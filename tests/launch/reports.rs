@@ -1,9 +1,10 @@
 //! `--stats`, `--stats-json`, `--trace` and `--timeout`.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
-use farside_fabric::bootstrap::Report;
+use farside_fabric::bootstrap::Bootstrap;
 use serde_json::{Value, json};
 
 use crate::harness::{Site, as_rank, run};
@@ -12,13 +13,24 @@ fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
+fn report<I: IntoIterator<Item: ToString>>(
+    job: &mut dyn Bootstrap,
+    kind: &str,
+    objects: impl Fn(u32) -> I,
+) {
+    let lines = String::from_iter(
+        objects(job.rank()).into_iter().map(|it| format!("{kind} {}\n", it.to_string())),
+    );
+    job.open_reports().unwrap().unwrap().write_all(lines.as_bytes()).unwrap();
+}
+
 #[test]
 fn counters_are_written_in_rank_order_and_summed_in_the_report() {
     let counters = |rank: u32| {
         let mapped = json!({"operations": rank, "bytes": 100});
         json!({"rank": rank, "host": "h", "paths": {"mapped": mapped}, "new_counter": 5})
     };
-    as_rank(|job| job.report(Report::Stats, &counters(job.rank()).to_string()).unwrap());
+    as_rank(|job| report(job, "stats", |rank| [counters(rank)]));
     for site in Site::all() {
         let folder = tempfile::tempdir().unwrap();
         let outcome = run(site.this_test(&["--stats", "--stats-json", "s"]).current_dir(&folder));
@@ -34,10 +46,7 @@ fn traces_are_merged_into_one_timeline() {
     let events = |rank: u32| {
         (0..rank * 2000).map(move |ts| json!({"name": "put", "ph": "i", "pid": rank, "ts": ts}))
     };
-    as_rank(|job| {
-        let array: Value = events(job.rank()).collect();
-        job.report(Report::Trace, &array.to_string()).unwrap();
-    });
+    as_rank(|job| report(job, "trace", events));
     for site in Site::all() {
         let file = tempfile::NamedTempFile::new().unwrap();
         assert_eq!(run(&mut site.this_test(&["--trace", file.path().to_str().unwrap()])).status, 0);
@@ -51,15 +60,15 @@ fn traces_are_merged_into_one_timeline() {
 fn missing_and_malformed_reports_are_named_and_leave_valid_files() {
     as_rank(|job| {
         if job.rank() == 2 {
-            job.report(Report::Trace, "[{").unwrap();
+            report(job, "trace", |_| ["{"]);
         }
     });
     let folder = tempfile::tempdir().unwrap();
     let mut command = Site::local().this_test(&["--stats-json", "s", "--trace", "t"]);
     let outcome = run(command.current_dir(&folder));
     assert_eq!(outcome.status, 1);
-    assert!(outcome.err.contains("0 of 4 ranks reported counters"), "{outcome:?}");
-    assert!(outcome.err.contains("the trace report of rank 2 is lost"), "{outcome:?}");
+    assert!(outcome.err.contains("0 of 4 ranks reported"), "{outcome:?}");
+    assert!(outcome.err.contains("a report of rank 2 is lost"), "{outcome:?}");
     assert_eq!(read_json(&folder.path().join("s")), json!({"version": 1, "ranks": []}));
     assert_eq!(read_json(&folder.path().join("t")), json!({"traceEvents": []}));
 }
@@ -67,10 +76,10 @@ fn missing_and_malformed_reports_are_named_and_leave_valid_files() {
 #[test]
 fn a_timeout_says_what_each_rank_is_waiting_for() {
     as_rank(|job| {
-        job.report(Report::Waiting, "flush of window 1").unwrap();
+        job.report_wait("flush of window 1");
         match job.rank() {
-            0 => job.report(Report::Waiting, "lock of rank 1, held by rank 2").unwrap(),
-            1 => job.report(Report::Waiting, "").unwrap(),
+            0 => job.report_wait("lock of rank 1, held by rank 2"),
+            1 => job.report_wait(""),
             2 => job.fence().unwrap(),
             _ => return,
         }

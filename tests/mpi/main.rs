@@ -9,4 +9,6 @@ mod fortran;
 mod harness;
 mod mpich;
 mod programs;
+mod reports;
+mod rust;
 mod solvers;

@@ -36,6 +36,6 @@ fn misuse_does_not_compile() {
         let report = fs::read_to_string(copy.with_extension("stderr")).unwrap();
         let errors = report.lines().filter(|line| line.starts_with("error"));
         let codes: Vec<_> = errors.filter_map(|line| line.split(':').next()).collect();
-        assert_eq!(codes, [expected], "{report}");
+        assert_eq!(codes, [expected], "{copy:?}: {report}");
     }
 }

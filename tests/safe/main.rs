@@ -3,13 +3,16 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod collectives;
 mod comms;
 mod compiler;
 mod epochs;
 mod files;
 mod memory;
+mod messages;
 mod panics;
 mod programs;
+mod records;
 mod stored;
 
 use std::error::Error;

@@ -7,8 +7,17 @@ use farside::{Active, Window};
 
 use crate::support::Placement;
 
-const EXAMPLES: [&str; 7] =
-    ["ring", "out_of_core", "load_file", "halo", "hash_table", "matmul", "pipeline"];
+const EXAMPLES: [&str; 9] = [
+    "ring",
+    "out_of_core",
+    "load_file",
+    "halo",
+    "hash_table",
+    "matmul",
+    "pipeline",
+    "cg",
+    "particles",
+];
 
 fn text(output: &Output) -> String {
     String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()

@@ -1,11 +1,11 @@
 //! The text form of a datatype, such as `vector(1024, 1, 2, f64)`.
 //!
 //! Every constructor takes its types last. The parser keeps the open ones on the heap, so deep
-//! nesting needs no more stack.
+//! nesting needs no more stack. Every word may also be spelled as in MPI.
 
 use std::str::FromStr;
 
-use crate::{Datatype, Distribution, Error, Order, Primitive};
+use crate::{Datatype, Distribution, Error, Order, Primitive, mpi_names};
 
 /// Each constructor's name and parameters.
 const CONSTRUCTORS: &[(&str, &str)] = &[
@@ -22,6 +22,21 @@ const CONSTRUCTORS: &[(&str, &str)] = &[
     ("resized", "lower bound, extent, type"),
     ("dup", "type"),
 ];
+
+/// What MPI puts before our words. None is the start of a later one.
+const PREFIXES: [&str; 5] =
+    ["MPI_Type_create_", "MPI_Type_", "MPI_ORDER_", "MPI_DISTRIBUTE_", "MPI_"];
+
+fn without_prefix(token: &str) -> &str {
+    let has =
+        |prefix: &&str| token.get(..prefix.len()).is_some_and(|it| it.eq_ignore_ascii_case(prefix));
+    &token[PREFIXES.into_iter().find(has).map_or(0, str::len)..]
+}
+
+fn primitive(token: &str) -> Option<Primitive> {
+    let ours = Primitive::ALL.iter().find(|it| it.name().eq_ignore_ascii_case(token));
+    ours.copied().or_else(|| mpi_names::primitive(without_prefix(token)))
+}
 
 impl FromStr for Datatype {
     type Err = Error;
@@ -69,7 +84,7 @@ impl<'a> Parser<'a> {
     }
 
     fn accept(&mut self, token: &str) -> bool {
-        self.take(|next| next.eq_ignore_ascii_case(token).then_some(())).is_some()
+        self.take(|next| without_prefix(next).eq_ignore_ascii_case(token).then_some(())).is_some()
     }
 
     fn expect(&mut self, token: &str) -> Result<(), Error> {
@@ -160,9 +175,7 @@ impl<'a> Parser<'a> {
                 && let Some(build) = builds.pop()
             {
                 self.close(build)?
-            } else if let Some(&primitive) =
-                Primitive::ALL.iter().find(|primitive| self.accept(primitive.name()))
-            {
+            } else if let Some(primitive) = self.take(primitive) {
                 Datatype::of(primitive)
             } else {
                 builds.push(self.open()?);
@@ -189,8 +202,10 @@ impl<'a> Parser<'a> {
         let Some(&(name, parameters)) = CONSTRUCTORS.iter().find(|(name, _)| self.accept(name))
         else {
             let names: Vec<_> = CONSTRUCTORS.iter().map(|(name, _)| *name).collect();
-            let wanted =
-                format!("a primitive such as byte, i32 or f64, or one of {}", names.join(", "));
+            let wanted = format!(
+                "a primitive such as i32, f64 or MPI_DOUBLE, or one of {}",
+                names.join(", ")
+            );
             return Err(self.expected(&wanted));
         };
         if self.open.len() == Datatype::MAX_NESTING {

@@ -12,10 +12,12 @@ mod display;
 mod equality;
 mod list;
 mod slice;
+mod spelling;
 
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use list::ListBuilder;
+pub use spelling::Spelling;
 
 /// The deepest tree allowed, which bounds every recursion in this crate. Above the lowest few
 /// levels, [`balance`] makes every second one at least double the size, so no datatype gets here.

@@ -1,6 +1,6 @@
-use farside_datatype::{Datatype, Error};
+use farside_datatype::{Datatype, Error, Spelling};
 
-use crate::{for_each_seed, parse};
+use crate::{blocks_in, commit, for_each_seed, parse};
 
 #[test]
 fn the_text_form_builds_the_same_type_as_the_calls() {
@@ -10,6 +10,43 @@ fn the_text_form_builds_the_same_type_as_the_calls() {
         assert_eq!(parsed.commit(), sample.layout, "{sample:?}");
         assert_eq!(parsed.lower_bound(), sample.datatype.lower_bound(), "{sample:?}");
     });
+}
+
+#[test]
+fn every_word_may_be_spelled_as_in_mpi() {
+    for (theirs, ours) in [
+        ("MPI_DOUBLE", "f64"),
+        ("mpi_double_precision", "f64"),
+        ("int", "i32"),
+        ("MPI_LONG_LONG", "i64"),
+        ("MPI_2INT", "two_int"),
+        ("MPI_COMPLEX16", "c64"),
+        ("MPI_Type_vector(4, 1, 2, MPI_FLOAT)", "vector(4, 1, 2, f32)"),
+        (
+            "MPI_Type_create_darray(2, 1, [8], [MPI_DISTRIBUTE_CYCLIC], [2], MPI_ORDER_FORTRAN, MPI_BYTE)",
+            "darray(2, 1, [8], [cyclic], [2], fortran, byte)",
+        ),
+    ] {
+        assert_eq!(commit(theirs), commit(ours), "{theirs}");
+    }
+    assert!("MPI_".parse::<Datatype>().is_err() && "MPI_F64".parse::<Datatype>().is_err());
+}
+
+#[test]
+fn a_spelled_layout_has_the_same_blocks_or_at_least_the_same_density() {
+    let mut exact = [0, 0];
+    for_each_seed(500, |mut generator, _| {
+        let sample = generator.sample();
+        let Spelling { text, is_exact } = Spelling::new(&sample.layout, sample.count);
+        let (spelled, blocks) = (commit(&text), blocks_in(&sample.layout, sample.count));
+        assert_eq!(spelled.size(), sample.count * sample.layout.size(), "{text}: {sample:?}");
+        assert_eq!(spelled.blocks(1), blocks.len(), "{text}: {sample:?}");
+        let from_first = blocks.iter().map(|&(offset, len)| (offset - blocks[0].0, len));
+        assert!(!is_exact || from_first.eq(blocks_in(&spelled, 1)), "{text}: {sample:?}");
+        assert!(text.len() < 1000, "{text}");
+        exact[usize::from(is_exact)] += 1;
+    });
+    assert!(exact[0] > 0 && exact[1] > exact[0], "{exact:?}");
 }
 
 #[test]

@@ -7,11 +7,13 @@ mod threads;
 
 use std::collections::HashMap;
 use std::env;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crate::{Error, Result};
 use launchers::Task;
 
+pub use pmi::is_taken;
 pub use threads::threads;
 
 /// Connects to whatever launcher started this process. With none, the job has one rank.
@@ -69,21 +71,36 @@ fn number_hosts(names: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Arc<[u32
     (0..).zip(names).map(|(rank, name)| Ok(*numbers.entry(name?).or_insert(rank))).collect()
 }
 
-/// Says why the job ends, where the launcher will not.
-fn announce_abort(rank: u32, status: i32, reason: &str) {
-    // This must not panic, as `eprintln!` may.
-    let line = format!("farside: rank {rank} aborted the job with status {status}: {reason}\n");
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+/// Why a rank ends its job.
+#[derive(Clone, Copy, Debug)]
+pub struct Abort<'a> {
+    /// The job's exit status.
+    pub status: i32,
+    /// For the user.
+    pub reason: &'a str,
+    /// The program's call stack, with a newline before each frame. It may be empty.
+    pub stack: &'a str,
 }
 
-/// What a rank can tell `farside run` about itself.
+impl Abort<'_> {
+    /// Says it on standard error, where the launcher will not.
+    pub fn announce(self, rank: u32) {
+        let Self { status, reason, stack } = self;
+        // This must not panic, as `eprintln!` may.
+        let text =
+            format!("farside: rank {rank} aborted the job with status {status}: {reason}{stack}\n");
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+    }
+}
+
+/// What `farside run` can ask a rank to tell about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Report {
-    /// This rank's counters at the end, as one JSON object.
+    /// Its counters and times, as one JSON object.
     Stats,
-    /// This rank's trace events, as one JSON array.
+    /// Its trace events, each as a JSON object.
     Trace,
-    /// What this rank is waiting for, as text. It replaces the last one; empty means nothing.
+    /// What it is waiting for.
     Waiting,
 }
 
@@ -120,14 +137,21 @@ pub trait Bootstrap: Send {
         false
     }
 
-    /// Hands the launcher a report that it [wants](Self::wants).
-    fn report(&mut self, _kind: Report, _body: &str) -> Result<()> {
-        Ok(())
+    /// Tells a launcher that [wants](Self::wants) to know what this rank now waits for. Empty means nothing.
+    fn report_wait(&mut self, _what: &str) {}
+
+    /// The socket for counters and trace events, if the launcher wants either. [`pmi`] says how it is used.
+    fn open_reports(&mut self) -> Result<Option<UnixStream>> {
+        Ok(None)
     }
+
+    /// Tells the launcher that a debugger is attached, and perhaps that this rank is about to stop there before
+    /// it aborts. It asks that the job be left running meanwhile.
+    fn report_debugger(&mut self, _stop: Option<Abort<'_>>) {}
 
     /// Tells the launcher that this rank ended in good order.
     fn finalize(&mut self) -> Result<()>;
 
-    /// Asks the launcher to end the whole job with `status`. The caller then exits.
-    fn abort(&mut self, status: i32, reason: &str);
+    /// Asks the launcher to end the whole job. The caller then exits.
+    fn abort(&mut self, abort: Abort<'_>);
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::{Bootstrap, announce_abort, number_hosts};
+use super::{Abort, Bootstrap, number_hosts};
 use crate::{Error, Result};
 
 pub(super) const LIBRARY: &str = "libpmix.so.2";
@@ -242,10 +242,10 @@ impl Bootstrap for Client {
         self.check(unsafe { (self.calls.finalize)(null(), 0) }, "finalize")
     }
 
-    fn abort(&mut self, status: i32, reason: &str) {
-        announce_abort(self.me.rank, status, reason);
+    fn abort(&mut self, abort: Abort<'_>) {
+        abort.announce(self.me.rank);
         // SAFETY: the message is a C string, and an empty list of processes means the whole job.
-        unsafe { (self.calls.abort)(status, c"aborted by Farside".as_ptr(), null(), 0) };
+        unsafe { (self.calls.abort)(abort.status, c"aborted by Farside".as_ptr(), null(), 0) };
     }
 }
 

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use super::{Bootstrap, announce_abort};
+use super::{Abort, Bootstrap};
 use crate::{Error, Result};
 
 /// Makes a job of `hosts.len()` ranks, where rank `r` counts as running on host `hosts[r]`.
@@ -120,9 +120,9 @@ impl Bootstrap for Member {
         Ok(())
     }
 
-    fn abort(&mut self, status: i32, reason: &str) {
-        let rank = self.rank;
-        announce_abort(rank, status, reason);
+    fn abort(&mut self, abort: Abort<'_>) {
+        let (rank, reason) = (self.rank, abort.reason);
+        abort.announce(rank);
         self.job.break_off(format!("rank {rank} aborted the job: {reason}"));
     }
 }
@@ -164,7 +164,7 @@ mod tests {
             let mut waiter = members.remove(0);
             let waiter = thread::spawn(move || [waiter.fence(), waiter.fence()]);
             if aborts {
-                members[0].abort(3, "no memory");
+                members[0].abort(Abort { status: 3, reason: "no memory", stack: "" });
             } else {
                 members.clear();
             }

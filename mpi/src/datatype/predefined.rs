@@ -1,10 +1,11 @@
-//! The predefined datatypes, and the calls that choose among them. Fortran's have gfortran's sizes.
+//! The predefined datatypes, and the calls that choose among them.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
 use farside::Primitive::{self, *};
+use farside::raw::{WIDE_CHAR, with_mpi_names};
 
 use super::construct::Constructor;
 use super::{Definition, Origin, Signature, TypeObject};
@@ -17,7 +18,6 @@ use crate::lock;
 
 /// The value of `MPIX_TYPECLASS_LOGICAL` in other libraries with this ABI.
 const TYPECLASS_LOGICAL: c_int = 191;
-const WIDE_CHAR: Primitive = if cfg!(target_arch = "aarch64") { U32 } else { I32 };
 
 pub struct Named {
     pub handle: Datatype,
@@ -33,39 +33,7 @@ macro_rules! named {
     };
 }
 
-named! {
-    Byte: BYTE PACKED;
-    Char: CHAR CHARACTER;
-    WIDE_CHAR: WCHAR;
-    Bool: C_BOOL CXX_BOOL LOGICAL1;
-    I8: SIGNED_CHAR INT8_T INTEGER1;
-    I16: SHORT INT16_T INTEGER2 LOGICAL2;
-    I32: INT INT32_T INTEGER INTEGER4 LOGICAL LOGICAL4;
-    I64: LONG LONG_LONG_INT INT64_T AINT COUNT OFFSET INTEGER8 LOGICAL8;
-    I128: INTEGER16 LOGICAL16;
-    U8: UNSIGNED_CHAR UINT8_T;
-    U16: UNSIGNED_SHORT UINT16_T;
-    U32: UNSIGNED UINT32_T;
-    U64: UNSIGNED_LONG UNSIGNED_LONG_LONG UINT64_T;
-    F16: REAL2;
-    F32: FLOAT REAL REAL4;
-    F64: DOUBLE DOUBLE_PRECISION REAL8;
-    F128: REAL16;
-    LongDouble: LONG_DOUBLE;
-    C16: COMPLEX4;
-    C32: C_FLOAT_COMPLEX CXX_FLOAT_COMPLEX COMPLEX COMPLEX8;
-    C64: C_DOUBLE_COMPLEX CXX_DOUBLE_COMPLEX DOUBLE_COMPLEX COMPLEX16;
-    C128: COMPLEX32;
-    CLongDouble: C_LONG_DOUBLE_COMPLEX CXX_LONG_DOUBLE_COMPLEX;
-    FloatInt: FLOAT_INT;
-    DoubleInt: DOUBLE_INT;
-    LongInt: LONG_INT;
-    ShortInt: SHORT_INT;
-    LongDoubleInt: LONG_DOUBLE_INT;
-    TwoInt: _2INT _2INTEGER;
-    TwoF32: _2REAL;
-    TwoF64: _2DOUBLE_PRECISION;
-}
+with_mpi_names!(named);
 
 /// The element and the size of each predefined type, by its handle. The size is 0 if it has padding.
 static UNPADDED: [(Primitive, u8); NAMED_TYPES.end - NAMED_TYPES.start] = {

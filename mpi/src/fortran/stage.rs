@@ -32,7 +32,7 @@ fn with_room<T>(count: usize) -> Vec<T> {
     let mut room = Vec::new();
     if room.try_reserve_exact(count).is_err() {
         let bytes = count * size_of::<T>();
-        environment::end_job(
+        environment::fail(
             ERR_NO_MEM,
             &format!("no memory to copy an array section of {bytes} bytes"),
         );

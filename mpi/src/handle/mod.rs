@@ -51,15 +51,18 @@ pub trait Handle: Kind + Copy + Eq + From<usize> + Into<usize> + Send + 'static 
         self.find().ok_or_else(|| self.refusal())
     }
 
+    /// As [`find`](Self::find), for a handle that was not passed to this call.
+    fn peek<R>(self, look: impl FnOnce(&Self::Object) -> R) -> Option<R> {
+        Self::table().peek(self.into(), look)
+    }
+
     fn remove(self) -> Result<Self::Object> {
         Self::table().remove(self.into()).ok_or_else(|| self.refusal())
     }
 
     /// Removes every object that is not predefined.
-    fn remove_all() {
-        for handle in Self::table().handles() {
-            Self::table().remove(handle);
-        }
+    fn remove_all() -> impl Iterator<Item = Self::Object> {
+        Self::table().handles().into_iter().filter_map(|handle| Self::table().remove(handle))
     }
 
     #[inline(always)]

@@ -71,6 +71,13 @@ impl<T> Table<T> {
         Some(unsafe { (*slot.object.get()).assume_init_ref() })
     }
 
+    /// Lets `look` see an object that another thread may be about to remove.
+    pub fn peek<R>(&self, handle: usize, look: impl FnOnce(&T) -> R) -> Option<R> {
+        let _keeps_out_removals = lock(&self.spare);
+        // SAFETY: `remove` takes that lock. Only requests are vacated without it.
+        unsafe { self.get(handle) }.map(look)
+    }
+
     /// Stores `object` under a new handle, unless the table is full. `kind` is not zero.
     #[inline]
     pub fn insert(&self, kind: u8, object: T) -> Option<usize> {

@@ -14,7 +14,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
 
-use farside::raw;
+use farside::raw::{self, Awaited, Cause};
 
 use crate::abi::*;
 use crate::argument::{Integer, Out, array, fill, is_given};
@@ -91,6 +91,13 @@ impl Kind {
     }
 }
 
+impl fmt::Display for Started {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.purpose)?;
+        self.scope.given_name().map_or(Ok(()), |name| write!(f, " on {name}"))
+    }
+}
+
 handle!(Request => Started, REQUEST_NULL, ERR_REQUEST, "request");
 
 impl Started {
@@ -103,11 +110,25 @@ impl Started {
         Self { request: raw::Request::DONE, kind: Some(Box::new(kind)), purpose, scope }
     }
 
+    /// What a wait for it is put down to.
+    #[inline(never)]
+    fn awaited(&self) -> Awaited {
+        let of_message = match (self.purpose, self.scope) {
+            (
+                Purpose::Send { to: rank, .. } | Purpose::Receive { from: rank, .. },
+                Scope::Comm(comm),
+            ) => comm.peek(|it| it.comm.awaiting(u32::try_from(rank).ok())),
+            _ => None,
+        };
+        let cause =
+            if let Purpose::OneSided = self.purpose { Cause::Transfers } else { Cause::Peer };
+        of_message.unwrap_or_else(|| Awaited { cause, object: self.scope.object(), peer: None })
+    }
+
     /// Makes it complete only once `send` is too.
     #[inline]
     pub fn with_companion(self, send: raw::Request) -> Self {
-        let is_over = send.is_complete() && send.error().is_none();
-        Self { kind: (!is_over).then(|| Box::new(Kind::Companion(send))), ..self }
+        Self { kind: (!send.has_succeeded()).then(|| Box::new(Kind::Companion(send))), ..self }
     }
 
     #[inline(always)]
@@ -248,7 +269,10 @@ impl Mode {
     fn until(self, awaited: &Started, done: impl Fn() -> bool) -> Result<bool> {
         let runtime = environment::runtime()?;
         let progress = match self {
-            Self::Wait => runtime.wait_for_requests(&awaited.purpose, done).map(|()| true),
+            Self::Wait => {
+                let _wait = runtime.time_wait(|| awaited.awaited());
+                runtime.wait_for_requests(awaited, done).map(|()| true)
+            }
             Self::Test | Self::Peek => runtime.progress().map(|()| done()),
         };
         progress.map_err(|error| Error::from(error).on(awaited.scope))

@@ -21,7 +21,7 @@ use crate::handle::{Handle, handle};
 
 /// With its handle it takes a power of two of bytes, which makes it quick to find.
 pub struct WindowObject {
-    window: Window,
+    pub window: Window,
     predefined: Box<Predefined>,
     notes: NotesCell<Win>,
 }
@@ -40,6 +40,10 @@ impl Annotated for Win {
 
     fn cell(object: &WindowObject) -> &NotesCell<Self> {
         &object.notes
+    }
+
+    fn scope(self) -> Scope {
+        Scope::Win(self)
     }
 
     fn predefined_attribute(object: &WindowObject, key: c_int) -> Option<Option<*mut c_void>> {

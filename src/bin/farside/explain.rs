@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use farside::raw::{Buffer, Demand, LaneCosts, Plan, Route, Settings, Update, Verb, forecast};
-use farside::{Datatype, Layout, Op, Path};
+use farside::{Datatype, Layout, Op};
 use farside_fabric::transport::Eager;
 
 use crate::table;
@@ -54,7 +54,8 @@ enum Operation {
 
 /// Show the path that a pair of datatypes takes, and why
 ///
-/// A datatype is a primitive such as f64, or a constructor such as 'vector(1024,1,2,f64)'.
+/// A datatype is a primitive such as f64 or MPI_DOUBLE, or a constructor such as
+/// 'vector(1024,1,2,f64)'. `farside run --stats` prints a job's costliest pairs in this form.
 /// FARSIDE_DENSITY_THRESHOLD and FARSIDE_MAX_MSG_SIZE apply as they do in a job.
 #[derive(clap::Args)]
 pub struct Options {
@@ -105,7 +106,7 @@ pub fn show(options: Options) -> Result<ExitCode> {
         let largest = settings.max_msg_size.unwrap_or(usize::MAX);
         let messages = forecast(verb, path, [origin, target], over_rails, largest, MAX_COUNTED);
         let messages = messages.map_or(UNCOUNTED.into(), |count| count.to_string());
-        [name.into(), path.to_string(), messages, reason(path, plan, demand)]
+        [name.into(), path.to_string(), messages, plan.reason(&demand, path)]
     });
     println!(
         "{}",
@@ -151,26 +152,4 @@ fn verb(operation: Operation, target: &Layout) -> Result<Verb> {
         Operation::Accumulate => Verb::Accumulate(update()?),
         Operation::GetAccumulate => Verb::GetAccumulate(update()?),
     })
-}
-
-fn reason(path: Path, plan: Plan, demand: Demand) -> String {
-    let word = |density| if density >= plan.threshold() { "dense" } else { "sparse" };
-    match plan.eager_limit(&demand) {
-        _ if path == Path::Mapped => "one direct copy, whatever the types".into(),
-        _ if demand.verb.is_atomic() => "only the target's CPU can apply it".into(),
-        _ if plan.route() == Route::Messages => "only the target knows what is attached".into(),
-        usize::MAX => "messages are faster at any size".into(),
-        limit if demand.len <= limit => format!("up to {limit} bytes are faster in a message"),
-        _ => format!(
-            "{} origin, {} target: dense is one block, or {} bytes per block{}",
-            word(demand.origin_density),
-            word(demand.target_density),
-            plan.threshold(),
-            if plan.is_tunable(&demand) && !demand.wakes_target {
-                "; by messages if those are timed to be faster"
-            } else {
-                ""
-            }
-        ),
-    }
 }

@@ -16,6 +16,7 @@ use super::data;
 use crate::error::{Error, Result, ensure};
 use crate::group::Group;
 use crate::memory::ValidBuffer;
+use crate::profile::Awaited;
 use crate::progress::Runtime;
 use crate::protocol::{Envelope, Pattern, Request, SendMode, Status};
 
@@ -182,6 +183,8 @@ impl Drop for Round<'_> {
 
 struct Transfer {
     request: Request,
+    /// The other end, in the job.
+    peer: u32,
     /// Of a receive, the number of bytes that must come.
     expected: Option<usize>,
 }
@@ -194,24 +197,24 @@ impl Round<'_> {
         let to = team.group.member(to);
         let (runtime, mode) = (team.runtime, SendMode::Standard);
         if !data.as_host_block().is_some_and(|block| runtime.try_send(to, envelope, block, mode)) {
-            self.add(runtime.send(to, envelope, data, mode), None);
+            self.add(runtime.send(to, envelope, data, mode), to, None);
         }
     }
 
     pub fn recv(&mut self, from: u32, into: ValidBuffer) {
-        let team = self.team;
-        let pattern = Pattern {
-            context: team.context,
-            source: Some(team.group.member(from)),
-            tag: Some(team.tag),
-        };
+        let (team, from) = (self.team, self.team.group.member(from));
+        let pattern = Pattern { context: team.context, source: Some(from), tag: Some(team.tag) };
         let posted = into.as_host_block().and_then(|block| team.runtime.try_recv(pattern, block));
-        self.add(posted.map_or_else(|| team.runtime.recv(pattern, into), Ok), Some(into.len()));
+        self.add(
+            posted.map_or_else(|| team.runtime.recv(pattern, into), Ok),
+            from,
+            Some(into.len()),
+        );
     }
 
-    fn add(&mut self, request: Result<Request>, expected: Option<usize>) {
+    fn add(&mut self, request: Result<Request>, peer: u32, expected: Option<usize>) {
         match request {
-            Ok(request) => self.transfers.push(Transfer { request, expected }),
+            Ok(request) => self.transfers.push(Transfer { request, peer, expected }),
             Err(error) => self.fail(error),
         }
     }
@@ -228,12 +231,15 @@ impl Round<'_> {
 
     fn poll(&mut self) -> Poll<Result<()>> {
         let Team { runtime, blocking, .. } = *self.team;
-        while let Some(Transfer { request, expected }) = self.transfers.get(self.ended) {
+        while let Some(Transfer { request, peer, expected }) = self.transfers.get(self.ended) {
             if self.failure.is_some() && self.gives_up && expected.is_some() {
                 runtime.cancel(request)?;
             }
             let status = match blocking {
-                Some(what) => runtime.wait(what, request),
+                Some(what) => {
+                    let _wait = runtime.time_wait(|| Awaited::peer(None, Some(*peer)));
+                    runtime.wait(what, request)
+                }
                 None => match request.result() {
                     Some(status) => status,
                     None => return Poll::Pending,

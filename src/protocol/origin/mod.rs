@@ -352,7 +352,7 @@ impl Origin {
         };
         match head {
             ToOrigin::Reply { .. } => unreachable!("a reply is for an operation"),
-            ToOrigin::Grant { window } => self.target(id(window)?, links).take_grant()?,
+            ToOrigin::Grant { window, .. } => self.target(id(window)?, links).take_grant()?,
             ToOrigin::Queued { window, holder } => {
                 self.target(id(window)?, links).take_holder(holder)
             }

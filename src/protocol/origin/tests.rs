@@ -147,7 +147,7 @@ fn a_flush_waits_for_the_replies_to_earlier_gets_and_for_no_later_one() {
 
 #[test]
 fn little_may_follow_a_lock_request_and_nothing_may_bypass_it() {
-    let (mut rig, grant) = (Rig::new(false), ToOrigin::Grant { window: WINDOW });
+    let (mut rig, grant) = (Rig::new(false), ToOrigin::Grant { window: WINDOW, was_queued: false });
     assert!(!rig.handle(grant, &[]));
     rig.target(0).request_lock(LockKind::Exclusive, Demand::Plain);
     let sent = (0..10_000).map_while(|_| rig.start(0, Verb::Put, 0)).count();

@@ -169,7 +169,7 @@ impl Server {
                     kind,
                     demand,
                 )? {
-                    links.send(peer, ToOrigin::Grant { window }, false);
+                    links.send(peer, ToOrigin::Grant { window, was_queued: false }, false);
                 } else if !self.contended.contains(&window) {
                     self.contended.push(window);
                 }
@@ -254,7 +254,7 @@ impl Server {
             {
                 worked = true;
                 let Some(Parked { head, payload, layout }) = record else {
-                    links.send(peer, ToOrigin::Grant { window }, false);
+                    links.send(peer, ToOrigin::Grant { window, was_queued: true }, false);
                     links.seal(peer, false);
                     continue;
                 };

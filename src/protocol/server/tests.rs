@@ -159,8 +159,10 @@ fn a_block_beyond_what_is_attached_is_a_fault_between_the_replies_to_the_others(
 #[test]
 fn what_follows_a_lock_request_waits_for_the_lock() {
     let (mut rig, [first, second]) = Rig::new(false);
-    let (unlock, grant) =
-        (ToServer::Unlock { window: WINDOW }, Record::Origin(ToOrigin::Grant { window: WINDOW }));
+    let (unlock, grant) = (
+        ToServer::Unlock { window: WINDOW },
+        Record::Origin(ToOrigin::Grant { window: WINDOW, was_queued: true }),
+    );
     for (peer, bytes) in [(first, b"11"), (second, b"22")] {
         assert!(rig.handle(
             peer,

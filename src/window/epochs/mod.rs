@@ -10,6 +10,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 use super::targets::Targets;
 use crate::Result;
 use crate::error::ensure;
+use crate::profile::Cause;
 
 mod state;
 
@@ -99,6 +100,7 @@ impl Epochs {
             None => targets.runtime().hold_engine().engine.server().take_post(targets.id(), rank),
         };
         let what = targets.describe("start", || format!("the post of rank {rank}"));
+        let _wait = targets.time_wait(Cause::Peer, Some(rank));
         targets.runtime().wait_until(&what, || self.state().has_post(rank, take))
     }
 }

@@ -5,7 +5,8 @@
 
 #![allow(unsafe_code)]
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, IoSliceMut, Read};
+use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
@@ -15,10 +16,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
-use rustix::net::{SendFlags, send};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
 
-use super::{MAX_LINE, Message, from_hex, mapping, report_name, report_named, to_hex};
-use crate::bootstrap::{Bootstrap, Report, announce_abort, number_hosts};
+use super::{MAX_LINE, Message, from_hex, mapping, report_named, to_hex};
+use crate::bootstrap::{Abort, Bootstrap, Report, number_hosts};
 use crate::{Error, Result};
 
 /// Slurm reads at most this much of a line, whatever it says about values.
@@ -26,6 +27,13 @@ const MAX_REQUEST: usize = 1023;
 
 /// How long an aborting rank leaves its launcher to act, before it exits by itself.
 const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Whether this process is in its job by PMI, perhaps through another copy of Farside. The socket came through an
+/// `exec`, so only a client can have marked it to close at one.
+pub fn is_taken() -> bool {
+    // SAFETY: the call only reads the flags of a descriptor, or fails.
+    variable("PMI_FD").is_ok_and(|fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } == libc::FD_CLOEXEC)
+}
 
 pub(in crate::bootstrap) struct Client {
     server: Server,
@@ -59,8 +67,15 @@ impl Client {
                  that a rank starts needs PMI_FD and PMI_SIZE unset"
             )));
         }
-        // SAFETY: `fd` is open, the launcher gave it to this process for PMI alone, and `TAKEN`
-        // lets only one caller get here.
+        if is_taken() {
+            return Err(Error::Bootstrap(
+                "another copy of Farside in this process has joined the job; a Rust program that \
+                 calls MPI needs the crate farside-mpi, with which there is only one"
+                    .into(),
+            ));
+        }
+        // SAFETY: `fd` is open, the launcher gave it to this process for PMI alone, and no other
+        // caller has got here.
         let socket = unsafe { UnixStream::from_raw_fd(fd) };
         fcntl_setfd(&socket, FdFlags::CLOEXEC).map_err(|error| lost(error.into()))?;
         socket.set_nonblocking(false).map_err(lost)?;
@@ -174,20 +189,22 @@ impl Bootstrap for Client {
         self.reports.iter().flatten().any(|&wanted| wanted == kind)
     }
 
-    fn report(&mut self, kind: Report, body: &str) -> Result<()> {
-        if !self.wants(kind) {
-            return Ok(());
+    fn report_wait(&mut self, what: &str) {
+        // A launcher that has gone away is about to end this process.
+        let _ = self.server.tell(&format!("waiting what={}", field(what)));
+    }
+
+    fn open_reports(&mut self) -> Result<Option<UnixStream>> {
+        if !(self.wants(Report::Stats) || self.wants(Report::Trace)) {
+            return Ok(None);
         }
-        let kind = report_name(kind);
-        let mut rest = body.as_bytes();
-        loop {
-            let (now, later) = rest.split_at(rest.len().min(MAX_LINE / 4));
-            let (more, body) = (u8::from(!later.is_empty()), to_hex(now));
-            self.server.tell(&format!("report kind={kind} more={more} body={body}"))?;
-            if later.is_empty() {
-                return Ok(());
-            }
-            rest = later;
+        self.server.tell("open_reports")?;
+        self.server.receive_socket().map(Some)
+    }
+
+    fn report_debugger(&mut self, stop: Option<Abort<'_>>) {
+        if self.reports.is_some() {
+            let _ = self.server.tell(&format!("debugger {}", stop.map(fields).unwrap_or_default()));
         }
     }
 
@@ -195,19 +212,24 @@ impl Bootstrap for Client {
         self.server.ask("finalize", "finalize_ack").map(drop)
     }
 
-    fn abort(&mut self, status: i32, reason: &str) {
-        let request = format!("abort exitcode={status}");
-        if self.reports.is_some() {
-            let start = to_hex(&reason.as_bytes()[..reason.len().min(MAX_LINE / 4)]);
-            if self.server.tell(&format!("{request} reason={start}")).is_ok() {
-                return;
-            }
+    fn abort(&mut self, abort: Abort<'_>) {
+        if self.reports.is_some() && self.server.tell(&format!("abort {}", fields(abort))).is_ok() {
+            return;
         }
-        announce_abort(self.rank, status, reason);
+        abort.announce(self.rank);
         // An exit that overtakes the request would be taken for a crash, with another status.
         let _ = self.server.socket.get_ref().set_read_timeout(Some(ABORT_PATIENCE));
-        let _ = self.server.ask(&request, "");
+        let _ = self.server.ask(&format!("abort exitcode={}", abort.status), "");
     }
+}
+
+/// As much of `text` as lets two such fields fit a line.
+fn field(text: &str) -> String {
+    to_hex(&text.as_bytes()[..text.len().min(MAX_LINE / 5)])
+}
+
+fn fields(Abort { status, reason, stack }: Abort<'_>) -> String {
+    format!("exitcode={status} reason={} stack={}", field(reason), field(stack))
 }
 
 struct Server {
@@ -225,6 +247,23 @@ impl Server {
             rest = &rest[sent.map_err(|error| lost(error.into()))?..];
         }
         Ok(())
+    }
+
+    /// Takes an answer that carries a socket. It was sent in one piece, and nothing is buffered before it.
+    fn receive_socket(&mut self) -> Result<UnixStream> {
+        let (mut line, mut room) =
+            ([0; 64], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let (socket, mut control) = (self.socket.get_ref(), RecvAncillaryBuffer::new(&mut room));
+        let mut line = [IoSliceMut::new(&mut line)];
+        retry_on_intr(|| recvmsg(socket, &mut line, &mut control, RecvFlags::CMSG_CLOEXEC))
+            .map_err(|error| lost(error.into()))?;
+        let received = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        let missing =
+            || Error::Bootstrap("the launcher's socket for reports did not arrive".into());
+        received.map(UnixStream::from).ok_or_else(missing)
     }
 
     fn ask(&mut self, request: &str, expected: &str) -> Result<Message<'_>> {

@@ -1,14 +1,24 @@
 //! PMI-1, the line protocol between a rank and `farside run`, Hydra or Slurm.
 //!
-//! `farside run` adds three things. Its answer to `init` has a field `reports`, which lists the
-//! kinds of [`Report`] that it wants. `cmd=report kind=K more=0|1 body=HEX` hands
-//! it one piece of a report, and has no answer. `abort` takes a field `reason`, in hex.
+//! `farside run` adds these. Text is in hex, and only the first command has an answer.
+//!
+//! | What | Meaning |
+//! | --- | --- |
+//! | `reports=` in the answer to `init` | The kinds of [`Report`] that it wants |
+//! | `cmd=open_reports` | The answer, `cmd=reports_opened`, carries a socket |
+//! | `cmd=waiting what=` | What the rank waits for |
+//! | `cmd=debugger` | The rank is traced. With the fields of `abort`, it stops there for that cause |
+//! | `reason=` and `stack=` in `abort` | See [`Abort`](super::Abort) |
+//!
+//! A rank writes to that socket once: a line for each JSON object, behind the name of its kind and a space. Then it
+//! shuts the socket down. It does so when it finalises or aborts, or when it reads the end of the stream.
 
 mod client;
 pub mod mapping;
 mod message;
 
 pub(super) use client::Client;
+pub use client::is_taken;
 pub use message::{MAX_LINE, Message, from_hex, to_hex};
 
 use super::Report;

@@ -58,8 +58,8 @@ impl Bootstrap for Rank<'_> {
         Ok(())
     }
 
-    fn abort(&mut self, _status: i32, reason: &str) {
-        panic!("{reason}");
+    fn abort(&mut self, abort: crate::bootstrap::Abort<'_>) {
+        panic!("{abort:?}");
     }
 }
 

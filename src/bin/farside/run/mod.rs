@@ -11,6 +11,7 @@ mod binding;
 mod carrier;
 mod connection;
 mod deal;
+mod debuggers;
 mod habits;
 mod hostfile;
 mod job;

@@ -37,11 +37,11 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub timeout: Option<Duration>,
 
-    /// At the end, print operations and bytes by path, rank and NIC
+    /// At the end, print what moved by which path, where the time went, and advice
     #[arg(long)]
     pub stats: bool,
 
-    /// At the end, write every rank's counters as JSON
+    /// At the end, write every rank's counters and times as JSON
     #[arg(long, value_name = "FILE")]
     pub stats_json: Option<PathBuf>,
 

@@ -4,7 +4,7 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -103,6 +103,11 @@ impl Outbox {
     pub fn close(&mut self) {
         self.fd = None;
         self.bytes.clear();
+    }
+
+    /// The descriptor, if all that was pushed has been written to it.
+    pub fn idle_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.fd.as_ref().filter(|_| self.bytes.is_empty()).map(AsFd::as_fd)
     }
 
     pub fn backlog(&self) -> usize {

@@ -19,7 +19,7 @@ pub const FLAG: &str = "--preview";
 pub fn main() -> Result<ExitCode> {
     let mut job = bootstrap::detect()?;
     if let Err(error) = preview(&mut *job) {
-        job.abort(1, &format!("{error:#}"));
+        job.abort(bootstrap::Abort { status: 1, reason: &format!("{error:#}"), stack: "" });
         return Ok(ExitCode::FAILURE);
     }
     job.finalize()?;

@@ -26,6 +26,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long ranks have between being asked to stop and being killed.
 pub const GRACE: Duration = Duration::from_millis(800);
 
+/// How long a job that is being ended waits for more of its ranks' reports.
+pub const REPORT_PATIENCE: Duration = Duration::from_secs(3);
+
 const MAX_FRAME: usize = 1 << 30;
 
 /// Keys and values of PMI.
@@ -46,7 +49,7 @@ pub enum Order {
     Inquire,
     /// Pass this signal on.
     Signal(i32),
-    /// Pass this signal on, and kill whatever is left after [`GRACE`].
+    /// Collect the reports, pass this signal on, and kill whatever is left after [`GRACE`].
     Stop(i32),
 }
 
@@ -67,12 +70,10 @@ pub enum Event {
     Initialised(u32),
     /// Every rank of this host has entered the fence, and this is what they put.
     Fence(Pairs),
-    /// One piece of a report.
+    /// The next bytes from a rank's socket for reports.
     Report {
         rank: u32,
-        kind: String,
         bytes: Vec<u8>,
-        more: bool,
     },
     /// The answer to [`Order::Inquire`], as the rest of a sentence.
     Status {
@@ -81,8 +82,12 @@ pub enum Event {
     },
     Aborted {
         rank: u32,
-        status: i32,
-        reason: String,
+        abort: Abort,
+    },
+    /// A debugger is attached to a rank, which may have stopped there before it aborts.
+    Debugger {
+        rank: u32,
+        stop: Option<Abort>,
     },
     Exited(Exit),
     /// The agent cannot go on.
@@ -157,6 +162,14 @@ impl Program {
 pub enum Stream {
     Out,
     Err,
+}
+
+/// Why a rank ends the job. See [`farside_fabric::bootstrap::Abort`].
+#[derive(Default, Serialize, Deserialize)]
+pub struct Abort {
+    pub status: i32,
+    pub reason: String,
+    pub stack: String,
 }
 
 /// How a rank ended.

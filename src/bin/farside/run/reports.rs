@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -17,14 +17,15 @@ use super::printer::{Author, Printer};
 use super::protocol::Stream;
 use super::{Options, os, stats};
 
-const MAX_REPORT: usize = 1 << 30;
+/// The most bytes of one line: the counters of a rank, or one event.
+const MAX_LINE: usize = 1 << 30;
 
 pub struct Reports {
     print_stats: bool,
     stats_file: Option<Output>,
     trace_file: Option<Output>,
     trace_has_events: bool,
-    /// The start of each rank's unfinished report.
+    /// The start of each rank's unfinished line.
     partial: HashMap<u32, Vec<u8>>,
     stats: BTreeMap<u32, Value>,
     first_error: Option<anyhow::Error>,
@@ -37,7 +38,7 @@ impl Reports {
         let stats_file = create(&options.stats_json).transpose()?;
         let mut trace_file = create(&options.trace).transpose()?;
         if let Some(file) = &mut trace_file {
-            file.write(b"{\"traceEvents\":[\n")?;
+            file.write(b"{\"traceEvents\":[\n").and_then(|()| file.flush())?;
         }
         Ok(Self {
             print_stats: options.stats && runs,
@@ -50,34 +51,44 @@ impl Reports {
         })
     }
 
-    /// Takes one piece of a report. A bad report does not end the job; `finish` tells of it.
-    pub fn receive(&mut self, rank: u32, kind: String, piece: Vec<u8>, more: bool) {
-        let mut body = self.partial.remove(&rank).unwrap_or_default();
-        if body.len() <= MAX_REPORT {
-            body.extend(piece);
+    pub fn are_wanted(&self) -> bool {
+        self.print_stats || self.stats_file.is_some() || self.trace_file.is_some()
+    }
+
+    /// Takes the next `bytes` from a rank. A bad line does not end the job; `finish` tells of it.
+    pub fn receive(&mut self, rank: u32, bytes: &[u8]) {
+        let mut line = self.partial.remove(&rank).unwrap_or_default();
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            if line.len() <= MAX_LINE {
+                line.extend(piece);
+            }
+            if piece.ends_with(b"\n") {
+                if let Err(error) = self.accept(rank, &line) {
+                    self.first_error
+                        .get_or_insert(error.context(format!("a report of rank {rank} is lost")));
+                }
+                line.clear();
+            }
         }
-        if more {
-            self.partial.insert(rank, body);
-        } else if let Err(error) = self.accept(rank, &kind, &body) {
-            let error = error.context(format!("the {kind} report of rank {rank} is lost"));
-            self.first_error.get_or_insert(error);
+        if !line.is_empty() {
+            self.partial.insert(rank, line);
         }
     }
 
-    fn accept(&mut self, rank: u32, kind: &str, body: &[u8]) -> Result<()> {
-        ensure!(body.len() <= MAX_REPORT, "it has more than {MAX_REPORT} bytes");
+    fn accept(&mut self, rank: u32, line: &[u8]) -> Result<()> {
+        ensure!(line.len() <= MAX_LINE, "it has more than {MAX_LINE} bytes");
+        let (kind, object) =
+            str::from_utf8(line)?.trim_end().split_once(' ').context("it has no kind")?;
         match (pmi::report_named(kind), &mut self.trace_file) {
             (Some(Report::Stats), _) => {
-                self.stats.insert(rank, Value::Object(serde_json::from_slice(body)?));
+                self.stats.insert(rank, Value::Object(serde_json::from_str(object)?));
             }
             (Some(Report::Trace), Some(file)) => {
-                serde_json::from_slice::<Vec<IgnoredAny>>(body)?;
-                let array = body.trim_ascii();
-                let events = array[1..array.len() - 1].trim_ascii();
-                if !events.is_empty() && std::mem::replace(&mut self.trace_has_events, true) {
+                serde_json::from_str::<IgnoredAny>(object)?;
+                if std::mem::replace(&mut self.trace_has_events, true) {
                     file.write(b",\n")?;
                 }
-                file.write(events)?;
+                file.write(object.as_bytes())?;
             }
             _ => {}
         }
@@ -86,19 +97,20 @@ impl Reports {
 
     pub fn finish(&mut self, size: u32, printer: &mut Printer) -> Result<()> {
         let ranks: Vec<Value> = std::mem::take(&mut self.stats).into_values().collect();
-        if (self.print_stats || self.stats_file.is_some()) && ranks.len() < size as usize {
+        if self.are_wanted() && ranks.len() < size as usize {
             printer.say(&format!(
-                "{} of {size} ranks reported counters; a rank does so when it finalises",
+                "{} of {size} ranks reported; the others never joined the job, exited or were killed in it, or did not answer",
                 ranks.len()
             ));
         }
         if let Some(file) = &mut self.trace_file {
-            file.write(b"\n]}\n")?;
+            file.write(b"\n]}\n").and_then(|()| file.flush())?;
         }
         if let Some(file) = &mut self.stats_file {
             let lines: Vec<String> = ranks.iter().map(Value::to_string).collect();
             let lines = lines.join(",\n");
             file.write(format!("{{\"version\":1,\"ranks\":[\n{lines}\n]}}\n").as_bytes())?;
+            file.flush()?;
         }
         if self.print_stats && !ranks.is_empty() {
             let report = stats::report(ranks).context("cannot read the ranks' counters")?;
@@ -110,17 +122,21 @@ impl Reports {
 
 struct Output {
     path: PathBuf,
-    file: File,
+    file: BufWriter<File>,
 }
 
 impl Output {
     fn create(path: &Path) -> Result<Self> {
         let file = File::create(path).map_err(|error| cannot_write(path, &error))?;
-        Ok(Self { path: path.into(), file })
+        Ok(Self { path: path.into(), file: BufWriter::new(file) })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.file.flush().map_err(|error| cannot_write(&self.path, &error))
     }
 }
 

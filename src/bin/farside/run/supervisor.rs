@@ -15,11 +15,12 @@ use rustix::io::Errno;
 use super::Options;
 use super::abi::{self, Abi};
 use super::connection::{Connections, Hangup, Phase};
+use super::debuggers::Debuggers;
 use super::job::Job;
 use super::os::{self, Signals};
 use super::pipe::{CHUNK, Interest, Ready};
 use super::printer::{Author, Printer, Receipt};
-use super::protocol::{Event, GRACE, Order, Pairs, Stream};
+use super::protocol::{Event, GRACE, Order, Pairs, REPORT_PATIENCE, Stream};
 use super::reports::Reports;
 use super::verdict::{Cause, Verdict};
 
@@ -41,6 +42,7 @@ pub fn supervise(job: &Job, options: &Options, reports: Reports, stdout: OwnedFd
         printer: Printer::start(stdout, options.tag_output, waker)?,
         reports,
         verdict: Verdict::default(),
+        debuggers: Debuggers::default(),
         abi: options.abi,
         hint: None,
         stdin: (!options.dry_run).then(io::stdin),
@@ -65,6 +67,7 @@ struct Supervisor<'a> {
     printer: Printer,
     reports: Reports,
     verdict: Verdict,
+    debuggers: Debuggers,
     abi: Abi,
     /// Why a rank could not load its MPI library, in case the job fails.
     hint: Option<String>,
@@ -99,11 +102,13 @@ impl Supervisor<'_> {
         }
         self.forward_input(&ready);
         self.check_time_limit();
-        if self.verdict.fatal {
+        if self.verdict.fatal && !self.debuggers.hold_job(Instant::now()) {
             self.stop(SIGTERM);
         }
         if self.stopping || !self.connections.any_in(&[Phase::Connecting, Phase::Running]) {
-            let left = self.farewell.map_or(FAREWELL, |left| left.saturating_sub(listened));
+            let whole =
+                FAREWELL + if self.reports.are_wanted() { REPORT_PATIENCE } else { Duration::ZERO };
+            let left = self.farewell.map_or(whole, |left| left.saturating_sub(listened));
             self.farewell = Some(left);
         }
         if self.farewell == Some(Duration::ZERO) {
@@ -223,16 +228,26 @@ impl Supervisor<'_> {
                     self.connections.broadcast(&Order::Release(pairs));
                 }
             }
-            Event::Report { rank, kind, bytes, more } => {
-                self.reports.receive(rank, kind, bytes, more);
+            Event::Report { rank, bytes } => {
+                self.reports.receive(rank, &bytes);
+                // Its agent has a limit on how long it passes them on.
+                self.farewell = None;
             }
             Event::Status { rank, text } => {
                 self.statuses.insert(rank, format!("rank {rank} on {name} {text}"));
             }
-            Event::Aborted { rank, status, reason } => {
-                self.verdict.aborted(rank, name, status, &reason);
+            Event::Aborted { rank, abort } => {
+                self.debuggers.remove(rank);
+                self.verdict.aborted(rank, name, abort);
             }
-            Event::Exited(exit) => self.verdict.exited(exit, name),
+            Event::Debugger { rank, stop } => {
+                self.debuggers.add(rank, stop.is_some());
+                stop.into_iter().for_each(|abort| self.verdict.aborted(rank, name, abort));
+            }
+            Event::Exited(exit) => {
+                self.debuggers.remove(exit.rank);
+                self.verdict.exited(exit, name);
+            }
             Event::Failed { status, message } => self.verdict.fail(status, message),
         }
     }
@@ -280,6 +295,7 @@ impl Supervisor<'_> {
         self.connections.broadcast(&Order::Inquire);
         let message = format!("the job was ended after {} s (--timeout)", limit.as_secs_f64());
         self.verdict.fail(TIMED_OUT, message);
+        self.stop(SIGTERM);
     }
 
     fn stop(&mut self, signal: i32) {

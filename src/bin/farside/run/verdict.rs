@@ -3,7 +3,7 @@
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV};
 
 use super::os::{signal_name, signal_status};
-use super::protocol::{Ending, Exit};
+use super::protocol::{Abort, Ending, Exit};
 
 /// Signals that no rank gets merely because a peer has failed.
 const CRASHES: [i32; 5] = [SIGKILL, SIGSEGV, SIGBUS, SIGILL, SIGFPE];
@@ -35,11 +35,12 @@ impl Verdict {
         self.blame(status, message, None);
     }
 
-    pub fn aborted(&mut self, rank: u32, host: &str, status: i32, reason: &str) {
+    pub fn aborted(&mut self, rank: u32, host: &str, Abort { status, reason, stack }: Abort) {
         let reason = reason.split_whitespace().collect::<Vec<_>>().join(" ");
         let colon = if reason.is_empty() { "" } else { ": " };
-        let message =
-            format!("rank {rank} on {host} aborted the job with status {status}{colon}{reason}");
+        let message = format!(
+            "rank {rank} on {host} aborted the job with status {status}{colon}{reason}{stack}"
+        );
         // Only the low byte reaches the shell, and 256 must not read as success.
         let status = (status as u8).max(u8::from(status != 0));
         self.fatal = true;
@@ -126,7 +127,7 @@ mod tests {
     #[test]
     fn a_crash_outranks_the_abort_of_a_peer_that_noticed_it() {
         let mut verdict = Verdict::default();
-        verdict.aborted(0, "a", 1, "lost rank 1");
+        verdict.aborted(0, "a", Abort { status: 1, ..Abort::default() });
         verdict.exited(exit(0, Ending::Signal(SIGSEGV), 1, true), "a");
         verdict.exited(exit(2, Ending::Signal(libc::SIGTERM), 1, true), "b");
         verdict.exited(exit(3, Ending::Stopped, 1, true), "b");
@@ -151,7 +152,7 @@ mod tests {
     fn an_abort_reads_as_success_only_if_it_asks_to() {
         for (asked, status) in [(0, 0), (256, 1), (-1, 255), (3, 3)] {
             let mut verdict = Verdict::default();
-            verdict.aborted(0, "a", asked, "");
+            verdict.aborted(0, "a", Abort { status: asked, ..Abort::default() });
             assert_eq!(outcome(&verdict).unwrap().0, status);
         }
     }

@@ -10,6 +10,7 @@ use farside_fabric::shm::{Board, Desk, Share};
 use crate::comm::collective::{Team, Tiers, data};
 use crate::error::{Result, error};
 use crate::memory::HostBlock;
+use crate::profile::Awaited;
 
 /// A rank's place at a board, between two calls. Only one thread at a time uses it.
 pub(in crate::comm) struct Seat {
@@ -136,6 +137,8 @@ impl<'a> Steps<'a> {
         }
         self.wake_watchers();
         let (me, bell, mut found) = (self.team.rank(), runtime.node().inbox.bell(), None);
+        let _wait =
+            runtime.time_wait(|| Awaited::peer(None, Some(self.team.group().member(member))));
         runtime.wait_until(self.what, || {
             if bell.may_have_sleepers() {
                 board.watchers(member as usize)[me as usize / 64].fetch_or(1 << (me % 64), SeqCst);

@@ -9,6 +9,7 @@ mod link;
 mod output;
 mod pmi;
 mod rank;
+mod reports;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -22,6 +23,7 @@ use self::family::Family;
 use self::link::Link;
 use self::output::Window;
 use self::rank::Rank;
+use self::reports::Collection;
 use super::os::{self, Signals};
 use super::pipe::{Interest, Outbox, Ready};
 use super::protocol::{self, Ending, Event, GRACE, Order, Setup, VERSION};
@@ -58,6 +60,7 @@ fn serve(in_step: bool) -> Result<ExitCode> {
         ranks: Vec::new(),
         input: None,
         window: Window::default(),
+        collection: None,
         kill_at: None,
         next_heartbeat: Instant::now(),
     };
@@ -85,6 +88,7 @@ struct Agent<'a> {
     /// The standard input of rank 0, if it runs here.
     input: Option<Outbox>,
     window: Window,
+    collection: Option<Collection>,
     /// When the processes that are left will be killed.
     kill_at: Option<Instant>,
     next_heartbeat: Instant,
@@ -93,7 +97,7 @@ struct Agent<'a> {
 impl Agent<'_> {
     fn start(&mut self) -> Result<(), Failure> {
         let setup = self.setup;
-        os::make_room_for_descriptors(4 * setup.ranks.len());
+        os::make_room_for_descriptors(6 * setup.ranks.len());
         let job_cpus: Vec<_> = os::allowed_cpus().iter().map(usize::to_string).collect();
         let job_cpus = job_cpus.join(",");
         let shares = cores::shares(&setup.policy, setup.ranks.len());
@@ -133,11 +137,13 @@ impl Agent<'_> {
         if let Err(failure) = self.pmi.serve(&ready, &mut self.link) {
             self.fail(failure);
         }
+        self.collect(&ready);
         for signal in self.signals.pending().filter(|signal| os::ENDING.contains(signal)) {
             let (host, name) = (&self.setup.host, os::signal_name(signal));
             self.fail((os::signal_status(signal), format!("lost {host}: its agent got {name}")));
         }
         self.reap();
+        self.end_collection_if_due();
         Ok(())
     }
 
@@ -170,7 +176,9 @@ impl Agent<'_> {
         interest.outbox(&self.link.events);
         self.input.iter().for_each(|input| interest.outbox(input));
         self.pmi.watch(&mut interest, self.link.events.backlog() < MAX_BACKLOG);
-        let mut wake = self.kill_at.map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
+        let deadlines =
+            self.kill_at.into_iter().chain(self.collection.as_ref().map(Collection::deadline));
+        let mut wake = deadlines.fold(self.next_heartbeat, Instant::min);
         if self.window.has_room() {
             for output in self.ranks.iter().flat_map(|rank| &rank.outputs) {
                 output.watch(&mut interest, &mut wake);
@@ -216,9 +224,30 @@ impl Agent<'_> {
         }
     }
 
+    /// Asks the ranks for their reports, and gives them `signal` once they have answered.
     fn stop(&mut self, signal: i32) {
-        if self.kill_at.is_none() {
-            self.kill_at = Some(Instant::now() + GRACE);
+        if self.kill_at.is_none() && self.collection.is_none() {
+            self.pmi.open_channels().for_each(|channel| channel.ask());
+            self.collection = Some(Collection::new(signal));
+            self.end_collection_if_due();
+        }
+    }
+
+    fn collect(&mut self, ready: &Ready) {
+        // While the launcher is behind, the ranks are not read.
+        let mut has_news = self.link.events.backlog() >= MAX_BACKLOG;
+        self.pmi
+            .open_channels()
+            .for_each(|channel| has_news |= channel.forward(ready, &mut self.link));
+        self.collection.iter_mut().filter(|_| has_news).for_each(Collection::note_news);
+    }
+
+    fn end_collection_if_due(&mut self) {
+        let is_due = |it: &mut Collection| {
+            self.pmi.open_channels().next().is_none() || Instant::now() >= it.deadline()
+        };
+        if let Some(Collection { signal, .. }) = self.collection.take_if(is_due) {
+            self.kill_at.get_or_insert(Instant::now() + GRACE);
             self.signal(signal);
             self.signal(libc::SIGCONT);
         }

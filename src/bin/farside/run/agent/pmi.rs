@@ -6,13 +6,13 @@ use std::collections::HashMap;
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Result, bail, ensure};
-use farside_fabric::bootstrap::Report;
+use anyhow::{Context, Result, bail, ensure};
 use farside_fabric::bootstrap::pmi::{self, MAX_LINE, Message, from_hex};
 
+use super::reports::Channel;
 use super::{Failure, Link};
 use crate::run::pipe::{Inbox, Interest, Outbox, Ready};
-use crate::run::protocol::{Ending, Event, Exit, Pairs, Setup};
+use crate::run::protocol::{Abort, Ending, Event, Exit, Pairs, Setup};
 
 const MAX_VALUE: usize = 1024;
 
@@ -41,8 +41,9 @@ struct Client {
     sessions: u32,
     in_session: bool,
     in_fence: bool,
-    /// The last report of what it waits for, and whether more of that is to come.
-    waiting: (Vec<u8>, bool),
+    /// What it last said that it waits for.
+    waiting: String,
+    reports: Option<Channel>,
 }
 
 pub struct Server<'a> {
@@ -76,12 +77,14 @@ impl<'a> Server<'a> {
             sessions: 0,
             in_session: false,
             in_fence: false,
-            waiting: (Vec::new(), false),
+            waiting: String::new(),
+            reports: None,
         });
     }
 
     pub fn watch<'b>(&'b self, interest: &mut Interest<'b>, takes_requests: bool) {
-        for Client { socket, .. } in &self.clients {
+        for Client { socket, reports, .. } in &self.clients {
+            reports.iter().filter(|_| takes_requests).for_each(|channel| channel.watch(interest));
             interest.outbox(&socket.answers);
             if takes_requests && socket.answers.backlog() == 0 {
                 interest.inbox(&socket.requests);
@@ -102,6 +105,11 @@ impl<'a> Server<'a> {
         Ok(())
     }
 
+    /// The sockets on which ranks have yet to deliver their reports.
+    pub fn open_channels(&mut self) -> impl Iterator<Item = &mut Channel> {
+        self.clients.iter_mut().flat_map(|client| &mut client.reports).filter(|it| it.is_open())
+    }
+
     /// Ends a fence.
     pub fn release(&mut self, pairs: Pairs) {
         self.visible.extend(pairs);
@@ -119,7 +127,9 @@ impl<'a> Server<'a> {
         link: &mut Link,
     ) -> Result<Exit, Failure> {
         self.clients[index].socket.requests.drain();
-        self.serve_client(index, link)?;
+        let served = self.serve_client(index, link);
+        self.clients[index].close_reports(link);
+        served?;
         let Client { rank, sessions, in_session, .. } = self.clients[index];
         Ok(Exit { rank, ending, sessions, in_session })
     }
@@ -136,12 +146,8 @@ impl<'a> Server<'a> {
             Client { in_fence: true, .. } => {
                 "is waiting for the others at the launcher's fence".into()
             }
-            Client { waiting: (text, _), .. } if text.is_empty() => {
-                "is not waiting in Farside".into()
-            }
-            Client { waiting: (text, _), .. } => {
-                format!("is waiting: {}", String::from_utf8_lossy(text).trim_end())
-            }
+            Client { waiting, .. } if waiting.is_empty() => "is not waiting in Farside".into(),
+            Client { waiting, .. } => format!("is waiting: {waiting}"),
         }
     }
 
@@ -150,7 +156,7 @@ impl<'a> Server<'a> {
             let client = &mut self.clients[index];
             client.socket.requests.close();
             let (rank, host) = (client.rank, &self.setup.host);
-            (1, format!("rank {rank} on {host} broke the PMI protocol: {error}"))
+            (1, format!("rank {rank} on {host} broke the PMI protocol: {error:#}"))
         })
     }
 
@@ -193,15 +199,12 @@ impl<'a> Server<'a> {
             },
             "finalize" => {
                 client.in_session = false;
+                client.close_reports(link);
                 "finalize_ack".into()
             }
             "barrier_in" => return self.enter_fence(index, link),
-            "report" => return client.report(request, link),
-            "abort" => {
-                let reason = from_hex(request.find("reason").unwrap_or_default())?;
-                let reason = String::from_utf8_lossy(&reason).into();
-                link.send(Event::Aborted { rank, status: request.get("exitcode")?, reason });
-                return Ok(());
+            "open_reports" | "waiting" | "debugger" | "abort" => {
+                return client.listen(request, link);
             }
             unknown => bail!("`cmd={unknown:.40}` is not supported"),
         };
@@ -221,18 +224,37 @@ impl<'a> Server<'a> {
 }
 
 impl Client {
-    fn report(&mut self, request: Message, link: &mut Link) -> Result<()> {
-        let kind: String = request.get("kind")?;
-        let more = request.get::<u8>("more")? != 0;
-        let bytes = from_hex(request.find("body").unwrap_or_default())?;
-        if pmi::report_named(&kind) != Some(Report::Waiting) {
-            link.send(Event::Report { rank: self.rank, kind, bytes, more });
-        } else if std::mem::replace(&mut self.waiting.1, more) {
-            let room = MAX_LINE.saturating_sub(self.waiting.0.len());
-            self.waiting.0.extend(bytes.iter().take(room));
-        } else {
-            self.waiting.0 = bytes;
+    /// Takes a request that has no ordinary answer.
+    fn listen(&mut self, request: Message, link: &mut Link) -> Result<()> {
+        let text = |name| {
+            let bytes = from_hex(request.find(name).unwrap_or_default())?;
+            anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let abort = || {
+            anyhow::Ok(Abort {
+                status: request.get("exitcode")?,
+                reason: text("reason")?,
+                stack: text("stack")?,
+            })
+        };
+        let rank = self.rank;
+        match request.command() {
+            "open_reports" => {
+                self.close_reports(link);
+                let pmi = self.socket.answers.idle_fd().context("it has not read its answers")?;
+                self.reports = Some(Channel::open(rank, pmi).context("cannot open its reports")?);
+            }
+            "waiting" => self.waiting = text("what")?,
+            "debugger" => {
+                let stop = request.find("exitcode").map(|_| abort()).transpose()?;
+                link.send(Event::Debugger { rank, stop });
+            }
+            _ => link.send(Event::Aborted { rank, abort: abort()? }),
         }
         Ok(())
+    }
+
+    fn close_reports(&mut self, link: &mut Link) {
+        self.reports.take().into_iter().for_each(|channel| channel.close(link));
     }
 }

@@ -1,73 +1,15 @@
-//! The report of `--stats`, made from the same objects that `--stats-json` writes.
+//! The sections that say what moved, and by which way.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
-use serde_json::Value;
+use super::{Fallback, LARGEST, Part, Rank, Traffic, nics, section};
 
-use crate::table;
+pub const PARTS: [Part; 7] =
+    [by_path, by_rank, by_nic, busiest_pairs, fallbacks, other_counters, explain_zeros];
 
 const PATHS: [&str; 6] =
     ["mapped", "cross-memory", "rdma", "pack-rdma", "active-message", "pack-active-message"];
-
-/// How many pairs of ranks are listed.
-const BUSIEST: usize = 10;
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Rank {
-    rank: u32,
-    host: String,
-    paths: BTreeMap<String, Traffic>,
-    rdma_out: u64,
-    rdma_in: u64,
-    largest_message: u64,
-    nics: BTreeMap<String, Nic>,
-    peers: BTreeMap<String, Traffic>,
-    fallback: Option<Fallback>,
-    #[serde(flatten)]
-    others: BTreeMap<String, Value>,
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default)]
-struct Traffic {
-    operations: u64,
-    bytes: u64,
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default)]
-struct Nic {
-    bytes_out: u64,
-    bytes_in: u64,
-}
-
-#[derive(Deserialize)]
-struct Fallback {
-    reason: String,
-    peers: Vec<u32>,
-}
-
-/// Makes one line of a table from values of several types.
-macro_rules! row {
-    ($($cell:expr),*) => { [$($cell.to_string()),*] };
-}
-
-pub fn report(ranks: Vec<Value>) -> serde_json::Result<String> {
-    let ranks: Vec<Rank> = serde_json::from_value(ranks.into())?;
-    let parts = [by_path, by_rank, by_nic, busiest_pairs, fallbacks, other_counters, explain_zeros];
-    let parts = parts.iter().map(|part| part(&ranks)).filter(|text| !text.is_empty());
-    Ok(parts.map(|text| format!("\n{text}")).collect())
-}
-
-fn section<const N: usize>(title: &str, header: [&str; N], rows: &[[String; N]]) -> String {
-    match rows {
-        [] => String::new(),
-        _ => format!("{title}\n{}", table::render(header, rows)),
-    }
-}
 
 fn total<'a>(traffic: impl Iterator<Item = &'a Traffic>) -> Traffic {
     traffic.fold(Traffic::default(), |sum, more| Traffic {
@@ -109,15 +51,9 @@ fn by_rank(ranks: &[Rank]) -> String {
 }
 
 fn by_nic(ranks: &[Rank]) -> String {
-    let mut nics = BTreeMap::<_, Nic>::new();
-    for rank in ranks {
-        for (name, nic) in &rank.nics {
-            let sum = nics.entry((&rank.host, name)).or_default();
-            sum.bytes_out = sum.bytes_out.saturating_add(nic.bytes_out);
-            sum.bytes_in = sum.bytes_in.saturating_add(nic.bytes_in);
-        }
-    }
-    let rows = nics.iter().map(|((host, name), nic)| row![host, name, nic.bytes_out, nic.bytes_in]);
+    let rows = nics(ranks)
+        .into_iter()
+        .map(|((host, name), nic)| row![host, name, nic.bytes_out, nic.bytes_in]);
     section("By NIC", ["host", "NIC", "bytes out", "bytes in"], &rows.collect::<Vec<_>>())
 }
 
@@ -128,7 +64,7 @@ fn busiest_pairs(ranks: &[Rank]) -> String {
         pairs.extend(active.map(|(target, traffic)| (origin.rank, target, traffic)));
     }
     pairs.sort_by_key(|(_, _, traffic)| Reverse((traffic.bytes, traffic.operations)));
-    let rows = pairs.iter().take(BUSIEST);
+    let rows = pairs.iter().take(LARGEST);
     let rows = rows.map(|(origin, target, t)| row![origin, target, t.operations, t.bytes]);
     section("Busiest pairs", ["origin", "target", "operations", "bytes"], &rows.collect::<Vec<_>>())
 }
@@ -208,7 +144,7 @@ fn paths_taken(ranks: &[Rank]) -> Option<String> {
 mod tests {
     use serde_json::json;
 
-    use super::*;
+    use super::super::report;
 
     #[test]
     fn the_report_adds_up_ranks_and_explains_zeros() {
