@@ -50,7 +50,7 @@ fn main() {
 
         // A closure combines whole structs.
         let mut foremost = mine.iter().copied().fold(Particle::zeroed(), ahead);
-        world.reduce(&mut foremost, ahead, 0)?;
+        world.reduce_with(&mut foremost, ahead, 0)?;
 
         if let Some(slabs) = world.gatherv(&mine, 0)? {
             let (mut found, mut expected) = (slabs.concat(), Vec::from_iter(everything()));

@@ -1,4 +1,4 @@
-//! Starts the library's own threads, on which none of the program's code runs.
+//! Starts the library's own threads, on which none of the program's code runs, except the wakers of its futures.
 //!
 //! They take no signal, so a handler cannot run there, and they do not call a `tracing` subscriber
 //! that is the program's. The work that they are given holds no callback: see

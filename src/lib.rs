@@ -96,9 +96,9 @@ pub use plan::Path;
 #[cfg(feature = "ndarray")]
 pub use safe::datatype_of_view;
 pub use safe::{
-    Active, Cast, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Operation, Passive,
-    Pending, Receive, Request, Scope, Shareable, Sink, Source, Target, Typed, View, Window,
-    WindowBuilder, cast, run, try_run, wait_any,
+    Active, Cast, Comm, Epoch, GpuBuffer, GpuMemory, Local, Message, Mode, Passive, Pending,
+    Receive, Request, Scope, Shareable, Sink, Source, Target, Typed, View, Window, WindowBuilder,
+    cast, run, try_run, wait_any,
 };
 pub use stats::{Fallback, NicTraffic, Stats, Traffic};
 pub use storage::{FileRoute, FileTransfer, Staging};

@@ -67,9 +67,12 @@ fn programs_frames(text: &str) -> String {
     // The backtrace was taken in this file, which shows where the rest of Farside is.
     let root =
         frames.iter().find_map(|(_, place)| place.split_once("src/stack.rs:")).map(|it| it.0);
-    let is_ours = |(function, place): &(&str, &str)| {
+    let is_of_no_use = |(function, place): &(&str, &str)| {
         let within = root.and_then(|root| place.strip_prefix(root)).unwrap_or_default();
-        OUR_FUNCTIONS.iter().any(|it| function.trim_start_matches(['<', '&']).starts_with(it))
+        (*function, *place) == ("<unknown>", "")
+            || OUR_FUNCTIONS
+                .iter()
+                .any(|it| function.trim_start_matches(['<', '&']).starts_with(it))
             || OUR_PLACES.iter().any(|it| place.contains(it))
             || ["src/", "mpi/"].iter().any(|it| within.starts_with(it))
     };
@@ -77,7 +80,7 @@ fn programs_frames(text: &str) -> String {
         "" => format!("\n    in {function}"),
         _ => format!("\n    in {function} at {place}"),
     };
-    frames.into_iter().filter(|frame| !is_ours(frame)).take(DEEPEST).map(line).collect()
+    frames.into_iter().filter(|frame| !is_of_no_use(frame)).take(DEEPEST).map(line).collect()
 }
 
 #[cfg(test)]

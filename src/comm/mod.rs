@@ -325,6 +325,7 @@ impl Comm {
         call: &str,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        let _wait = self.runtime().time_wait(|| self.awaiting(None));
         self.runtime().block_on(&Call(call, self), future)
     }
 }

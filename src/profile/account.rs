@@ -56,12 +56,15 @@ pub(super) enum Unflushed {
 #[derive(Clone, Default)]
 pub(super) struct Account {
     pub label: Arc<str>,
+    is_named: bool,
     calls: Vec<(&'static str, Spent)>,
     pub operations: u64,
     pub unmapped: Spent,
     pub lone_flushes: Spent,
     locks: FxHashMap<u32, Spent>,
     pub unflushed: Unflushed,
+    /// How many of the last flushes were each of a single small operation.
+    pub lone_run: u64,
     /// With their bytes.
     pub pending: BTreeMap<Pending, u64>,
 }
@@ -118,18 +121,20 @@ impl Accounts {
         self.live.entry(object.context()).or_insert_with(open)
     }
 
-    /// The same for a call that has begun. If that has freed its object, it counts as having none.
+    /// The same for a call that has begun. If another thread has freed its object, it counts as having none.
     pub fn of_call(&mut self, object: Option<Object>) -> &mut Account {
         object.and_then(|it| self.live.get_mut(&it.context())).unwrap_or(&mut self.general)
     }
 
     pub fn rename(&mut self, object: Object) {
-        self.of(Some(object)).label = self.names.label(object).into();
+        let label = self.names.label(object).into();
+        let account = self.of(Some(object));
+        (account.label, account.is_named) = (label, true);
     }
 
     pub fn retire(&mut self, context: u64) {
         let Some(account) = self.live.remove(&context) else { return };
-        let is_named = self.names.given(Object::Comm(context)).is_some() || context == 0;
+        let is_named = account.is_named || context == Object::WORLD.context();
         let has_room = self.retired.len() < if is_named { MAX_RETIRED } else { MAX_UNNAMED };
         let is_kept = has_room || self.retired.contains_key(&account.label);
         let label = if is_kept { Arc::clone(&account.label) } else { OTHERS.into() };

@@ -25,7 +25,7 @@ struct Started {
     is_unmapped: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct OpenCall {
     name: &'static str,
     object: Option<Object>,
@@ -39,6 +39,8 @@ struct OpenCall {
     bytes: usize,
     started: Option<Started>,
     is_lone_flush: bool,
+    /// Whether its object is gone, and its account is to be closed with it.
+    has_freed: bool,
 }
 
 #[derive(Clone)]
@@ -47,7 +49,7 @@ pub(super) struct Ledger {
     /// The time in which a call was open, and in which none was, up to the last change between the two.
     inside: Nanos,
     outside: Nanos,
-    waits: FxHashMap<u32, Spent>,
+    waits: FxHashMap<Option<u32>, Spent>,
     pub accounts: Accounts,
     pub pairs: Pairs,
     timeline: Option<Timeline>,
@@ -69,19 +71,7 @@ impl Ledger {
             self.outside += self.since_last_change(now);
         }
         self.accounts.of(object);
-        let (wait, charged, peer, bytes, started, is_lone_flush) = Default::default();
-        let since = now;
-        self.open.insert(OpenCall {
-            name,
-            object,
-            since,
-            wait,
-            charged,
-            peer,
-            bytes,
-            started,
-            is_lone_flush,
-        })
+        self.open.insert(OpenCall { name, object, since: now, ..OpenCall::default() })
     }
 
     pub fn end(&mut self, id: CallId, now: Nanos) {
@@ -109,18 +99,35 @@ impl Ledger {
             let (label, peer) = (Arc::clone(&account.label), call.peer.map(|(peer, _)| peer));
             timeline.push(Span { nanos, since, name, label, row: id, peer, bytes, has_returned });
         }
+        call.object
+            .filter(|_| call.has_freed)
+            .into_iter()
+            .for_each(|it| self.accounts.retire(it.context()));
+    }
+
+    pub fn note_object(&mut self, id: CallId, object: Object) {
+        self.accounts.of(Some(object));
+        self.open[id].object.get_or_insert(object);
+    }
+
+    /// The object of `context` is gone, perhaps in the call `id`.
+    pub fn retire(&mut self, context: u64, id: Option<CallId>) {
+        match id.map(|id| &mut self.open[id]) {
+            Some(call) if call.object.map(Object::context) == Some(context) => {
+                call.has_freed = true
+            }
+            _ => self.accounts.retire(context),
+        }
     }
 
     /// Returns whether the call was not waiting already.
     pub fn begin_wait(&mut self, id: CallId, awaited: Awaited, now: Nanos) -> bool {
-        let call = &mut self.open[id];
-        if call.wait.is_some() {
+        if self.open[id].wait.is_some() {
             return false;
         }
-        // A wait for requests has no object of its own.
-        call.object = call.object.or(awaited.object);
-        call.wait = Some((awaited, now));
-        self.accounts.of(awaited.object);
+        // A call that waits for requests has no object of its own.
+        awaited.object.into_iter().for_each(|object| self.note_object(id, object));
+        self.open[id].wait = Some((awaited, now));
         true
     }
 
@@ -140,8 +147,8 @@ impl Ledger {
         }
         let call = &mut self.open[id];
         call.charged += nanos;
+        self.waits.entry(blamed).or_default().add(nanos);
         if let Some(peer) = blamed {
-            self.waits.entry(peer).or_default().add(nanos);
             call.peer = call.peer.filter(|&(_, longest)| longest > nanos).or(Some((peer, nanos)));
         }
     }
@@ -164,10 +171,10 @@ impl Ledger {
 
     /// Returns its pair, if that is new.
     pub fn note_operation(&mut self, id: CallId, operation: &Operation<'_>) -> Option<PairId> {
-        let Operation { window, peer, verb, len, path, is_unmapped, .. } = *operation;
+        let Operation { window, peer, verb, len, path, is_unmapped, is_own, .. } = *operation;
         let (call, account) = (&mut self.open[id], self.accounts.of(Some(Object::Window(window))));
         // What an atomic fetches is needed at once, as a rule.
-        let could_share = len <= BATCHED && (verb == Verb::Get || !verb.fetches());
+        let could_share = !is_own && len <= BATCHED && (verb == Verb::Get || !verb.fetches());
         account.unflushed = match account.unflushed {
             Unflushed::None if could_share => Unflushed::Small { fetches: verb.fetches() },
             _ => Unflushed::Other,
@@ -183,26 +190,37 @@ impl Ledger {
         is_new.then_some(pair)
     }
 
-    /// A local flush of what only sends costs no round trip, so it does not count.
+    /// A local flush of what only sends costs no round trip, so it is ignored. Lone flushes count only where they
+    /// follow each other: one between others may have to be there, as for a flag behind its data.
     pub fn note_flush(&mut self, id: CallId, window: u64, is_remote: bool) {
-        let unflushed = &mut self.accounts.of(Some(Object::Window(window))).unflushed;
-        if is_remote || *unflushed != (Unflushed::Small { fetches: false }) {
-            self.open[id].is_lone_flush =
-                matches!(std::mem::take(unflushed), Unflushed::Small { .. });
+        let account = self.accounts.of(Some(Object::Window(window)));
+        match account.unflushed {
+            Unflushed::None => return,
+            Unflushed::Small { fetches: false } if !is_remote => return,
+            Unflushed::Small { .. } => account.lone_run += 1,
+            Unflushed::Other => account.lone_run = 0,
         }
+        account.unflushed = Unflushed::None;
+        account.lone_flushes.count += u64::from(account.lone_run == 2);
+        self.open[id].is_lone_flush = account.lone_run >= 2;
     }
 
     /// Ends what is in progress, and adds everything up.
-    pub fn close(mut self, now: Nanos) -> (Times, Option<Timeline>) {
+    pub fn close(mut self, now: Nanos, has_finished: bool) -> (Times, Option<Timeline>) {
         for id in Vec::from_iter(self.open.iter().map(|(id, _)| id)) {
             self.end_wait(id, None, now);
-            self.finish(id, now, false);
+            self.finish(id, now, has_finished);
         }
         let times = Times {
             inside: self.inside as f64 * 1e-9,
             outside: (self.outside + self.since_last_change(now)) as f64 * 1e-9,
             objects: self.accounts.into_times(),
-            waits: self.waits.into_iter().map(|(peer, spent)| (peer, spent.into())).collect(),
+            other_waits: self.waits.get(&None).copied().unwrap_or_default().into(),
+            waits: self
+                .waits
+                .into_iter()
+                .filter_map(|(peer, spent)| Some((peer?, spent.into())))
+                .collect(),
             pairs: self.pairs.into_costliest(),
         };
         (times, self.timeline)

@@ -128,19 +128,25 @@ impl Profile {
         self.ledger.lock().accounts.of(Some(Object::Window(window))).lock_of(peer).count += 1;
     }
 
+    /// This thread's call works on `object`, which its face could not tell.
+    pub fn note_object(&self, object: Object) {
+        CURRENT.get().into_iter().for_each(|call| self.ledger.lock().note_object(call, object));
+    }
+
     pub fn rename(&self, object: Object) {
         self.ledger.lock().accounts.rename(object);
     }
 
     /// The object of `context` is gone.
     pub fn retire(&self, context: u64) {
-        self.ledger.lock().accounts.retire(context);
+        self.ledger.lock().retire(context, CURRENT.get());
     }
 
-    /// The times so far, calls in progress included, and the timeline if there is one.
-    pub fn report(&self) -> (Times, Option<Timeline>) {
+    /// The times so far, calls in progress included, and the timeline if there is one. That marks those calls,
+    /// unless the rank `has_finished`.
+    pub fn report(&self, has_finished: bool) -> (Times, Option<Timeline>) {
         let ledger = self.ledger.lock().clone();
-        ledger.close(self.now())
+        ledger.close(self.now(), has_finished)
     }
 }
 
@@ -165,9 +171,9 @@ pub struct Wait<'a> {
 }
 
 impl Wait<'_> {
-    /// Of several peers, this one has turned out to be the last.
-    pub fn blame(mut self, peer: u32) {
-        self.peer = Some(peer);
+    /// Ends it, now that its `peer` may be known.
+    pub fn blame(mut self, peer: Option<u32>) {
+        self.peer = peer;
     }
 }
 

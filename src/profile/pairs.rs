@@ -2,7 +2,7 @@
 //!
 //! Programs build a new type for each transfer, so operations are grouped by what decides their speed.
 
-use farside_datatype::{Buffer, Spelling};
+use farside_datatype::{Buffer, Primitive, Spelling};
 use rustc_hash::FxHashMap;
 
 use super::Nanos;
@@ -25,6 +25,8 @@ pub(crate) struct Operation<'a> {
     /// The origin's side and the target's. Their bases do not matter.
     pub sides: [Buffer<'a>; 2],
     pub path: Path,
+    /// Whether the target is this rank.
+    pub is_own: bool,
     /// Whether the target is a neighbour whose memory could have been mapped, and is not.
     pub is_unmapped: bool,
 }
@@ -57,14 +59,17 @@ impl Operation<'_> {
     }
 }
 
-/// Whether it fetches and whether it is atomic; its path; the logarithms of its size and densities.
-type Kind = ([bool; 2], Path, [u8; 3]);
+/// Whether it fetches and whether it is atomic; its primitive; its path; the logarithms of its size and densities.
+type Kind = ([bool; 2], Option<Primitive>, Path, [u8; 3]);
 
 pub(super) type PairId = usize;
 
 #[derive(Clone, Default)]
 struct Entry {
     pair: Pair,
+    /// The size and the densities of the first.
+    figures: [usize; 3],
+    has_variants: bool,
     count: u64,
     bytes: u64,
     nanos: Nanos,
@@ -81,18 +86,24 @@ impl Pairs {
     pub fn count(&mut self, operation: &Operation<'_>) -> Option<(PairId, bool)> {
         let Operation { verb, path, len, .. } = *operation;
         let [origin, target] = operation.densities();
-        let logarithms = [len, origin, target].map(|it| it.leading_zeros() as u8);
-        let kind = ([verb.fetches(), verb.is_atomic()], path, logarithms);
-        let id = self.ids.get(&kind).copied().or_else(|| self.add(kind))?;
+        let (figures, primitive) = ([len, origin, target], operation.sides[1].layout.primitive());
+        let kind = (
+            [verb.fetches(), verb.is_atomic()],
+            primitive,
+            path,
+            figures.map(|it| it.leading_zeros() as u8),
+        );
+        let id = self.ids.get(&kind).copied().or_else(|| self.add(kind, figures))?;
         let entry = &mut self.entries[id];
+        entry.has_variants |= entry.figures != figures;
         entry.count += 1;
         entry.bytes += len as u64;
         Some((id, entry.count == 1))
     }
 
-    fn add(&mut self, kind: Kind) -> Option<PairId> {
+    fn add(&mut self, kind: Kind, figures: [usize; 3]) -> Option<PairId> {
         let id = Some(self.entries.len()).filter(|&id| id < MAX_KINDS)?;
-        self.entries.push(Entry::default());
+        self.entries.push(Entry { figures, ..Entry::default() });
         self.ids.insert(kind, id);
         Some(id)
     }
@@ -108,8 +119,9 @@ impl Pairs {
     pub fn into_costliest(mut self) -> Vec<PairTimes> {
         self.entries.retain(|entry| !entry.pair.verb.is_empty());
         self.entries.sort_by_key(|entry| std::cmp::Reverse(entry.nanos));
-        let times = |Entry { pair, count, bytes, nanos }| PairTimes {
+        let times = |Entry { pair, has_variants, count, bytes, nanos, .. }| PairTimes {
             pair,
+            has_variants,
             usage: Usage::new(count, nanos),
             bytes,
         };

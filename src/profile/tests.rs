@@ -43,7 +43,8 @@ impl Rig {
     fn operate(&mut self, verb: Verb, peer: u32, layout: &Layout, count: usize, waits: u64) {
         let (side, len) = (Buffer::new(std::ptr::null_mut(), count, layout), count * layout.size());
         let (sides, path, is_unmapped) = ([side; 2], Path::ActiveMessage, peer == 1);
-        let operation = Operation { window: 16, peer, verb, len, sides, path, is_unmapped };
+        let operation =
+            Operation { window: 16, peer, verb, len, sides, path, is_own: peer == 0, is_unmapped };
         self.call(verb.name(), WINDOW, |rig, call| {
             rig.wait(call, Cause::Peer, Some(peer), waits);
             if let Some(pair) = rig.ledger.note_operation(call, &operation) {
@@ -61,7 +62,7 @@ impl Rig {
     }
 
     fn close(self) -> Times {
-        self.ledger.close(self.now).0
+        self.ledger.close(self.now, false).0
     }
 }
 
@@ -82,7 +83,7 @@ fn overlapping_calls_are_inside_once_and_one_in_progress_counts() {
         Awaited { cause: Cause::Peer, object: None, peer: Some(5) },
         9 * SECOND,
     );
-    let times = ledger.close(15 * SECOND).0;
+    let times = ledger.close(15 * SECOND, false).0;
     assert_eq!([times.inside, times.outside].map(f64::round), [10.0, 5.0]);
     let calls = [("a".into(), usage(2, 9)), ("b".into(), usage(1, 2))];
     assert_eq!((&times.objects[0].calls, times.waits), (&calls.into(), [(5, usage(1, 6))].into()));
@@ -111,19 +112,39 @@ fn a_flush_is_shared_by_bytes_among_what_it_completes() {
 }
 
 #[test]
-fn a_flush_is_lone_only_if_it_waits_for_one_small_operation_that_could_have_had_company() {
-    let lone = |operations: &[(Verb, usize)], is_remote| {
+fn flushes_are_lone_if_one_after_another_waits_for_one_small_operation_that_could_have_had_company()
+{
+    let lone = |batches: &[&[(Verb, u32, usize)]], is_remote| {
         let mut rig = Rig::new();
-        operations.iter().for_each(|&(verb, len)| rig.operate(verb, 2, Layout::bytes(), len, 0));
-        rig.flush(is_remote, None, 1);
-        rig.flush(is_remote, None, 1);
+        for batch in batches.repeat(3) {
+            batch
+                .iter()
+                .for_each(|&(verb, peer, len)| rig.operate(verb, peer, Layout::bytes(), len, 0));
+            rig.flush(is_remote, None, 1);
+        }
         rig.close().objects[0].lone_flushes.count
     };
-    assert_eq!([lone(&[(Verb::Put, 8)], true), lone(&[(Verb::Get, 8)], false)], [1, 1]);
-    assert_eq!(lone(&[(Verb::Put, 8)], false), 0);
-    assert_eq!(lone(&[(Verb::Put, 8), (Verb::Put, 8)], true), 0);
-    assert_eq!(lone(&[(Verb::Put, 1 << 20)], true), 0);
-    assert_eq!(lone(&[(Verb::CompareSwap, 8)], true), 0);
+    let [put, get, long] = [(Verb::Put, 2, 8), (Verb::Get, 2, 8), (Verb::Put, 2, 1 << 20)];
+    assert_eq!([lone(&[&[put]], true), lone(&[&[get], &[]], false)], [3, 3]);
+    assert_eq!(
+        [lone(&[&[put]], false), lone(&[&[put, put]], true), lone(&[&[long], &[put]], true)],
+        [0; 3]
+    );
+    assert_eq!(
+        [lone(&[&[(Verb::CompareSwap, 2, 8)]], true), lone(&[&[(Verb::Get, 0, 8)]], true)],
+        [0; 2]
+    );
+}
+
+#[test]
+fn the_call_that_frees_an_object_is_in_its_account() {
+    let mut rig = Rig::new();
+    let call = rig.ledger.begin("free", None, 0);
+    rig.ledger.note_object(call, WINDOW);
+    rig.ledger.retire(16, Some(call));
+    rig.ledger.end(call, SECOND);
+    let objects = rig.close().objects;
+    assert!(objects.len() == 1 && objects[0].label == "window 0x10", "{objects:?}");
 }
 
 #[test]
@@ -136,7 +157,7 @@ fn objects_that_are_gone_keep_their_names_and_time_in_bounded_room() {
             rig.names.set(object, "late\nname");
             rig.ledger.accounts.rename(object);
         }
-        rig.ledger.accounts.retire(context);
+        rig.ledger.retire(context, None);
         rig.names.forget(context);
     }
     let objects = rig.close().objects;
@@ -157,7 +178,7 @@ fn a_long_timeline_keeps_its_end_and_its_longest_calls_but_none_that_took_no_tim
         }
     }
     ledger.begin("hung", None, now);
-    let timeline = ledger.close(now + 1).1.unwrap();
+    let timeline = ledger.close(now + 1, false).1.unwrap();
     let events: Vec<Value> =
         timeline.events(3).map(|it| serde_json::to_value(it).unwrap()).collect();
     assert_eq!(events.len(), 50_001);

@@ -39,6 +39,8 @@ pub struct Times {
     pub objects: Vec<ObjectTimes>,
     /// The waits that were for a certain rank.
     pub waits: BTreeMap<u32, Usage>,
+    /// Those that were for no certain one.
+    pub other_waits: Usage,
     /// The costliest kinds of operation.
     pub pairs: Vec<PairTimes>,
 }
@@ -55,18 +57,20 @@ pub struct ObjectTimes {
     pub operations: u64,
     /// Those on memory of a neighbour that could have been mapped.
     pub unmapped: Usage,
-    /// Flushes of a single small operation.
+    /// Flushes of a single small operation on another rank, where two or more follow each other.
     pub lone_flushes: Usage,
     /// For each target, the requests that found its lock taken, and all time spent waiting for it.
     pub locks: BTreeMap<u32, Usage>,
 }
 
-/// Operations of one verb on one path, whose sizes and densities are each within a factor of two.
+/// Operations of one verb and primitive on one path, whose sizes and densities are each within a factor of two.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PairTimes {
     /// The first of them.
     pub pair: Pair,
+    /// Whether others differ from it in size or density.
+    pub has_variants: bool,
     /// Their calls, and their share of the waits that completed them.
     pub usage: Usage,
     /// The data of them all.

@@ -213,7 +213,7 @@ impl Runtime {
     }
 
     /// Starts a thread of the library that may communicate and wait, on any of the job's CPUs. It runs none of the
-    /// program's code, and a panic on it ends the job. It waits for no [lock](Self::await_deferred_lock) of the
+    /// program's code but wakers, and a panic on it ends the job. It waits for no [lock](Self::await_deferred_lock) of the
     /// program's, so whoever hands it work must.
     pub fn spawn_worker(
         &self,

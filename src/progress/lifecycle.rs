@@ -54,7 +54,8 @@ impl Runtime {
         if signals::is_traced() {
             bootstrap.report_debugger(None);
         }
-        let (reports, has_timeline) = (bootstrap.open_reports()?, bootstrap.wants(Report::Trace));
+        let [has_stats, has_timeline] =
+            [Report::Stats, Report::Trace].map(|it| bootstrap.wants(it));
         let (mut rails, mut fallback, mut lending) = (Vec::new(), None, None);
         let sharing = bootstrap.neighbours().len();
         let remote = (bootstrap.size() as usize - sharing) as u64;
@@ -82,7 +83,7 @@ impl Runtime {
         let mut node = Node::new(bootstrap, settings, sharing)?;
         *lock(&node.lending) = lending;
         let profile = || Box::new(Profile::new(Arc::clone(&node.names), has_timeline, started));
-        node.profile = reports.is_some().then(profile);
+        node.profile = (has_stats || has_timeline).then(profile);
         node.listeners = node.spans_hosts().then(Listeners::find);
         if let Some(Fallback { reason, is_everywhere }) = &fallback {
             match (is_everywhere, node.rank, node.seat) {
@@ -100,6 +101,7 @@ impl Runtime {
             runtime.node().warn(format_args!("{name} is not a setting, and has no effect"));
         }
         runtime.profile().into_iter().for_each(|profile| profile.end_first(call));
+        let reports = lock(&runtime.node().bootstrap).open_reports()?;
         let reporter = reports.map(|socket| Reporter::start(runtime.clone(), socket));
         *lock(&runtime.node().reporter) = reporter.transpose()?;
         Ok(runtime)
@@ -167,7 +169,7 @@ impl Runtime {
         lock(&self.node().bootstrap).fence()?;
         if self.node().spans_hosts() {
             // Some libraries abort if they are polled while a peer closes.
-            self.stop_thread();
+            self.stop_threads();
             lock(&self.node().bootstrap).fence()?;
         }
         self.shut_down(error!(Other, "rank {} has finalized", self.rank()));
@@ -190,10 +192,11 @@ impl Runtime {
         Ok(())
     }
 
-    /// Stops the engine and its thread. Every wait then ends with `reason`.
+    /// Stops the engine and its threads. Every wait then ends with `reason`.
     pub(super) fn shut_down(&self, reason: Error) {
-        self.stop_thread();
+        self.stop_threads();
         self.engine().fail(reason);
+        self.0.wakers.wake_all();
         lock(&self.node().lending).take();
     }
 
@@ -207,7 +210,8 @@ impl Runtime {
         }
     }
 
-    fn stop_thread(&self) {
+    fn stop_threads(&self) {
+        self.0.wakers.stop(self);
         self.node().wakeups.stop(self.node());
         if let Some(thread) = lock(&self.0.thread).take() {
             let _ = thread.join();

@@ -7,6 +7,8 @@ use std::io::{self, BufWriter, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -36,29 +38,36 @@ struct RankStats<'a> {
 
 pub struct Reporter {
     socket: Arc<UnixStream>,
+    is_finishing: Arc<AtomicBool>,
     thread: JoinHandle<io::Result<()>>,
 }
 
 impl Reporter {
     pub fn start(runtime: Runtime, socket: UnixStream) -> Result<Self> {
         let (socket, thread) = (Arc::new(socket), Builder::new().name("farside-reports".into()));
-        let stream = Stream(Arc::clone(&socket));
+        let (stream, is_finishing) = (Stream(Arc::clone(&socket)), Arc::<AtomicBool>::default());
+        let has_finished = Arc::clone(&is_finishing);
         let thread = background::spawn(thread, move || {
             io::copy(&mut &*stream.0, &mut io::sink())?;
-            write(&runtime, &mut BufWriter::with_capacity(64 << 10, &*stream.0))
+            write(
+                &runtime,
+                has_finished.load(SeqCst),
+                &mut BufWriter::with_capacity(64 << 10, &*stream.0),
+            )
         });
         let thread = thread.map_err(|cause| error!(Other, "cannot start to report: {cause}"))?;
-        Ok(Self { socket, thread })
+        Ok(Self { socket, is_finishing, thread })
     }
 
-    /// Returns once the reports are written.
+    /// Returns once the reports are written, in which the rank's last call has ended.
     pub fn deliver(self) -> Result<()> {
+        self.is_finishing.store(true, SeqCst);
         let _ = self.socket.shutdown(Shutdown::Read);
         let written = self.thread.join().unwrap_or_else(|_| Err(io::Error::other("a panic")));
         written.map_err(|cause| error!(Other, "cannot report to the launcher: {cause}"))
     }
 
-    /// The same for a thread that may have the engine, and so may wait in vain.
+    /// Has them written for a thread that may have the engine, and so may wait in vain.
     pub fn deliver_before_abort(self) {
         let _ = self.socket.shutdown(Shutdown::Read);
         let deadline = Instant::now() + ABORT_PATIENCE;
@@ -77,7 +86,7 @@ impl Drop for Stream {
     }
 }
 
-fn write(runtime: &Runtime, out: &mut impl Write) -> io::Result<()> {
+fn write(runtime: &Runtime, has_finished: bool, out: &mut impl Write) -> io::Result<()> {
     let (rank, held) = (runtime.rank(), runtime.hold_engine());
     let stats = Stats { device: COUNTERS.read(), ..held.engine.stats() };
     let nics = |spare| {
@@ -85,7 +94,8 @@ fn write(runtime: &Runtime, out: &mut impl Write) -> io::Result<()> {
     };
     let spare_nics = nics(true).filter(|&nic| nics(false).all(|it| it != nic)).cloned().collect();
     drop(held);
-    let (time, timeline) = runtime.profile().expect("a rank that reports has a profile").report();
+    let (time, timeline) =
+        runtime.profile().expect("a rank that reports has a profile").report(has_finished);
     line(out, Report::Stats, &RankStats { rank, host: runtime.host(), stats, spare_nics, time })?;
     for event in timeline.iter().flat_map(|timeline| timeline.events(rank)) {
         line(out, Report::Trace, &event)?;

@@ -22,7 +22,7 @@ pub use origin::{
     Completeness, Completion, Descriptor, Flush, Origin, RemoteId, RoomWait, Sink, TargetId,
     TargetMut, TargetSpec, Ticket, TransferQueue,
 };
-pub use request::{Request, Status};
+pub use request::{Completions, Request, Status};
 pub use server::{Declare, Event, Exposure, Neighbour, Server, parent_of};
 
 /// The bytes that an origin may send behind a lock request before that is granted.

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, fence};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll};
 
+use crate::mutex::lock;
 use crate::{Error, Result};
 
 /// The most requests that are kept for another use.
@@ -38,6 +39,28 @@ struct Slot {
     tag: AtomicI32,
     bytes: AtomicUsize,
     error: OnceLock<Error>,
+    /// Whether it has a `watcher`, which is told when it completes.
+    is_watched: AtomicBool,
+    watcher: Mutex<Option<Arc<Completions>>>,
+}
+
+/// The [numbers](Request::id) of the watched requests that have completed.
+#[derive(Debug, Default)]
+pub struct Completions {
+    has_any: AtomicBool,
+    ids: Mutex<Vec<usize>>,
+}
+
+impl Completions {
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Relaxed)
+    }
+
+    pub fn take(&self) -> Vec<usize> {
+        let mut ids = lock(&self.ids);
+        self.has_any.store(false, Relaxed);
+        std::mem::take(&mut ids)
+    }
 }
 
 impl Slot {
@@ -47,7 +70,26 @@ impl Slot {
         self.tag.store(tag, Relaxed);
         self.bytes.store(bytes, Relaxed);
         self.cancelled.store(cancelled, Relaxed);
+        self.end();
+    }
+
+    #[inline(always)]
+    fn end(&self) {
         self.is_complete.store(true, Release);
+        if self.is_watched.load(Relaxed) {
+            self.announce();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn announce(&self) {
+        self.is_watched.store(false, Relaxed);
+        if let Some(watcher) = lock(&self.watcher).take() {
+            let mut ids = lock(&watcher.ids);
+            ids.push(std::ptr::from_ref(self).addr());
+            watcher.has_any.store(true, Relaxed);
+        }
     }
 }
 
@@ -67,9 +109,18 @@ impl Request {
             (Some(slot), Ok(status)) => slot.succeed(status),
             (Some(slot), Err(error)) => {
                 _ = slot.error.set(error);
-                slot.is_complete.store(true, Release);
+                slot.end();
             }
         }
+    }
+
+    /// Has it join `completions` when it completes, unless it has already. Returns whether it will. Nothing
+    /// completes it during this call.
+    pub(crate) fn announce_to(&self, completions: &Arc<Completions>) -> bool {
+        let Some(slot) = self.0.as_ref().filter(|_| !self.is_complete()) else { return false };
+        *lock(&slot.watcher) = Some(Arc::clone(completions));
+        slot.is_watched.store(true, Relaxed);
+        true
     }
 
     /// A number that its clones share, and no other request that is pending.

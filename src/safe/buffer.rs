@@ -122,7 +122,7 @@ fn numbers<T: Member>(elements: *mut [T]) -> Result<Buffer<'static>> {
         let name = std::any::type_name::<T>();
         error!(
             Type,
-            "{name} has numbers of several types; use a closure, or a view of some of its fields"
+            "{name} has numbers of several types; reduce it with a closure, or take a view of some of its fields"
         )
     })?;
     let count = elements.len() * (size_of::<T>() / primitive.extent());
@@ -226,14 +226,15 @@ pub fn cast<'a, U, B: Source<'a, U>>(buffer: B) -> Cast<B, U> {
     Cast(buffer, PhantomData)
 }
 
-impl<T, U, B: Describe<U>> Describe<T> for Cast<B, U> {
+// Without `T: Pod`, another crate could make this a source for its own `T`, with any lifetime.
+impl<T: Pod, U, B: Describe<U>> Describe<T> for Cast<B, U> {
     #[inline]
     fn describe(&mut self) -> Result<Buffer<'_>> {
         self.0.describe()
     }
 }
 
-impl<T, U, B: DescribeElements<U>> DescribeElements<T> for Cast<B, U> {
+impl<T: Pod, U, B: DescribeElements<U>> DescribeElements<T> for Cast<B, U> {
     #[inline]
     fn describe_elements(&mut self) -> Result<Buffer<'_>> {
         self.0.describe_elements()

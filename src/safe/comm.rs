@@ -1,11 +1,12 @@
 //! Communicators. `collectives`, `reductions` and `messages` have what they do.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
 use super::exposure::Exposures;
 use super::guarded::Guarded;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::progress::{AbortOnPanic, Runtime};
 use crate::{Group, Stats, comm};
 
@@ -104,10 +105,17 @@ impl Comm {
         name: &'static str,
         call: impl FnOnce(&comm::Comm) -> Result<R>,
     ) -> Result<R> {
+        thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+        ensure!(
+            !IS_INSIDE.replace(true),
+            Communicator,
+            "the closure of a reduction cannot call {name}"
+        );
         let result = self.raw.timed(name, |comm| {
             let _turn = comm.take_turn();
             call(comm)
         });
+        IS_INSIDE.set(false);
         self.exposures.sweep();
         result
     }

@@ -19,6 +19,7 @@ use crate::comm::Comm;
 use crate::comm::collective::Barrier;
 use crate::error::Result;
 use crate::mutex::lock;
+use crate::profile::Awaited;
 use crate::progress::{AbortOnPanic, Described};
 use crate::protocol::Request;
 use crate::window::{Flavor, Window};
@@ -54,6 +55,7 @@ impl Exposure {
     pub unsafe fn close<R>(&self, last_look: impl FnOnce(&mut Owners) -> R) -> Result<R> {
         let (_call, request) = (self.window.time("free"), self.let_go()?);
         let what = Described(|| format!("every rank to free {}", self.window.label()));
+        let _wait = self.farewell.runtime().time_wait(|| Awaited::peer(None, None));
         self.farewell.runtime().wait(&what, &request)?;
         let mut owners = std::mem::take(&mut *self.owners());
         let result = last_look(&mut owners);

@@ -41,7 +41,6 @@ pub use device::{GpuBuffer, GpuMemory};
 pub use epoch::Epoch;
 pub use job::{run, run_on, try_run};
 pub use messages::{Message, Scope};
-pub use reductions::Operation;
 pub use request::{Pending, Receive, Request, wait_any};
 pub use shareable::Shareable;
 pub use sync::{Active, Mode, Passive};

@@ -53,13 +53,27 @@ impl<'e> Purpose<'e> {
         }
     }
 
+    /// The other end of `request`, in the job. That of a receive from any rank is known once it has succeeded.
+    fn peer_of(self, request: &protocol::Request) -> Option<u32> {
+        match self {
+            Self::Message { comm, ends, .. }
+                if ends.peer().is_none() && request.has_succeeded() =>
+            {
+                comm.group().world_rank(request.status().source)
+            }
+            _ => self.awaited().peer,
+        }
+    }
+
     /// Waits for `request`, which has this purpose.
     pub fn wait(self, request: &protocol::Request) -> Result<Status> {
         let runtime = self.runtime();
         runtime.abort_on_panic(|| {
             let _call = runtime.time("wait", || self.awaited().object);
-            let _wait = runtime.time_wait(|| self.awaited());
-            self.report(request, runtime.wait(&self, request))
+            let wait = runtime.time_wait(|| self.awaited());
+            let outcome = runtime.wait(&self, request);
+            wait.into_iter().for_each(|wait| wait.blame(self.peer_of(request)));
+            self.report(request, outcome)
         })
     }
 
@@ -103,7 +117,8 @@ impl fmt::Display for Purpose<'_> {
 /// An operation in progress, which holds its buffer `B`. [Wait](Self::wait) for it, or `.await` it on any
 /// executor, to get that back.
 ///
-/// If the request is dropped, the operation goes on, and the buffer is free when its epoch or scope has closed.
+/// If the request is dropped, the operation goes on, and the buffer is free when its epoch or scope has closed. A
+/// waker is called on a thread of Farside's, which it must not block.
 ///
 /// ```
 /// use farside::{Passive, Window};
@@ -280,6 +295,10 @@ pub fn wait_any(requests: &[impl Pending]) -> Result<usize> {
     let find = || requests.iter().position(|request| request.operation().raw.is_complete());
     let _call = purpose.runtime().time("wait_any", || purpose.awaited().object);
     let what = format_args!("{purpose}, or one of {others} other requests");
+    let wait = purpose.runtime().time_wait(|| Awaited { peer: None, ..purpose.awaited() });
     purpose.runtime().wait_for_requests(&what, || find().is_some())?;
-    Ok(find().expect("the wait ends when one is complete"))
+    let index = find().expect("the wait ends when one is complete");
+    let sealed::Operation { raw, purpose } = requests[index].operation();
+    wait.into_iter().for_each(|wait| wait.blame(purpose.peer_of(raw)));
+    Ok(index)
 }

@@ -157,6 +157,7 @@ impl Window {
         let what = self
             .targets
             .describe("wait", || format!("{} more origins to complete", self.incomplete(goal)));
+        let _wait = self.targets.time_wait(Cause::Peer, None);
         self.runtime().wait_until(&what, || self.incomplete(goal) <= 0)?;
         self.epochs.state().end_exposure();
         Ok(())

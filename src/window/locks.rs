@@ -129,6 +129,7 @@ impl<'a> Locks<'a> {
             }
         });
         self.alert_gate();
+        let _wait = self.0.time_wait(Cause::Lock, None);
         self.0.runtime().wait_until(&what, || {
             self.recall(&mut recaller, ticket);
             self.gate().retry(ticket)

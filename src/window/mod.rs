@@ -364,6 +364,7 @@ impl Window {
 
     /// Frees the window. Collective. Memory that Farside allocated lasts until this is dropped.
     pub fn free(&self) -> Result<()> {
+        self.runtime().profile().into_iter().for_each(|profile| profile.note_object(self.object()));
         self.quiesce()?;
         let comm = self.comm();
         comm.by_messages("free of a window", async |tiers| tiers.barrier().await)?;

@@ -17,6 +17,7 @@ use crate::error::{ensure, error};
 use crate::memory::ValidBuffer;
 use crate::part::{BlockOp, INLINE_LIMIT, MAX_SWAPPED, Reduction, Verb};
 use crate::path::INJECTED;
+use crate::profile::Cause;
 use crate::protocol::Request;
 
 /// An operation and its buffers: the source, and then the sink.
@@ -589,6 +590,7 @@ impl Window {
         let what = self.targets.describe("notify_wait", || {
             format!("counter {counter} to go from {} to {at_least}", value.load(Relaxed))
         });
+        let _wait = self.targets.time_wait(Cause::Peer, None);
         self.runtime().wait_until(&what, || {
             seen = value.load(Acquire);
             seen >= at_least

@@ -242,22 +242,36 @@ impl Window {
         self.flush_every(Completeness::Local)
     }
 
-    /// Global Arrays calls it on each of its windows for every transfer, so most calls find no work.
+    /// Does a flush of all targets if they are mapped, or else nothing. Returns which. Unless it `is_remote`, it
+    /// is a local one.
+    #[inline(always)]
+    pub fn try_flush_all(&self, is_remote: bool) -> bool {
+        let is_flushed = self.epochs.is_passive() && self.targets.are_all_mapped();
+        if is_flushed && is_remote {
+            fence(SeqCst);
+        }
+        is_flushed
+    }
+
     #[inline(always)]
     fn flush_every(&self, goal: Completeness) -> Result<()> {
+        if self.try_flush_all(goal == Completeness::Remote) {
+            Ok(())
+        } else {
+            self.flush_all_in_general(goal)
+        }
+    }
+
+    #[inline(never)]
+    fn flush_all_in_general(&self, goal: Completeness) -> Result<()> {
+        let _call = self.time_flush(["flush_all", "flush_local_all"], goal);
         if !self.epochs.is_passive() {
             self.check_flush_all()?;
         }
         if goal == Completeness::Remote {
             fence(SeqCst);
         }
-        if self.targets.are_all_mapped() { Ok(()) } else { self.flush_all_in_general(goal) }
-    }
-
-    #[inline(never)]
-    fn flush_all_in_general(&self, goal: Completeness) -> Result<()> {
-        let _call = self.time_flush(["flush_all", "flush_local_all"], goal);
-        self.targets.flush_unmapped("flush_all", goal)
+        self.targets.flush_dirty("flush_all", goal)
     }
 
     /// Times a flush, which has the `remote` or the `local` name.

@@ -397,7 +397,7 @@ impl Targets {
     }
 
     #[inline(never)]
-    pub fn flush_unmapped(&self, call: &str, goal: Completeness) -> Result<()> {
+    fn flush_unmapped(&self, call: &str, goal: Completeness) -> Result<()> {
         let mut held = self.runtime().hold_engine();
         let dirty = held.engine.dirty_targets(self.id, goal);
         if dirty.is_empty() {
@@ -443,7 +443,7 @@ impl Targets {
             self.runtime().wait_for_engine(engine, &what, poll)?;
             if let Some(wait) = wait.filter(|_| targets.len() > 1) {
                 // The last to complete has stayed in the first place.
-                wait.blame(self.runtime().engine().target(flushes[0].target).link().rank());
+                wait.blame(Some(self.runtime().engine().target(flushes[0].target).link().rank()));
             }
         }
         fault

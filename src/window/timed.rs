@@ -31,6 +31,7 @@ pub fn issue(
         len,
         sides: [origin.raw(), Buffer::new(std::ptr::null_mut(), target.count, target.layout)],
         path,
+        is_own: target.rank == targets.comm().rank(),
         is_unmapped: path != Path::Mapped
             && could_be_mapped
             && targets.local(target.rank).is_some(),

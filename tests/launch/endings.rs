@@ -123,6 +123,7 @@ fn ctrl_c_and_sigterm_reach_the_ranks_and_end_the_job() {
         for (kill, signal, name) in [
             (Job::signal_group as fn(&Job, Signal), Signal::INT, "INT"),
             (Job::signal, Signal::TERM, "TERM"),
+            (Job::signal_group, Signal::TERM, "TERM"),
         ] {
             let job = Job::start(&mut site.script(&[], script));
             job.await_lines(4);

@@ -86,8 +86,10 @@ fn three_bad_habits_are_named_and_the_times_add_up_to_the_programs_own() {
                 "{line}: {time}"
             );
         }
-        let waits = ranks[2]["time"]["waits"].as_object().unwrap().values();
-        assert!(waits.map(|it| it["count"].as_u64().unwrap()).sum::<u64>() >= 20, "{report}");
+        let events = array_in(folder.path(), "trace.json", "traceEvents");
+        let details = |name| &events.iter().find(|it| it["name"] == name).unwrap()["args"];
+        assert!(details("MPI_Waitany")["peer"] == 2 && details("MPI_Win_free")["on"].is_string());
+        assert!(events.iter().all(|it| it["args"]["unfinished"].is_null()));
     }
 }
 

@@ -99,10 +99,10 @@ fn a_closure_is_applied_in_rank_order_and_may_borrow() {
         for len in [0, 1, 30_000] {
             let [mut all, mut at_root, mut up_to, mut below] =
                 [(); 4].map(|()| vec![[u64::from(rank) + 1, 1]; len]);
-            world.allreduce(&mut all, append)?;
-            world.reduce(&mut at_root, append, size - 1)?;
-            world.scan(&mut up_to, append)?;
-            world.exclusive_scan(&mut below, append)?;
+            world.allreduce_with(&mut all, append)?;
+            world.reduce_with(&mut at_root, append, size - 1)?;
+            world.scan_with(&mut up_to, append)?;
+            world.exclusive_scan_with(&mut below, append)?;
             assert!(all == vec![digits(size); len] && (rank < size - 1 || at_root == all));
             assert!(up_to == vec![digits(rank + 1); len] && below == vec![digits(rank); len]);
         }
@@ -120,9 +120,12 @@ fn a_collective_that_cannot_work_is_refused_and_changes_nothing() {
         assert_eq!(refused(world.allreduce(&mut Complex64::ONE.clone(), Op::Max)), ErrorClass::Op);
         for text in ["vector(2, 1, 2, u32)", "contiguous(3, u16)"] {
             let layout = text.parse::<Datatype>()?.commit();
-            let sum = world.allreduce(View::new(&mut values, 1, &layout), |a: u32, b: u32| a + b);
+            let sum = world.allreduce_with(View::new(&mut values, 1, &layout), |a, b| a + b);
             assert_eq!(refused(sum), ErrorClass::Type);
         }
+        let mut refusals = [u8::from(size == 1)];
+        world.allreduce_with(&mut refusals, |_, _| world.barrier().is_err().into())?;
+        assert_eq!(refusals, [1]);
         if size > 1 {
             assert_eq!(refused(world.alltoall(&vec![0_u8; size + 1])), ErrorClass::Count);
         } else {

@@ -110,15 +110,24 @@ impl Started {
         Self { request: raw::Request::DONE, kind: Some(Box::new(kind)), purpose, scope }
     }
 
-    /// What a wait for it is put down to.
+    /// What a wait for it is put down to. The peer of a receive from any rank is known once that has succeeded.
     #[inline(never)]
     fn awaited(&self) -> Awaited {
-        let of_message = match (self.purpose, self.scope) {
-            (
-                Purpose::Send { to: rank, .. } | Purpose::Receive { from: rank, .. },
-                Scope::Comm(comm),
-            ) => comm.peek(|it| it.comm.awaiting(u32::try_from(rank).ok())),
+        let rank = match self.purpose {
+            Purpose::Receive { from: ANY_SOURCE, .. }
+                if self.kind.is_none() && self.request.has_succeeded() =>
+            {
+                Some(self.request.status().source)
+            }
+            Purpose::Send { to: rank, .. } | Purpose::Receive { from: rank, .. } => {
+                u32::try_from(rank).ok()
+            }
             _ => None,
+        };
+        let of_message = if let Scope::Comm(comm) = self.scope {
+            comm.peek(|it| it.comm.awaiting(rank))
+        } else {
+            None
         };
         let cause =
             if let Purpose::OneSided = self.purpose { Cause::Transfers } else { Cause::Peer };
@@ -270,8 +279,10 @@ impl Mode {
         let runtime = environment::runtime()?;
         let progress = match self {
             Self::Wait => {
-                let _wait = runtime.time_wait(|| awaited.awaited());
-                runtime.wait_for_requests(awaited, done).map(|()| true)
+                let wait = runtime.time_wait(|| awaited.awaited());
+                let outcome = runtime.wait_for_requests(awaited, done);
+                wait.into_iter().for_each(|wait| wait.blame(awaited.awaited().peer));
+                outcome.map(|()| true)
             }
             Self::Test | Self::Peek => runtime.progress().map(|()| done()),
         };
@@ -322,10 +333,14 @@ impl Requests {
 
     /// Whether one has completed, or `None` if none is active.
     fn await_one(&self) -> Result<Option<bool>> {
-        let awaited = self.active().next();
-        awaited
-            .map(|(_, awaited)| self.mode.until(awaited, || self.complete().next().is_some()))
-            .transpose()
+        let Some((_, first)) = self.active().next() else { return Ok(None) };
+        let is_timed = environment::is_timed() && self.mode == Mode::Wait;
+        let any = || Awaited { peer: None, ..first.awaited() };
+        let wait = if is_timed { environment::runtime()?.time_wait(any) } else { None };
+        let is_ready = self.mode.until(first, || self.complete().next().is_some())?;
+        let winner = || self.active().find(|(_, started)| started.is_complete())?.1.awaited().peer;
+        wait.into_iter().for_each(|wait| wait.blame(winner()));
+        Ok(Some(is_ready))
     }
 
     /// Reports on the null or complete request at `index`, and frees it if the mode says so.

@@ -209,3 +209,11 @@ pub unsafe fn flush(rank: c_int, win: Win, general: impl Fn(c_int, Win) -> c_int
         && win.find().is_some_and(|object| object.window.try_flush(rank as u32));
     if is_flushed { SUCCESS } else { general(rank, win) }
 }
+
+/// Global Arrays calls it on each of its windows for every transfer, so most calls find no work.
+#[inline(always)]
+pub unsafe fn flush_all<const REMOTE: bool>(win: Win, general: impl Fn(Win) -> c_int) -> c_int {
+    let is_flushed = !crate::op::is_in_use()
+        && win.find().is_some_and(|object| object.window.try_flush_all(REMOTE));
+    if is_flushed { SUCCESS } else { general(win) }
+}

@@ -7,8 +7,9 @@ pub fn render<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> String
         let cells = column(index).map(|cell| cell.chars().count());
         cells.fold(header[index].len(), usize::max)
     });
-    let numeric: [bool; N] =
-        std::array::from_fn(|index| column(index).all(|cell| cell.parse::<f64>().is_ok()));
+    let numeric: [bool; N] = std::array::from_fn(|index| {
+        column(index).all(|cell| cell.is_empty() || cell.parse::<f64>().is_ok())
+    });
     let mut text = String::new();
     for row in std::iter::once(&header.map(String::from)).chain(rows) {
         let cells = (0..N).map(|index| match (&row[index], widths[index]) {

@@ -64,9 +64,25 @@ static void compute_under_a_lock(void) {
     MPI_Win_free(&win);
 }
 
+/* Rank 0 waits for ranks 1 and 2 by a call that names neither. Only rank 2 can answer first. */
+static void wait_for_any(void) {
+    MPI_Request requests[2];
+    int index;
+    if (rank == 0) {
+        MPI_Irecv(NULL, 0, MPI_INT, 1, 1, MPI_COMM_WORLD, &requests[0]);
+        MPI_Irecv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 2, MPI_COMM_WORLD, &requests[1]);
+        MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE);
+        MPI_Send(NULL, 0, MPI_INT, 1, 1, MPI_COMM_WORLD);
+        MPI_Wait(&requests[0], MPI_STATUS_IGNORE);
+    }
+    if (rank == 1) MPI_Recv(NULL, 0, MPI_INT, 0, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (rank > 0) MPI_Send(NULL, 0, MPI_INT, 0, rank, MPI_COMM_WORLD);
+}
+
 int main(void) {
     double start = MPI_Wtime();
     begin();
+    wait_for_any();
     expose_memory_from_malloc();
     flush_after_every_put();
     compute_under_a_lock();

@@ -2,7 +2,7 @@
 
 fn main() {
     farside::run(|world| {
-        world.allreduce(&mut [1_u8; 8], |a: u64, b: u64| a + b)?;
+        world.allreduce_with(&mut [1_u8; 8], |a: u64, b: u64| a + b)?;
         Ok(())
     });
 }

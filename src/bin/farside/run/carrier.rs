@@ -111,7 +111,7 @@ impl Carrier {
         self.output.close();
         self.errors.close();
         if let Ok(None) = self.child.try_wait() {
-            for signal in [Signal::TERM, Signal::CONT] {
+            for signal in [Signal::TERM, os::ENDS_SHELL, Signal::CONT] {
                 let _ = kill_process(Pid::from_child(&self.child), signal);
             }
         }

@@ -90,15 +90,18 @@ pub fn make_room_for_descriptors(count: usize) {
     }
 }
 
-/// Makes a remote shell end with the launcher, and outlast the signals that a terminal or a batch
+/// What ends a remote shell, which ignores `SIGTERM`.
+pub const ENDS_SHELL: Signal = Signal::ALARM;
+
+/// Makes a remote shell end with the launcher, and outlast the signals that a terminal, `timeout` or a batch
 /// system sends to all of its process group. It stays in that group so that it can ask for a password.
 pub fn prepare_remote_shell(command: &mut Command) {
     let prepare = || {
-        for signal in [SIGINT, SIGQUIT].into_iter().chain(PASSING) {
+        for signal in [SIGINT, SIGQUIT, SIGTERM].into_iter().chain(PASSING) {
             // SAFETY: ignoring a signal installs no code.
             unsafe { libc::signal(signal, SIG_IGN) };
         }
-        Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?)
+        Ok(process::set_parent_process_death_signal(Some(ENDS_SHELL))?)
     };
     // SAFETY: the closure only makes system calls; it takes no lock and does not allocate.
     unsafe { command.pre_exec(prepare) };

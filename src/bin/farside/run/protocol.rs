@@ -51,6 +51,8 @@ pub enum Order {
     Signal(i32),
     /// Collect the reports, pass this signal on, and kill whatever is left after [`GRACE`].
     Stop(i32),
+    /// The user has interrupted again, and will not wait long for reports.
+    Hurry,
 }
 
 /// From an agent to the launcher.

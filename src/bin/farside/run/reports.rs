@@ -28,6 +28,7 @@ pub struct Reports {
     /// The start of each rank's unfinished line.
     partial: HashMap<u32, Vec<u8>>,
     stats: BTreeMap<u32, Value>,
+    has_replaced_stats: bool,
     first_error: Option<anyhow::Error>,
 }
 
@@ -47,6 +48,7 @@ impl Reports {
             trace_has_events: false,
             partial: HashMap::new(),
             stats: BTreeMap::new(),
+            has_replaced_stats: false,
             first_error: None,
         })
     }
@@ -63,7 +65,9 @@ impl Reports {
                 line.extend(piece);
             }
             if piece.ends_with(b"\n") {
-                if let Err(error) = self.accept(rank, &line) {
+                if line.len() > 1
+                    && let Err(error) = self.accept(rank, &line)
+                {
                     self.first_error
                         .get_or_insert(error.context(format!("a report of rank {rank} is lost")));
                 }
@@ -81,7 +85,8 @@ impl Reports {
             str::from_utf8(line)?.trim_end().split_once(' ').context("it has no kind")?;
         match (pmi::report_named(kind), &mut self.trace_file) {
             (Some(Report::Stats), _) => {
-                self.stats.insert(rank, Value::Object(serde_json::from_str(object)?));
+                let earlier = self.stats.insert(rank, Value::Object(serde_json::from_str(object)?));
+                self.has_replaced_stats |= earlier.is_some();
             }
             (Some(Report::Trace), Some(file)) => {
                 serde_json::from_str::<IgnoredAny>(object)?;
@@ -102,6 +107,10 @@ impl Reports {
                 "{} of {size} ranks reported; the others never joined the job, exited or were killed in it, or did not answer",
                 ranks.len()
             ));
+        }
+        if self.has_replaced_stats && (self.print_stats || self.stats_file.is_some()) {
+            printer
+                .say("some ranks ran several programs in turn; the counters are those of the last");
         }
         if let Some(file) = &mut self.trace_file {
             file.write(b"\n]}\n").and_then(|()| file.flush())?;

@@ -146,7 +146,9 @@ impl Supervisor<'_> {
         } else if signal == SIGALRM || os::ENDING.contains(&signal) {
             let message = format!("the job was ended by {}", os::signal_name(signal));
             self.verdict.fail(os::signal_status(signal), message);
-            self.interrupted = true;
+            if std::mem::replace(&mut self.interrupted, true) {
+                self.connections.broadcast(&Order::Hurry);
+            }
             self.stop(signal);
         }
     }

@@ -118,15 +118,15 @@ impl<'a> Meeting<'a> {
         write: impl Fn(Range<usize>, HostBlock),
         read: impl Fn(Range<usize>, HostBlock),
     ) -> Result<()> {
-        let (Self(mut steps), pieces) = (self, |len| pieces(len, piece(len)));
-        for piece in pieces(len) {
+        let (Self(mut steps), steps_for) = (self, |len: usize| len.div_ceil(piece(len)).max(1));
+        for piece in pieces(len, piece(len)) {
             if steps.team.rank() == root {
                 write(piece.clone(), steps.claim(0, copies * piece.len())?);
                 steps.post(len as u64);
             } else {
                 let theirs = steps.await_post(root)? as usize;
                 if theirs != len {
-                    steps.advance(pieces(theirs).count() as u64);
+                    steps.advance(steps_for(theirs) as u64);
                     return Err(disagreement(len));
                 }
                 read(piece.clone(), steps.posted(root, copies * piece.len()));

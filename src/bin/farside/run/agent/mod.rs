@@ -215,6 +215,7 @@ impl Agent<'_> {
             }
             Order::Signal(signal) => self.signal(signal),
             Order::Stop(signal) => self.stop(signal),
+            Order::Hurry => self.collection.iter_mut().for_each(Collection::hurry),
         }
     }
 

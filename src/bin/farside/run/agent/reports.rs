@@ -17,6 +17,8 @@ use crate::run::protocol::{Event, REPORT_PATIENCE};
 
 /// The longest that ranks may take, however steadily they write.
 const LONGEST: Duration = Duration::from_secs(60);
+/// The same after a second signal. It is not zero, because `timeout` sends each signal twice.
+const HURRIED: Duration = Duration::from_secs(2);
 
 /// The agent's end of one rank's socket.
 pub struct Channel {
@@ -60,6 +62,8 @@ impl Channel {
     /// Passes on what is left of a rank that has finalised or ended.
     pub fn close(mut self, link: &mut Link) {
         self.inbox.drain();
+        // A line that was cut short must not run into that of the rank's next program.
+        self.inbox.feed(b"\n");
         self.pass_on(link);
     }
 
@@ -76,11 +80,16 @@ pub struct Collection {
     pub signal: i32,
     began: Instant,
     last_news: Instant,
+    limit: Duration,
 }
 
 impl Collection {
     pub fn new(signal: i32) -> Self {
-        Self { signal, began: Instant::now(), last_news: Instant::now() }
+        Self { signal, began: Instant::now(), last_news: Instant::now(), limit: LONGEST }
+    }
+
+    pub fn hurry(&mut self) {
+        self.limit = HURRIED;
     }
 
     pub fn note_news(&mut self) {
@@ -89,6 +98,6 @@ impl Collection {
 
     /// When it gives up on ranks that are stopped, or stuck.
     pub fn deadline(&self) -> Instant {
-        (self.last_news + REPORT_PATIENCE).min(self.began + LONGEST)
+        (self.last_news + REPORT_PATIENCE).min(self.began + self.limit)
     }
 }

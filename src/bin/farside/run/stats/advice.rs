@@ -66,7 +66,7 @@ fn habits(ranks: &[Rank]) -> Vec<(f64, String)> {
             lone_flushes,
             ACCIDENTAL_FLUSHES,
             "small operations each had a flush of their own",
-            "Unless the target is mapped, each flush is a round trip. Start many operations, and then flush once.",
+            "Between hosts, each flush is a round trip. Start many operations, and then flush once.",
         );
         let queued = locks.iter().filter(|(_, usage)| usage.count > 0);
         if let Some((worst, _)) = queued.clone().max_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds))

@@ -94,12 +94,31 @@ fn by_object(ranks: &[Rank]) -> String {
     table("Time by window and communicator", header, rows)
 }
 
+/// A rank that waits itself often only passes a delay on, so its own waits are shown too.
 fn by_peer(ranks: &[Rank]) -> String {
-    let waits = ranks
+    let waits = |rank: &Rank| {
+        let certain = rank.time.waits.iter().map(|(&peer, &usage)| (Some(peer), usage));
+        Vec::from_iter(
+            certain.chain([(None, rank.time.other_waits)]).filter(|(_, it)| it.count > 0),
+        )
+    };
+    let terms = ranks
         .iter()
-        .flat_map(|it| it.time.waits.iter().map(|(peer, &usage)| (peer, it.rank, usage)));
-    let header = ["peer", "waits", "seconds", "most by rank", "its seconds"];
-    table("Time by peer waited for", header, costliest(waits))
+        .flat_map(|rank| waits(rank).into_iter().map(|(peer, it)| (peer, rank.rank, it)));
+    let line = |(peer, sum): &(Option<u32>, Sum<u32>)| {
+        let (waiter, _) = sum.largest_part();
+        let report = ranks.iter().find(|rank| Some(rank.rank) == *peer);
+        let own = report
+            .map(|rank| seconds(waits(rank).iter().fold(0.0, |sum, (_, it)| sum + it.seconds)));
+        let peer = peer.map_or("no certain one".into(), |peer| format!("rank {peer}"));
+        row![peer, sum.usage.count, seconds(sum.usage.seconds), waiter, own.unwrap_or_default()]
+    };
+    let header = ["peer", "waits", "seconds", "most by rank", "its own waits"];
+    section(
+        "Time by peer waited for",
+        header,
+        &Vec::from_iter(costliest(terms).iter().take(LARGEST).map(line)),
+    )
 }
 
 fn by_pair(ranks: &[Rank]) -> String {
@@ -107,10 +126,11 @@ fn by_pair(ranks: &[Rank]) -> String {
     let describe = |(pair, Sum { usage, .. }): &(&Pair, Sum<()>)| {
         let Pair { verb, origin, target, is_exact, densities: [ours, theirs], path, reason } = pair;
         let same = all().filter(|it| it.pair == **pair);
+        let like = if same.clone().any(|it| it.has_variants) { " like this one" } else { "" };
         let bytes = same.fold(0, |sum, PairTimes { bytes, .. }| bytes.saturating_add(sum));
         let remark = if *is_exact { "" } else { "  # regular types with the same densities" };
         format!(
-            "{} s, {} x {verb}, {bytes} bytes, density {ours} at the origin and {theirs} at the target\n  \
+            "{} s, {} x {verb}{like}, {bytes} bytes, density {ours} at the origin and {theirs} at the target\n  \
              {path}: {reason}\n  farside explain --verb {verb} '{origin}' '{target}'{remark}\n",
             seconds(usage.seconds),
             usage.count,
@@ -132,11 +152,11 @@ mod tests {
         let usage = |count, seconds: f64| json!({"count": count, "seconds": seconds});
         let pair = json!({"verb": "put", "origin": "vector(4,1,2,f64)", "target": "contiguous(4,f64)",
             "is_exact": true, "densities": [8, 32], "path": "pack-rdma", "reason": "why"});
-        let rank = |rank, fence: f64| {
+        let rank = |rank: u32, fence: f64| {
             json!({"rank": rank, "time": {"inside": fence + 1.0, "outside": 3.0 - fence,
                 "objects": [{"label": "", "calls": {"init": usage(1, 0.25)}},
                     {"label": "window `halo`", "calls": {"fence": usage(2, fence), "put": usage(3, 0.75)}}],
-                "waits": {"2": usage(2, fence)}, "pairs": [{"pair": pair, "usage": usage(3, 0.75), "bytes": 96}]}})
+                "waits": {(1 - rank).to_string(): usage(2, fence)}, "other_waits": usage(1, 0.125), "pairs": [{"pair": pair, "usage": usage(3, 0.75), "bytes": 96}]}})
         };
         let expected = "
 Seconds outside Farside and inside it
@@ -156,8 +176,10 @@ window `halo`     10  4.500000  fence       3.000000
 none               2  0.500000  init        0.500000
 
 Time by peer waited for
-peer  waits   seconds  most by rank  its seconds
-   2      4  3.000000             1     2.000000
+peer            waits   seconds  most by rank  its own waits
+rank 0              2  2.000000             1       1.125000
+rank 1              2  1.000000             0       2.125000
+no certain one      2  0.250000             1
 
 Costliest pairs of datatypes
 1.500000 s, 6 x put, 192 bytes, density 8 at the origin and 32 at the target
