@@ -1,13 +1,14 @@
 //! `--stats`, `--stats-json`, `--trace` and `--timeout`.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::Path;
 
 use farside_fabric::bootstrap::Bootstrap;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Site, as_rank, run};
+use crate::harness::{Job, Site, as_rank, run, until};
 
 fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
@@ -71,6 +72,33 @@ fn missing_and_malformed_reports_are_named_and_leave_valid_files() {
     assert!(outcome.err.contains("a report of rank 2 is lost"), "{outcome:?}");
     assert_eq!(read_json(&folder.path().join("s")), json!({"version": 1, "ranks": []}));
     assert_eq!(read_json(&folder.path().join("t")), json!({"traceEvents": []}));
+}
+
+#[test]
+fn an_interrupt_asks_for_reports_on_every_host_and_gives_up_on_a_rank_that_never_answers() {
+    as_rank(|job| {
+        let mut socket = job.open_reports().unwrap().unwrap();
+        println!("ready");
+        socket.read_to_end(&mut Vec::new()).unwrap();
+        if job.rank() != 1 {
+            writeln!(socket, "stats {{\"rank\":{}}}", job.rank()).unwrap();
+            drop(socket);
+        }
+        loop {
+            std::thread::park();
+        }
+    });
+    let (site, folder) =
+        (Site::cluster().unwrap_or_else(Site::local), tempfile::tempdir().unwrap());
+    let job = Job::start(site.this_test(&["--stats-json", "s"]).current_dir(&folder));
+    until("the ranks", || job.out().matches("ready").count() == 4);
+    job.signal_group(Signal::TERM);
+    let outcome = job.finish();
+    assert!(outcome.status == 143 && outcome.err.contains("3 of 4 ranks reported"), "{outcome:?}");
+    assert_eq!(
+        read_json(&folder.path().join("s"))["ranks"],
+        json!([{"rank": 0}, {"rank": 2}, {"rank": 3}])
+    );
 }
 
 #[test]

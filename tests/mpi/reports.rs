@@ -142,19 +142,18 @@ fn the_survivors_report_when_a_rank_aborts_or_is_killed() {
 }
 
 #[test]
-fn all_report_on_an_interrupt_but_a_rank_that_is_stopped() {
+fn all_report_on_an_interrupt_even_a_rank_that_is_suspended() {
     let (program, folder) = (Program::test("unfinished"), tempfile::tempdir().unwrap());
-    for (ending, survivors) in [("wait", 3), ("stop", 2)] {
-        let mut job = reporting(&[3], 120, folder.path()).unwrap();
-        job.arg(&program.path).arg(ending).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut launcher = job.spawn().unwrap();
-        let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
-        assert_eq!(lines.next().unwrap().unwrap(), "ready");
-        kill_process(Pid::from_child(&launcher), Signal::INT).unwrap();
-        let output = launcher.wait_with_output().unwrap();
-        assert_eq!(output.status.code(), Some(130), "{}", stderr(&output));
-        assert_reported(folder.path(), survivors, &output);
-    }
+    let mut job = reporting(&[3], 120, folder.path()).unwrap();
+    job.arg(&program.path).arg("wait").stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut launcher = job.spawn().unwrap();
+    let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
+    let last_rank = Pid::from_raw(lines.next().unwrap().unwrap().parse().unwrap()).unwrap();
+    kill_process(last_rank, Signal::STOP).unwrap();
+    kill_process(Pid::from_child(&launcher), Signal::INT).unwrap();
+    let output = launcher.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(130), "{}", stderr(&output));
+    assert_reported(folder.path(), 3, &output);
 }
 
 #[test]

@@ -1,5 +1,6 @@
-/* After some work, rank 0 waits for ever and rank 1 computes for ever. The last rank does as the argument says. */
+/* After some work, rank 0 waits for ever and rank 1 computes for ever. The last rank prints its process id, and does as the argument says. */
 #include <signal.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -19,10 +20,9 @@ int main(int argc, char **argv) {
     if (rank == 0) MPI_Recv(&value, 1, MPI_LONG, 1, 5, rows, MPI_STATUS_IGNORE);
     if (rank == 1)
         for (volatile unsigned long spins = 0;; spins++) continue;
-    puts("ready");
+    printf("%d\n", getpid());
     fflush(stdout);
     if (!strcmp(argv[1], "abort")) MPI_Abort(MPI_COMM_WORLD, 3);
     if (!strcmp(argv[1], "crash")) raise(SIGKILL);
-    if (!strcmp(argv[1], "stop")) raise(SIGSTOP);
     MPI_Win_fence(0, win);
 }

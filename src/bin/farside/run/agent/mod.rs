@@ -229,6 +229,8 @@ impl Agent<'_> {
     fn stop(&mut self, signal: i32) {
         if self.kill_at.is_none() && self.collection.is_none() {
             self.pmi.open_channels().for_each(|channel| channel.ask());
+            // A rank that is suspended could neither answer nor take the signal.
+            self.signal(libc::SIGCONT);
             self.collection = Some(Collection::new(signal));
             self.end_collection_if_due();
         }
@@ -250,7 +252,6 @@ impl Agent<'_> {
         if let Some(Collection { signal, .. }) = self.collection.take_if(is_due) {
             self.kill_at.get_or_insert(Instant::now() + GRACE);
             self.signal(signal);
-            self.signal(libc::SIGCONT);
         }
     }
 

@@ -96,7 +96,7 @@ impl Collection {
         self.last_news = Instant::now();
     }
 
-    /// When it gives up on ranks that are stopped, or stuck.
+    /// When it gives up on ranks that are stuck, or stopped in a debugger.
     pub fn deadline(&self) -> Instant {
         (self.last_news + REPORT_PATIENCE).min(self.began + self.limit)
     }
