@@ -85,6 +85,31 @@ mod window;
 mod wire;
 
 pub use error::{Error, ErrorClass, Result};
+/// # Example
+///
+/// ```
+/// use bytemuck::{Pod, Zeroable};
+/// use farside::{Active, Record, View, Window, cast, fields};
+///
+/// #[derive(Clone, Copy, Pod, Zeroable, Record)]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f64; 3],
+///     mass: f64,
+///     id: u64,
+/// }
+///
+/// farside::run(|world| {
+///     let particles = [1.5, 2.5].map(|mass| Particle { position: [0.0; 3], mass, id: 7 });
+///     let mass = fields!(Particle { mass }).commit();
+///
+///     let mut masses = Window::<f64, Active>::allocate(world, 2)?;
+///     masses.fence(|epoch| epoch.put(cast(View::new(&particles, 2, &mass)), (world.rank(), 0)))?;
+///     assert_eq!(masses.local()?, [1.5, 2.5]);
+///     Ok(())
+/// });
+/// ```
+pub use farside_datatype::fields;
 pub use farside_datatype::{
     Datatype, Distribution, Element, Error as DatatypeError, Integer, Layout, Op, Order, Primitive,
     Record,
@@ -109,9 +134,7 @@ pub use storage::{FileRoute, FileTransfer, Staging};
 #[doc(hidden)]
 pub mod raw {
     pub use bytemuck::Pod;
-    pub use farside_datatype::{
-        Buffer, Cursor, Member, WIDE_CHAR, fields_of, type_of_field, uniform, with_mpi_names,
-    };
+    pub use farside_datatype::{Buffer, Cursor, Member, WIDE_CHAR, uniform, with_mpi_names};
     pub use farside_fabric::{bootstrap, sim, topology};
 
     pub use crate::comm::{Comm, Reduction, Session, UserFunction, collective};
@@ -121,7 +144,7 @@ pub mod raw {
     pub use crate::part::{BlockOp, LockKind, Reduction as Update, Verb};
     pub use crate::path::{describe_cache, forecast};
     pub use crate::plan::{Demand, LaneCosts, Plan, Route};
-    pub use crate::profile::{Awaited, Call, Cause, times};
+    pub use crate::profile::{Announced, Awaited, Call, Cause, times};
     pub use crate::progress::{Receipt, Runtime, Simulation, abort_alone};
     pub use crate::protocol::{Claimed, Envelope, Pattern, Request, SendMode, Status};
     #[cfg(fuzzing)]

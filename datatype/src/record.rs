@@ -58,6 +58,20 @@ impl<T: Member, const N: usize> Member for [T; N] {
     }
 }
 
+/// The [`Datatype`] of some fields of a struct, in the order given. Its extent is the struct's size, so `count`
+/// copies are those fields of `count` structs.
+///
+/// A field may be nested, as in `Body { position.x }`. Its type is a [`Record`], or an array of them.
+#[macro_export]
+macro_rules! fields {
+    ($record:ty { $($($field:tt).+),+ $(,)? }) => {
+        $crate::fields_of::<$record>(
+            &[$(::core::mem::offset_of!($record, $($field).+)),+],
+            &[$($crate::type_of_field(|record: &$record| record.$($field).+)),+],
+        )
+    };
+}
+
 /// The one primitive of all `members`, if there is one.
 #[doc(hidden)]
 pub const fn uniform(members: &[Option<Primitive>]) -> Option<Primitive> {

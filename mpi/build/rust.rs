@@ -74,11 +74,15 @@ pub fn exports(table: &Table) -> String {
 /// The `general` way to do the work of `function`, and one that times it. Either has the export's own signature,
 /// so that the export only jumps there.
 fn ways(function: &Function, general: &str, parameters: &str, body: &str) -> String {
-    let (name, scope, names) = (&function.name, scope(function), names(function));
+    let (name, names) = (&function.name, names(function));
+    let timer = match name.starts_with("MPI_Win_flush") {
+        true => format!("Announced::new({name:?})"),
+        false => format!("time({name:?}, {})", scope(function)),
+    };
     format!(
         "#[inline(never)]\nunsafe extern \"C\" fn {general}({parameters}) -> c_int {{\n    {body}\n}}\n\
          #[cold]\n#[inline(never)]\nunsafe extern \"C\" fn timed_{general}({parameters}) -> c_int {{\n    \
-         let _call = time({name:?}, {scope});\n    {SAFETY}\n    unsafe {{ {general}({names}) }}\n}}\n"
+         let _call = {timer};\n    {SAFETY}\n    unsafe {{ {general}({names}) }}\n}}\n"
     )
 }
 

@@ -6,7 +6,7 @@ use std::any::Any;
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use farside::raw::Call;
+use farside::raw::{Announced, Call};
 
 use crate::abi::*;
 use crate::argument::{self, Out};
@@ -43,8 +43,8 @@ pub fn attempt(
     }
 }
 
-/// As [`attempt`], for a shortcut that can fail once it has begun. It does nothing while calls are timed. Nor does
-/// any other, since windows then have no fast path.
+/// As [`attempt`], for a shortcut that can fail once it has begun. It does nothing while calls are timed.
+/// Nor does an attempt, since windows then have no fast path.
 #[inline(always)]
 pub fn shortcut(
     function: &'static str,

@@ -1,7 +1,7 @@
 //! What has been spent on each window and communicator.
 //!
 //! A program may make millions of them. So the account of one that is gone joins those with the same label,
-//! and beyond a limit all the others.
+//! and of many labels only the costliest stay apart.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,10 +13,9 @@ use super::pairs::PairId;
 use super::times::{ObjectTimes, Usage};
 use crate::names::{Names, Object};
 
-/// The most labels of objects that are gone and had no name, and of all that are gone.
-const MAX_UNNAMED: usize = 64;
-const MAX_RETIRED: usize = 1024;
-const OTHERS: &str = "others that were freed";
+/// At least so many labels of objects that are gone stay apart, and at most twice as many.
+const RETIRED: usize = 100;
+const OTHERS: &str = "the rest of those freed";
 
 /// A [`Usage`] that is still being added to.
 #[derive(Clone, Copy, Default)]
@@ -56,7 +55,6 @@ pub(super) enum Unflushed {
 #[derive(Clone, Default)]
 pub(super) struct Account {
     pub label: Arc<str>,
-    is_named: bool,
     calls: Vec<(&'static str, Spent)>,
     pub operations: u64,
     pub unmapped: Spent,
@@ -83,17 +81,17 @@ impl Account {
     pub fn lock_of(&mut self, peer: u32) -> &mut Spent {
         self.locks.entry(peer).or_default()
     }
+}
 
-    fn add_to(self, times: &mut ObjectTimes) {
-        for (name, spent) in self.calls {
-            *times.calls.entry(name.into()).or_default() += spent.into();
-        }
-        for (peer, spent) in self.locks {
-            *times.locks.entry(peer).or_default() += spent.into();
-        }
-        times.operations += self.operations;
-        times.unmapped += self.unmapped.into();
-        times.lone_flushes += self.lone_flushes.into();
+impl From<Account> for ObjectTimes {
+    fn from(Account { calls, operations, unmapped, lone_flushes, locks, .. }: Account) -> Self {
+        let locks = locks.into_iter().map(|(peer, spent)| (peer, spent.into())).collect();
+        let (unmapped, lone_flushes) = (unmapped.into(), lone_flushes.into());
+        let mut times = Self { operations, unmapped, lone_flushes, locks, ..Self::default() };
+        calls
+            .into_iter()
+            .for_each(|(name, spent)| *times.calls.entry(name.into()).or_default() += spent.into());
+        times
     }
 }
 
@@ -127,24 +125,27 @@ impl Accounts {
     }
 
     pub fn rename(&mut self, object: Object) {
-        let label = self.names.label(object).into();
-        let account = self.of(Some(object));
-        (account.label, account.is_named) = (label, true);
+        self.of(Some(object)).label = self.names.label(object).into();
     }
 
     pub fn retire(&mut self, context: u64) {
         let Some(account) = self.live.remove(&context) else { return };
-        let is_named = account.is_named || context == Object::WORLD.context();
-        let has_room = self.retired.len() < if is_named { MAX_RETIRED } else { MAX_UNNAMED };
-        let is_kept = has_room || self.retired.contains_key(&account.label);
-        let label = if is_kept { Arc::clone(&account.label) } else { OTHERS.into() };
-        account.add_to(self.retired.entry(label).or_default());
+        let label = Arc::clone(&account.label);
+        *self.retired.entry(label).or_default() += account.into();
+        if self.retired.len() > 2 * RETIRED {
+            let mut all = Vec::from_iter(std::mem::take(&mut self.retired));
+            all.sort_by(|a, b| b.1.seconds().total_cmp(&a.1.seconds()));
+            let rest = all.split_off(RETIRED);
+            self.retired.extend(all);
+            rest.into_iter()
+                .for_each(|(_, times)| *self.retired.entry(OTHERS.into()).or_default() += times);
+        }
     }
 
     pub fn into_times(mut self) -> Vec<ObjectTimes> {
         for account in self.live.into_values().chain([self.general]) {
-            let times = self.retired.entry(Arc::clone(&account.label)).or_default();
-            account.add_to(times);
+            let label = Arc::clone(&account.label);
+            *self.retired.entry(label).or_default() += account.into();
         }
         let labelled =
             |(label, times): (Arc<str>, _)| ObjectTimes { label: label.to_string(), ..times };

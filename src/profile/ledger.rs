@@ -191,18 +191,20 @@ impl Ledger {
     }
 
     /// A local flush of what only sends costs no round trip, so it is ignored. Lone flushes count only where they
-    /// follow each other: one between others may have to be there, as for a flag behind its data.
-    pub fn note_flush(&mut self, id: CallId, window: u64, is_remote: bool) {
+    /// follow each other: one between others may have to be there, as for a flag behind its data. Returns whether it
+    /// was ignored.
+    pub fn note_flush(&mut self, id: CallId, window: u64, is_remote: bool) -> bool {
         let account = self.accounts.of(Some(Object::Window(window)));
         match account.unflushed {
-            Unflushed::None => return,
-            Unflushed::Small { fetches: false } if !is_remote => return,
+            Unflushed::None => return false,
+            Unflushed::Small { fetches: false } if !is_remote => return true,
             Unflushed::Small { .. } => account.lone_run += 1,
             Unflushed::Other => account.lone_run = 0,
         }
         account.unflushed = Unflushed::None;
         account.lone_flushes.count += u64::from(account.lone_run == 2);
         self.open[id].is_lone_flush = account.lone_run >= 2;
+        false
     }
 
     /// Ends what is in progress, and adds everything up.

@@ -33,6 +33,8 @@ type Nanos = u64;
 thread_local! {
     /// The call that this thread is in.
     static CURRENT: Cell<Option<CallId>> = const { Cell::new(None) };
+    /// The name for any call that it [may begin](Announced).
+    static ANNOUNCED: Cell<Option<&'static str>> = const { Cell::new(None) };
 }
 
 /// Why a call waits.
@@ -92,7 +94,7 @@ impl Profile {
     #[inline(never)]
     pub fn begin(&self, name: &'static str, object: Option<Object>) -> Option<Call<'_>> {
         CURRENT.get().is_none().then(|| {
-            let now = self.now();
+            let (name, now) = (ANNOUNCED.get().unwrap_or(name), self.now());
             CURRENT.set(Some(self.ledger.lock().begin(name, object, now)));
             Call(self, PhantomData)
         })
@@ -115,12 +117,10 @@ impl Profile {
         }
     }
 
-    /// This thread's call is a flush of `window`, which `is_remote` unless it only frees buffers.
-    pub fn note_flush(&self, window: u64, is_remote: bool) {
-        CURRENT
-            .get()
-            .into_iter()
-            .for_each(|call| self.ledger.lock().note_flush(call, window, is_remote));
+    /// This thread's call is a flush of `window`, which `is_remote` unless it only frees buffers. Returns whether
+    /// a later flush matters although no operation comes between.
+    pub fn note_flush(&self, window: u64, is_remote: bool) -> bool {
+        CURRENT.get().is_some_and(|call| self.ledger.lock().note_flush(call, window, is_remote))
     }
 
     /// A request for the lock of `peer` has found it taken.
@@ -159,6 +159,24 @@ impl Drop for Call<'_> {
     fn drop(&mut self) {
         let now = self.0.now();
         CURRENT.take().into_iter().for_each(|call| self.0.ledger.lock().end(call, now));
+    }
+}
+
+/// A call that usually finds nothing to do, and would take many times as long if it were timed. It counts only if a
+/// layer below begins a [`Call`], which gets this name until this is dropped.
+#[must_use]
+pub struct Announced(Option<&'static str>);
+
+impl Announced {
+    /// For the function `name` of a face.
+    pub fn new(name: &'static str) -> Self {
+        Self(ANNOUNCED.replace(Some(name)))
+    }
+}
+
+impl Drop for Announced {
+    fn drop(&mut self) {
+        ANNOUNCED.set(self.0);
     }
 }
 

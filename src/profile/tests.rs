@@ -148,11 +148,11 @@ fn the_call_that_frees_an_object_is_in_its_account() {
 }
 
 #[test]
-fn objects_that_are_gone_keep_their_names_and_time_in_bounded_room() {
+fn the_costliest_of_the_objects_that_are_gone_keep_their_names_and_none_loses_its_time() {
     let mut rig = Rig::new();
     for context in (16..).step_by(4).take(10_000) {
         let object = Object::Window(context);
-        rig.call("fence", object, |rig, _| rig.now += SECOND);
+        rig.call("fence", object, |rig, _| rig.now += if context % 4000 == 0 { SECOND } else { 1 });
         if context % 4000 == 0 {
             rig.names.set(object, "late\nname");
             rig.ledger.accounts.rename(object);
@@ -162,7 +162,7 @@ fn objects_that_are_gone_keep_their_names_and_time_in_bounded_room() {
     }
     let objects = rig.close().objects;
     let fences = |it: &ObjectTimes| it.calls["fence"].count;
-    assert!(objects.len() < 100 && objects.iter().map(fences).sum::<u64>() == 10_000);
+    assert!(objects.len() <= 200 && objects.iter().map(fences).sum::<u64>() == 10_000);
     assert_eq!(objects.iter().find(|it| it.label == "window `late name`").map(fences), Some(10));
 }
 

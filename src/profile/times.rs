@@ -63,6 +63,28 @@ pub struct ObjectTimes {
     pub locks: BTreeMap<u32, Usage>,
 }
 
+impl ObjectTimes {
+    pub(super) fn seconds(&self) -> f64 {
+        self.calls.values().map(|usage| usage.seconds).sum()
+    }
+}
+
+impl AddAssign for ObjectTimes {
+    fn add_assign(&mut self, other: Self) {
+        other
+            .calls
+            .into_iter()
+            .for_each(|(name, usage)| *self.calls.entry(name).or_default() += usage);
+        other
+            .locks
+            .into_iter()
+            .for_each(|(peer, usage)| *self.locks.entry(peer).or_default() += usage);
+        self.operations = self.operations.saturating_add(other.operations);
+        self.unmapped += other.unmapped;
+        self.lone_flushes += other.lone_flushes;
+    }
+}
+
 /// Operations of one verb and primitive on one path, whose sizes and densities are each within a factor of two.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

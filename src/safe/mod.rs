@@ -23,7 +23,6 @@ mod guarded;
 mod job;
 mod messages;
 mod passive;
-mod record;
 mod reductions;
 mod request;
 mod shareable;

@@ -80,8 +80,7 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe_elements()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        self.window
-            .attempt(|raw| unsafe { raw.accumulate(data, target.for_elements(data), op) })?;
+        unsafe { self.window.attempt(|raw| raw.accumulate(data, target.for_elements(data), op)) }?;
         self.flush(target.rank)
     }
 
@@ -206,8 +205,9 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (data, target) = (data.describe()?, self.admit(target)?);
         // SAFETY: the source is borrowed until the flush has completed the operation.
-        self.window
-            .attempt(|raw| unsafe { raw.put_notify(data, target.for_bytes(data), counter) })?;
+        unsafe {
+            self.window.attempt(|raw| raw.put_notify(data, target.for_bytes(data), counter))
+        }?;
         self.flush_local(target.rank)
     }
 
@@ -234,8 +234,9 @@ impl<'env, T: Pod> Epoch<'env, T, Passive> {
     ) -> Result<()> {
         let (into, target) = (into.describe()?, self.admit(target)?);
         // SAFETY: the sink is borrowed until the flush has completed the operation.
-        self.window
-            .attempt(|raw| unsafe { raw.get_notify(into, target.for_bytes(into), counter) })?;
+        unsafe {
+            self.window.attempt(|raw| raw.get_notify(into, target.for_bytes(into), counter))
+        }?;
         self.flush_local(target.rank)
     }
 

@@ -246,7 +246,9 @@ impl Window {
     /// is a local one.
     #[inline(always)]
     pub fn try_flush_all(&self, is_remote: bool) -> bool {
-        let is_flushed = self.epochs.is_passive() && self.targets.are_all_mapped();
+        let is_flushed = self.epochs.is_passive()
+            && self.targets.are_all_mapped()
+            && !self.targets.is_flush_timed();
         if is_flushed && is_remote {
             fence(SeqCst);
         }
@@ -274,16 +276,18 @@ impl Window {
         self.targets.flush_dirty("flush_all", goal)
     }
 
-    /// Times a flush, which has the `remote` or the `local` name.
+    /// Times a flush, which has the `remote` or the `local` name, if it is the first behind an operation. Any other
+    /// is timed only if it has to wait.
     #[inline(always)]
     fn time_flush(
         &self,
         [remote, local]: [&'static str; 2],
         goal: Completeness,
     ) -> Option<Call<'_>> {
-        let (profile, is_remote) = (self.runtime().profile()?, goal == Completeness::Remote);
+        let profile = self.targets.is_flush_timed().then(|| self.runtime().profile())??;
+        let is_remote = goal == Completeness::Remote;
         let call = self.targets.time(if is_remote { remote } else { local });
-        profile.note_flush(self.targets.id(), is_remote);
+        self.targets.time_next_flush(profile.note_flush(self.targets.id(), is_remote));
         call
     }
 

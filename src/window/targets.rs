@@ -45,7 +45,7 @@ pub struct Targets {
     first: u32,
     /// This rank's position in `local`.
     me: usize,
-    /// Whether every target is mapped and may take the fast path, so that a flush has nothing to look at.
+    /// Whether every target is mapped, so that the engine carries nothing for this window.
     all_mapped: bool,
     terms: Terms,
     dynamic: Option<Box<Dynamic>>,
@@ -56,6 +56,8 @@ pub struct Targets {
     /// That of the communicator, two loads nearer.
     runtime: Runtime,
     is_freed: AtomicBool,
+    /// Whether the profile must hear of the next flush.
+    is_flush_timed: AtomicBool,
 }
 
 /// The packed size of `count` copies of `layout`.
@@ -110,13 +112,14 @@ impl Targets {
             runtime: comm.runtime().clone(),
             comm,
             is_freed: false.into(),
+            is_flush_timed: false.into(),
         }
     }
 
     pub fn set_terms(&mut self, terms: Terms) {
         self.terms = terms;
         if terms.no_fast_path {
-            (self.first, self.all_mapped) = (NO_FAST_PATH, false);
+            self.first = NO_FAST_PATH;
         }
     }
 
@@ -415,6 +418,7 @@ impl Targets {
         targets: &[TargetId],
         goal: Completeness,
     ) -> Result<()> {
+        let _call = self.time("flush");
         let wait = self.time_targets(&mut engine, targets, Cause::Transfers);
         let mut several = SmallVec::<[_; 4]>::new();
         let flushes: &mut [Flush] = match *targets {
@@ -479,6 +483,15 @@ impl Targets {
 
     pub fn label(&self) -> String {
         self.runtime.node().names.label(self.object())
+    }
+
+    #[inline(always)]
+    pub fn is_flush_timed(&self) -> bool {
+        self.is_flush_timed.load(Relaxed)
+    }
+
+    pub fn time_next_flush(&self, is_timed: bool) {
+        self.is_flush_timed.store(is_timed, Relaxed);
     }
 
     /// Times the call `name` on this window, unless its face does.

@@ -21,6 +21,7 @@ pub fn issue(
     let request = window.route(call, len)?;
     // A get from a cache takes no path.
     let Some(path) = call.path.get().filter(|_| len > 0) else { return Ok(request) };
+    targets.time_next_flush(true);
     let origin = if verb.fetches() { call.sink } else { call.source };
     // Files and devices cannot come from `alloc_mem`, and NICs apply atomics by the window's own wish.
     let could_be_mapped = !window.backing.any_is_paged && !path.is_rdma();

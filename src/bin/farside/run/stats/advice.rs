@@ -30,14 +30,7 @@ pub fn advice(ranks: &[Rank]) -> String {
 fn windows(ranks: &[Rank]) -> BTreeMap<&str, ObjectTimes> {
     let mut windows = BTreeMap::<_, ObjectTimes>::new();
     for object in ranks.iter().flat_map(|rank| &rank.time.objects) {
-        let sum = windows.entry(&*object.label).or_default();
-        sum.operations = sum.operations.saturating_add(object.operations);
-        sum.unmapped += object.unmapped;
-        sum.lone_flushes += object.lone_flushes;
-        object
-            .locks
-            .iter()
-            .for_each(|(&peer, &usage)| *sum.locks.entry(peer).or_default() += usage);
+        *windows.entry(&*object.label).or_default() += object.clone();
     }
     windows
 }

@@ -88,7 +88,9 @@ fn by_call(ranks: &[Rank]) -> String {
 }
 
 fn by_object(ranks: &[Rank]) -> String {
-    let label = |label| if label == "" { "none" } else { label };
+    fn label(object: &str) -> &str {
+        if object.is_empty() { "none" } else { object }
+    }
     let rows = costliest(calls(ranks).map(|(_, on, name, usage)| (label(on), name, usage)));
     let header = ["object", "calls", "seconds", "most in", "its seconds"];
     table("Time by window and communicator", header, rows)
